@@ -1,0 +1,62 @@
+"""Keep one export per checkpoint, so that new labels or wording need no new export."""
+
+import importlib.util
+import logging
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.export import Export
+from toolkit.storage import checksums, digest, new_folder
+from toolkit_export import source
+
+log = logging.getLogger("toolkit.export")
+
+# Raise this whenever a change gives different graphs for the same checkpoint.
+EXPORTER_VERSION = 1
+
+
+def cached_export(model: str) -> Export:
+    """The export of a hub model or a checkpoint folder, made now if the cache lacks a sound one."""
+    if missing := [name for name in ("torch", "transformers", "optimum", "onnx") if not importlib.util.find_spec(name)]:
+        raise ToolkitError(
+            f"Exporting {model} needs {', '.join(missing)}. Run `pip install '.[export]'` in toolkit's checkout, "
+            "or label with a bundle made elsewhere."
+        )
+    checkpoint = source.locate(model)
+    source.read_config(checkpoint)
+    key = digest([EXPORTER_VERSION, checksums(checkpoint, source.checkpoint_files(checkpoint))])
+    root = Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_path("cloze-toolkit")) / "exports"
+    root.mkdir(parents=True, exist_ok=True)
+    folder = root / key[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        with suppress(ToolkitError):
+            return Export.open(folder)
+        log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, folder)
+        with new_folder(folder) as scratch:
+            run_exporter(model, checkpoint, scratch)
+        return Export.open(folder)
+
+
+def run_exporter(model: str, checkpoint: Path, target: Path) -> None:
+    """Export in a child process, which takes torch and its gigabytes with it when it ends."""
+    command = [sys.executable, "-P", "-m", "toolkit_export", str(checkpoint), str(target)]
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
+    # The child ends when its input closes, so that it cannot outlive a killed parent and write into a later export.
+    watched, held = os.pipe()
+    try:
+        child = subprocess.run(command, env=environment, stdin=watched, capture_output=True, encoding="utf-8")
+    finally:
+        os.close(watched)
+        os.close(held)
+    if child.returncode:
+        cause = child.stderr.strip().splitlines()[-1:] if child.returncode > 0 else []
+        raise ToolkitError(
+            f"Cannot export {model}: {cause[0] if cause else 'the exporter was killed. Free some memory.'}"
+        )

@@ -1,0 +1,126 @@
+"""Load a checkpoint in fp32, refusing one that would compute with weights it does not have."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures that Optimum can export)
+import torch
+import transformers
+from optimum.exporters.tasks import TasksManager
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.export import Head, Problem
+from toolkit.tokens import Framing
+from toolkit_export import source
+
+_HEADS: dict[Head, tuple[str, Any]] = {
+    "masked-lm": ("fill-mask", transformers.AutoModelForMaskedLM),
+    "classifier": ("text-classification", transformers.AutoModelForSequenceClassification),
+}
+_SUITABLE = (
+    "Use a masked language model (such as FacebookAI/roberta-base), an NLI model "
+    "(such as MoritzLaurer/deberta-v3-base-zeroshot-v2.0) or a tuned sequence classifier."
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Any
+    tokenizer: Any
+    head: Head
+
+    @property
+    def classes(self) -> list[str]:
+        names = self.model.config.id2label
+        return [str(names[column]) for column in range(len(names))] if self.head == "classifier" else []
+
+    @property
+    def problem(self) -> Problem:
+        stated = self.model.config.problem_type
+        if stated == "multi_label_classification":
+            return "multi-label"
+        return "regression" if stated == "regression" or len(self.classes) == 1 else "single-label"
+
+    @property
+    def first_position(self) -> int:
+        """RoBERTa and its kin number positions from after the padding id."""
+        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        return 0 if padding is None else padding + 1
+
+    @property
+    def max_tokens(self) -> int:
+        positions = getattr(self.model.config, "max_position_embeddings", 0) - self.first_position
+        return int(min(positions if positions > 0 else 512, self.tokenizer.model_max_length))
+
+    @property
+    def framing(self) -> Framing:
+        pair = self.tokenizer("a", "a", return_token_type_ids=True)
+        ids, owners = pair["input_ids"], pair.sequence_ids()
+        first, second = ([at for at, owner in enumerate(owners) if owner == segment] for segment in (0, 1))
+        return Framing(
+            opening=ids[: first[0]],
+            separator=ids[first[-1] + 1 : second[0]],
+            closing=ids[second[-1] + 1 :],
+            typed="token_type_ids" in self.tokenizer.model_input_names and pair["token_type_ids"][second[0]] == 1,
+            mask=self.tokenizer.mask_token_id,
+            unknown=self.tokenizer.unk_token_id,
+        )
+
+    def tokenizer_definition(self) -> str:
+        """The tokenizer, changed so that no text can spell a special token."""
+        definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        definition["post_processor"] = None
+        special = set(self.tokenizer.all_special_ids)
+        for token in definition["added_tokens"]:
+            token["special"] |= token["id"] in special
+        if definition["model"]["type"] == "Unigram":
+            # Here special tokens are also ordinary pieces. This score makes any other split the likelier one.
+            pieces = definition["model"]["vocab"]
+            for token in definition["added_tokens"]:
+                if token["special"] and token["id"] < len(pieces):
+                    pieces[token["id"]][1] = -1e4
+        return json.dumps(definition, ensure_ascii=False)
+
+
+def load_checkpoint(folder: Path) -> Checkpoint:
+    settings = source.read_config(folder)
+    model_type, architectures = settings.pop("model_type"), settings.get("architectures") or []
+    head: Head = "classifier" if any("ForSequenceClassification" in name for name in architectures) else "masked-lm"
+    task, auto_class = _HEADS[head]
+    try:
+        tasks = TasksManager.get_supported_tasks_for_model_type(model_type, "onnx", library_name="transformers")
+    except KeyError:
+        tasks = {}
+    if task not in tasks:
+        raise ToolkitError(f"Optimum has no {task} export for models of type {model_type!r}. {_SUITABLE}")
+    if (folder / "adapter_config.json").exists():
+        raise ToolkitError("it holds a PEFT adapter. Merge the adapter into its model, and save that.")
+
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    if hasattr(config, "reference_compile"):
+        config.reference_compile = False
+    options = {"config": config, "local_files_only": True, "trust_remote_code": False}
+    model, loading = auto_class.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, weights_only=True, output_loading_info=True, **options
+    )
+    if missing := sorted(loading["missing_keys"]):
+        part = "masked-LM head" if head == "masked-lm" else "classification head"
+        raise ToolkitError(
+            f"it has no complete {part}: the weights {', '.join(missing[:3])}{' and more' * (len(missing) > 3)} are "
+            f"missing, so its scores would be random. {_SUITABLE}"
+        )
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+    except Exception as error:  # A missing file surfaces as almost any type.
+        raise ToolkitError(f"its tokenizer does not load ({error}). Save the tokenizer beside the model.") from None
+    if not tokenizer.is_fast or (head == "masked-lm" and tokenizer.mask_token_id is None):
+        raise ToolkitError(f"it needs a fast tokenizer (tokenizer.json), with a mask token for cloze. {_SUITABLE}")
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        raise ToolkitError("its tokenizer has tokens that the model lacks. Save the model's own tokenizer beside it.")
+    checkpoint = Checkpoint(model.eval().requires_grad_(False), tokenizer, head)
+    if checkpoint.problem == "regression" and len(checkpoint.classes) > 1:
+        raise ToolkitError(f"it predicts several numbers for a row, which is not a label. {_SUITABLE}")
+    return checkpoint

@@ -1,0 +1,61 @@
+"""Built-in text, for measuring activations and for checking an export against its original."""
+
+from importlib import resources
+
+import numpy as np
+import torch
+
+from toolkit.runtime.export import Reference
+from toolkit.tokens import Array, plain_tokenizer
+from toolkit_export.checkpoint import Checkpoint
+
+TEXTS = resources.files(__package__).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
+_ENDINGS = [" It was", " Topic:", " This is about", " Category:"]
+_HYPOTHESES = ["This example is sports.", "It is about money.", "The writer feels sad.", "This example is positive."]
+_WORDS = " great bad good sports business yes no the"
+
+
+class Samples:
+    """Prompts like the ones that a checkpoint will see."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.framing = checkpoint, checkpoint.framing
+        self.tokenizer = plain_tokenizer(checkpoint.tokenizer_definition())
+        self.words = self.encode(_WORDS) if checkpoint.head == "masked-lm" else []
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def prompt(self, number: int, length: int | None = None) -> Reference:
+        """A prompt from one text, or from as much text as makes it `length` tokens long. It has no logits yet."""
+        framing = self.framing
+        limit = min(length or 128, self.checkpoint.max_tokens)
+        text = self.encode(TEXTS[number] if length is None else " ".join(TEXTS[number:] + TEXTS))
+        room = limit - len(framing.opening) - len(framing.closing)
+        hypothesis: list[int] = []
+        if self.words and framing.mask is not None:
+            ending = [*self.encode(_ENDINGS[number % 4])[: room // 4], framing.mask, *self.encode(".")[:1]]
+            pick = -len(framing.closing) - len(ending) + ending.index(framing.mask)
+        else:
+            hypothesis = self.encode(_HYPOTHESES[number % 4])[: room // 4] if number % 3 < 2 else []
+            ending, pick = framing.separator + hypothesis if hypothesis else [], 0
+        ids = framing.opening + text[: max(room - len(ending), 1)] + ending + framing.closing
+        second = len(ids) - (len(hypothesis) + len(framing.closing) if hypothesis and framing.typed else 0)
+        return Reference(ids, second, pick % len(ids), [])
+
+    def with_logits(self, rows: list[Reference]) -> list[Reference]:
+        """Add what the original torch model gives for the rows, run as one padded batch."""
+        lengths = torch.tensor([len(row.ids) for row in rows])
+        places = torch.arange(int(lengths.max()))
+        padding = self.checkpoint.tokenizer.pad_token_id or 0
+        inputs = {
+            "input_ids": torch.tensor([row.ids + [padding] * (len(places) - len(row.ids)) for row in rows]),
+            "attention_mask": (places < lengths[:, None]).long(),
+        }
+        if self.framing.typed:
+            inputs["token_type_ids"] = (places >= torch.tensor([[row.second] for row in rows])).long()
+        output = self.checkpoint.model(**inputs).logits
+        logits: list[Array] = [
+            np.asarray(output[at, row.pick, self.words] if self.words else output[at]) for at, row in enumerate(rows)
+        ]
+        return [Reference(r.ids, r.second, r.pick, values.tolist()) for r, values in zip(rows, logits, strict=True)]

@@ -1,0 +1,95 @@
+"""Export a checkpoint through Optimum, computing only the positions and words that are asked about."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import onnx
+import torch
+from optimum.exporters.onnx import OnnxConfig, export
+from optimum.utils import NormalizedTextConfig
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from toolkit_export.checkpoint import Checkpoint
+from toolkit_export.encoder import Encoder, pick
+from toolkit_export.families import family_of
+
+OPSET = 20
+_TOKENS = {0: "rows", 1: "tokens"}
+_AXES = {
+    **dict.fromkeys(["ids", "types", "places", "mask"], _TOKENS),
+    "picks": {0: "picked"},
+    "words": {0: "chosen"},
+}
+
+
+class Exportable(nn.Module):
+    """The checkpoint's own head, on our encoder where the family has one and else on the original."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.model, self.config = checkpoint.model, checkpoint.model.config
+        self.cloze, self.typed = checkpoint.head == "masked-lm", checkpoint.framing.typed
+        family = family_of(self.config)
+        self.encoder = None if family is None else Encoder(checkpoint, family)
+
+    def forward(
+        self, ids: Tensor, types: Tensor, places: Tensor, mask: Tensor, picks: Tensor, words: Tensor
+    ) -> dict[str, Tensor]:
+        base = self.model.base_model
+        with ExitStack() as changes:
+            if self.encoder is not None:
+                states = self._pooled(self.encoder(ids, types, places, picks))
+                changes.enter_context(patch.object(base, "forward", lambda *_, **__: states))
+            elif self.cloze:
+                hook = base.register_forward_hook(lambda _, __, out: type(out)(pick(out[0], picks)))
+                changes.callback(hook.remove)
+            if self.cloze:
+                decoder = self.model.get_output_embeddings()
+                changes.enter_context(patch.object(decoder, "forward", lambda x: _word_logits(decoder, x, words)))
+            extra = {"token_type_ids": types.long()} if self.typed else {}
+            logits = self.model(input_ids=ids.long(), attention_mask=mask.long(), **extra).logits
+        return {"logits": logits.flatten(1)}
+
+    def _pooled(self, states: Tensor) -> Any:
+        base = self.model.base_model
+        pooled = None
+        if (pooler := getattr(base, "pooler", None)) is not None:
+            pooled = base.pooler_activation(pooler(states[:, 0])) if isinstance(pooler, nn.Linear) else pooler(states)
+        return BaseModelOutputWithPooling(states, pooled)
+
+
+def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
+    # One product per position: a single product rounds differently when the batch has one row.
+    logits = (decoder.weight.index_select(0, words) @ states.transpose(1, 2)).transpose(1, 2)
+    return logits if decoder.bias is None else logits + decoder.bias.index_select(0, words)
+
+
+class _Config(OnnxConfig):
+    NORMALIZED_CONFIG_CLASS = NormalizedTextConfig
+    example: dict[str, Tensor]
+
+    @property
+    def inputs(self) -> dict[str, dict[int, str]]:
+        return dict(_AXES)
+
+    @property
+    def outputs(self) -> dict[str, dict[int, str]]:
+        return {"logits": {0: "picked", 1: "columns"}}
+
+    def generate_dummy_inputs(self, framework: str = "pt", **_: Any) -> dict[str, Tensor]:
+        return self.example
+
+
+def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onnx.ModelProto:
+    """The fp32 graph. Inputs that the model does not read are left out of it."""
+    module = Exportable(checkpoint).eval()
+    config = _Config(module.config, task="feature-extraction")
+    config.example = {name: torch.as_tensor(example[name], dtype=torch.int32) for name in _AXES}
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder) / "model.onnx"
+        export(module, config, path, opset=OPSET, disable_dynamic_axes_fix=True)
+        return onnx.load(path)

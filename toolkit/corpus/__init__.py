@@ -1,0 +1,1 @@
+"""Readers, writers and checkpoints. Knows rows, not models."""

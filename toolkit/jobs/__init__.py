@@ -1,0 +1,1 @@
+"""Whole jobs, which are handed a loaded method and engine."""

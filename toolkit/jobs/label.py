@@ -1,0 +1,155 @@
+"""Label a corpus from file to file, going on from a checkpoint where there is one."""
+
+import logging
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, starmap
+from pathlib import Path
+
+import msgspec
+
+from toolkit.corpus import jsonl
+from toolkit.corpus.sink import check_target, is_stream, open_sink
+from toolkit.corpus.source import Source
+from toolkit.errors import ToolkitError, UsageError
+from toolkit.jobs.columns import Columns, describe
+from toolkit.jobs.model import Model
+from toolkit.jobs.progress import Progress
+from toolkit.jobs.stream import Item, Scored, score_stream
+from toolkit.jobs.summary import Summary, Tally
+from toolkit.runtime.engine import Workers
+from toolkit.scoring.plan import Audit, Plan
+from toolkit.task.fields import FieldReader, MissingField, Unusable
+
+log = logging.getLogger(__name__)
+
+Record = tuple[int, bytes]
+
+
+@dataclass(frozen=True)
+class LabelJob:
+    """What to read and write. Making one checks all that can be checked without a model."""
+
+    source: Source
+    output: Path
+    text_field: str | None = None
+    limit: int | None = None
+    keep: Sequence[str] | None = None
+    prefix: str = "pred"
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise UsageError(f"The limit is {self.limit}; it must be at least 1.")
+        path = self.source.path
+        if path and not is_stream(self.output) and self.output.exists() and self.output.samefile(path):
+            raise UsageError(f"The output is the input, {path}. Choose another output with -o.")
+        check_target(self.output, self.overwrite)
+
+
+def default_output(source: Source) -> Path:
+    if source.path is None or not source.is_file or is_stream(source.path):
+        return Path("-")
+    return source.path.with_name(f"{source.path.stem}.labeled{source.path.suffix or '.jsonl'}")
+
+
+class _State(msgspec.Struct):
+    plan: Plan | None = None
+    audit: Audit = Audit()
+    tally: Tally = msgspec.field(default_factory=Tally)
+    checksum: int = 0  # of the rows read, which is all that can identify a stream
+
+    def add(self, scored: Scored) -> None:
+        self.plan, self.audit = scored.plan, scored.audit
+        self.tally.add(scored)
+        self.checksum = zlib.crc32(b"".join([item.source.raw for item in scored.items]), self.checksum)
+        if self.tally.errors and self.tally.first_error is None:
+            pairs = zip(scored.items, scored.predictions, strict=True)
+            self.tally.first_error = next(describe(item.source, answer.error) for item, answer in pairs if answer.error)
+
+
+@dataclass(frozen=True)
+class _Input:
+    records: Iterator[Record]
+    sample: list[Record]
+    total: int | None = None
+    digest: str | None = None
+
+
+def _read(job: LabelJob, sample_size: int, columns: Columns) -> _Input:
+    if not job.source.is_file:
+        records = islice(job.source.records(), job.limit)
+        sample = list(islice(records, sample_size))
+        return _Input(chain(sample, records), sample)
+    survey = job.source.survey(job.limit or sample_size, columns.marker, columns.check)
+    if job.limit:
+        return _Input(iter(sorted(survey.sample)), survey.sample[:sample_size], len(survey.sample), survey.digest)
+    return _Input(job.source.records(), survey.sample, survey.rows, survey.digest)
+
+
+def _check_sample(source: Source, sample: list[Item]) -> None:
+    """Stop where the file as a whole is not what the task reads, before any row is marked as an error."""
+    readable = [item for item in sample if item.source.fields is not None]
+    if not sample:
+        log.warning("%s has no rows.", source.name)
+    elif all(isinstance(item.values, MissingField) for item in readable):
+        row, cause, _ = min(readable or sample, key=lambda item: item.source.line)
+        remedy = (
+            "Name the text's field with --text-field, or correct the template."
+            if readable
+            else 'The input must be JSON Lines in UTF-8: one JSON object a line, such as {"text": "..."}.'
+        )
+        raise ToolkitError(f"{source.name}, {describe(row, str(cause))}. {remedy}")
+
+
+def _skip_done(records: Iterator[Record], state: _State, job: LabelJob) -> None:
+    checksum = 0
+    for _, raw in islice(records, state.tally.rows):
+        checksum = zlib.crc32(raw, checksum)
+    if checksum != state.checksum:
+        raise ToolkitError(
+            f"{job.output} has an unfinished run, and the input changed since. Put that back to resume, or delete "
+            f"{job.output}.checkpoint and add --overwrite to start again."
+        )
+
+
+def label_file(model: Model, job: LabelJob, show_progress: bool) -> Summary:
+    started = time.perf_counter()
+    columns, read = (
+        Columns(job.prefix, job.keep, job.source.name),
+        FieldReader(model.method.scorer.fields, job.text_field),
+    )
+
+    def item(line: int, raw: bytes) -> Item:
+        row = jsonl.parse(line, raw)
+        columns.check(row)
+        return Item(row, Unusable(row.problem) if row.fields is None else read(row.fields), len(raw))
+
+    corpus = _read(job, model.sample_size, columns)
+    sample = list(starmap(item, corpus.sample))
+    _check_sample(job.source, sample)
+    columns.check_kept([item.source for item in sample])
+    identity = model.identity | {
+        "input": corpus.digest,
+        "text field": job.text_field,
+        "limit": job.limit,
+        "kept fields": job.keep and list(job.keep),
+        "prefix": job.prefix,
+    }
+    with open_sink(job.output, identity, job.overwrite) as sink, Workers(model.engine) as workers:
+        state = msgspec.convert(sink.resumed or {}, _State)
+        if resumed_at := state.tally.rows:
+            log.info("Resuming after row %s.", f"{resumed_at:,}")
+            _skip_done(corpus.records, state, job)
+        with Progress(corpus.total, resumed_at, show_progress) as progress:
+            cascade = model.cascade(workers, sample, state.plan, progress.advance)
+            for scored in score_stream(starmap(item, corpus.records), cascade, state.audit, progress.advance):
+                state.add(scored)
+                rows = [item.source for item in scored.items]
+                sink.write(b"".join(map(columns.line, rows, scored.predictions)), state)
+        sink.finish(state)
+    output = "standard output" if str(job.output) == "-" else str(job.output)
+    seconds = time.perf_counter() - started
+    return Summary(output, str(model.engine.device), state.plan or cascade.plan, state.tally, resumed_at, seconds)

@@ -1,0 +1,37 @@
+"""A progress bar that several threads may advance by fractions of a row."""
+
+import sys
+import threading
+from typing import Self
+
+from tqdm import tqdm
+
+_KNOWN = "{percentage:3.0f}%|{bar}| {n:,.0f}/{total:,} rows [{elapsed}<{remaining}, {rate_noinv_fmt}]"
+_UNKNOWN = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}]"
+
+
+class Progress:
+    def __init__(self, total: int | None, done: int, shown: bool) -> None:
+        self._lock = threading.Lock()
+        self._bar = tqdm(
+            total=total,
+            initial=done,
+            unit=" rows",
+            bar_format=_KNOWN if total else _UNKNOWN,
+            smoothing=0,  # Batches differ greatly in rows, so only the mean rate predicts.
+            miniters=0,
+            mininterval=0.2 if shown and sys.stderr.isatty() else 30,  # A log file gets a line now and then.
+            maxinterval=60,
+            dynamic_ncols=True,
+            disable=not shown,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def advance(self, rows: float) -> None:
+        with self._lock:
+            self._bar.update(min(rows, self._bar.total - self._bar.n) if self._bar.total else rows)

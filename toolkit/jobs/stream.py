@@ -1,0 +1,111 @@
+"""Score a stream of rows in order, in bounded windows.
+
+The caller's thread reads and writes. A few windows are under way at once, each in a thread that tokenises it and then
+waits for its batches, so the model's workers never run dry.
+"""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from toolkit.scoring.decisions import Prediction
+from toolkit.scoring.plan import Audit, Plan
+from toolkit.scoring.tiers import Cascade, Outcome
+from toolkit.task.fields import Unusable, Values
+from toolkit.tokens import Array
+
+log = logging.getLogger(__name__)
+
+_WINDOWS_UNDER_WAY = 3
+_WINDOW_BYTES = 16_000_000
+_LEAST_WORK = 16  # tokens that a row counts for, however short
+_CAUSES = {
+    Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text",
+    Outcome.NOT_FINITE: "the model's scores are not finite, even in fp32",
+}
+
+
+class Item(NamedTuple):
+    source: Any  # the caller's own
+    values: Values | Unusable
+    size: int  # bytes held while the row waits
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Consecutive rows, with the plan and its audit as they stand after them."""
+
+    items: list[Item]
+    predictions: list[Prediction]
+    records: Array
+    precision: str  # of the first tier that scored them
+    plan: Plan
+    audit: Audit
+
+
+def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
+    work_of, most_work = cascade.method.scorer.work, cascade.workers.engine.device.window_tokens
+    window: list[Item] = []
+    work = size = 0
+    for item in items:
+        window.append(item)
+        work += _LEAST_WORK if isinstance(item.values, str) else max(work_of(item.values), _LEAST_WORK)
+        size += item.size
+        if work >= most_work or size >= _WINDOW_BYTES:
+            yield window
+            window, work, size = [], 0, 0
+    if window:
+        yield window
+
+
+def _predictions(cascade: Cascade, items: list[Item], records: Array) -> list[Prediction]:
+    predictions = cascade.method.decision.predictions(np.ascontiguousarray(records["logits"]))
+    for at in np.flatnonzero(records["outcome"] > Outcome.EXACT):
+        predictions[at] = Prediction(None, None, None, _CAUSES.get(records["outcome"][at]) or str(items[at].values))
+    return predictions
+
+
+def _audit_rows(audit: Audit, differences: Array, allowance: float) -> tuple[Audit, int | None]:
+    """Go through a window's audited rows in order. Also returns the row count after which the plan has failed."""
+    for at in np.flatnonzero(~np.isnan(differences)):
+        audit = audit.add(float(differences[at]))
+        if differences[at] and audit.falls_short(allowance):
+            return audit, int(at) + 1
+    return audit, None
+
+
+def score_stream(
+    items: Iterable[Item], cascade: Cascade, audit: Audit, advance: Callable[[float], object]
+) -> Iterator[Scored]:
+    """A plan that fails its audit is replaced from the very next row, so the output does not depend on the windows."""
+    windows, ranks = _windows(items, cascade), itertools.count()
+    pending: deque[tuple[list[Item], Future[Array]]] = deque()
+
+    def start(window: list[Item], report: Callable[[float], object]) -> tuple[list[Item], Future[Array]]:
+        return window, pool.submit(cascade.score, [item.values for item in window], next(ranks), report)
+
+    # The workers close first, which wakes the windows' threads if the job ends early.
+    with ThreadPoolExecutor(_WINDOWS_UNDER_WAY, "window") as pool, cascade.workers:
+        while True:
+            while len(pending) < _WINDOWS_UNDER_WAY and not (len(pending) > 1 and pending[0][1].done()):
+                if (window := next(windows, None)) is None:
+                    break
+                pending.append(start(window, advance))
+            if not pending:
+                return
+            window, future = pending.popleft()
+            records, precision = future.result(), cascade.plan.precision
+            audit, kept = _audit_rows(audit, records["audit"], cascade.method.decision.allowance)
+            if kept is not None:
+                log.warning("%s differs from fp32 too often on this corpus: going on with a stricter plan.", precision)
+                cascade, audit = Cascade(cascade.method, cascade.plan.stricter(), cascade.workers), Audit()
+                again = [window[kept:], *(later for later, _ in pending)]
+                pending = deque(start(later, lambda _: None) for later in again if later)
+                window, records = window[:kept], records[:kept]
+            yield Scored(window, _predictions(cascade, window, records), records, precision, cascade.plan, audit)

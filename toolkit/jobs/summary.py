@@ -1,0 +1,94 @@
+"""What a run did: the counts that a checkpoint carries, and the closing summary."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from toolkit.jobs.stream import Scored
+from toolkit.scoring.plan import Audit, Plan
+from toolkit.scoring.tiers import Outcome
+
+_LABELS_SHOWN = 12
+
+
+class Tally(msgspec.Struct):
+    rows: int = 0
+    errors: int = 0
+    first_error: str | None = None
+    shortened: int = 0
+    unlabelled: int = 0  # scored, but below the minimum score or with an empty set of labels
+    labels: dict[str, int] = {}
+    total: float | None = None  # of a regression's values
+    tiers: dict[str, int] = {}
+    audit: Audit = Audit()
+
+    def add(self, scored: Scored) -> None:
+        outcomes, audits = scored.records["outcome"], scored.records["audit"]
+        self.rows += len(outcomes)
+        self.errors += int((outcomes > Outcome.EXACT).sum())
+        self.shortened += int(scored.records["shortened"].sum())
+        self.audit = self.audit.add(float(np.nansum(audits)), int((~np.isnan(audits)).sum()))
+        for tier, outcome in ((scored.precision, Outcome.FAST), ("fp32", Outcome.EXACT)):
+            if count := int((outcomes == outcome).sum()):
+                self.tiers[tier] = self.tiers.get(tier, 0) + count
+        answers = [prediction.label for prediction in scored.predictions if prediction.error is None]
+        if answers and isinstance(answers[0], float):
+            self.total = sum(answers, self.total or 0.0)
+            return
+        self.unlabelled += sum(not answer for answer in answers)
+        names = Counter(name for answer in answers if answer for name in ([answer] if type(answer) is str else answer))
+        self.labels = dict(names + Counter(self.labels))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`tally` covers the whole output, and `seconds` the rows after `resumed_at`: from first read to last written."""
+
+    output: str
+    device: str
+    plan: Plan
+    tally: Tally
+    resumed_at: int
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return (self.tally.rows - self.resumed_at) / self.seconds
+
+    def __str__(self) -> str:
+        tally = self.tally
+        scored = max(tally.rows - tally.errors, 1)
+        resumed = f", resumed after row {self.resumed_at:,}" if self.resumed_at else ""
+        lines = {
+            "output": self.output,
+            "rows": f"{tally.rows:,} in {self.seconds:,.1f} s ({self.rate:,.1f} rows/s{resumed})",
+            "labels": self._label_shares(scored),
+            "mean": "" if tally.total is None else f"{tally.total / scored:.4g}",
+            "device": self.device,
+            "tiers": ", ".join(f"{tier} {count / scored:.1%}" for tier, count in tally.tiers.items())
+            + (f" ({self.plan.reason})" if self.plan.reason and tally.tiers else ""),
+            "audit": self._audit(),
+            "shortened": f"{tally.shortened:,} rows, to fit the token limit" * bool(tally.shortened),
+            "errors": f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
+            * bool(tally.errors),
+        }
+        return "\n".join(f"{name:<10} {text}" for name, text in lines.items() if text)
+
+    def _label_shares(self, scored: int) -> str:
+        ranked = Counter(self.tally.labels).most_common()
+        shares = [f"{name} {count / scored:.1%}" for name, count in ranked[:_LABELS_SHOWN]]
+        if rest := ranked[_LABELS_SHOWN:]:
+            shares.append(f"{len(rest)} others {sum(count for _, count in rest) / scored:.1%}")
+        if self.tally.unlabelled:
+            shares.append(f"no label {self.tally.unlabelled / scored:.1%}")
+        return ", ".join(shares)
+
+    def _audit(self) -> str:
+        audit = self.tally.audit
+        if not audit.rows:
+            return ""
+        if self.tally.total is not None:
+            return f"{audit.rows:,} rows also run in fp32 differ by {audit.difference / audit.rows:.2%} of the range"
+        return f"{audit.rows - audit.difference:,.0f} of {audit.rows:,} rows also run in fp32 got the same answer"

@@ -1,0 +1,1 @@
+"""Exports, sessions, batching and devices. Knows token ids, not labels."""

@@ -1,0 +1,58 @@
+"""The bundle format: an export and a task in one self-contained folder."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.export import MANIFEST, REMEDY, Export
+from toolkit.storage import checksums, new_folder, read_record, sole_writer, verify, write_record
+
+FORMAT = 1
+_INDEX, _TASK, _MODEL = "bundle.json", "task.json", "model"
+
+
+class _Index(msgspec.Struct, frozen=True):
+    format: int
+    task_file: str | None  # relative to the bundle
+    checksums: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    export: Export
+    task: bytes
+    task_file: Path | None
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Read a bundle and verify every file in it."""
+        if not (folder / _INDEX).is_file():
+            raise ToolkitError(f"{folder} is not a bundle: it has no {_INDEX}. Make one with `toolkit export`.")
+        index = read_record(folder / _INDEX, _Index, FORMAT, REMEDY)
+        verify(folder, index.checksums, REMEDY)
+        task_file = None if index.task_file is None else folder / index.task_file
+        return cls(Export.open(folder / _MODEL), (folder / _TASK).read_bytes(), task_file)
+
+
+def check_replaceable(folder: Path, overwrite: bool) -> None:
+    """Refuse a target that holds anything which an export cannot make again."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not (folder / _INDEX).is_file():
+        raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
+    if foreign := sorted({path.name for path in folder.iterdir()} - {_INDEX, _TASK, _MODEL, ".DS_Store"}):
+        raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
+    if not overwrite:
+        read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
+
+
+def write_bundle(folder: Path, export: Export, task: object, task_file: str | None) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with sole_writer(folder), new_folder(folder) as scratch:
+        shutil.copytree(export.folder, scratch / _MODEL)
+        write_record(scratch / _TASK, task)
+        write_record(scratch / _INDEX, _Index(FORMAT, task_file, checksums(scratch, [_TASK, f"{_MODEL}/{MANIFEST}"])))

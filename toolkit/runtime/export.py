@@ -1,0 +1,89 @@
+"""The export format: one model's graphs and tokenizer, with no task."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+from tokenizers import Tokenizer
+
+from toolkit.errors import ToolkitError
+from toolkit.storage import checksums, read_record, verify
+from toolkit.tokens import Framing, plain_tokenizer
+
+FORMAT = 1
+MANIFEST = "export.json"
+TOKENIZER = "tokenizer.json"
+REMEDY = "Copy the bundle again, or make it anew with `toolkit export --overwrite`."
+
+Head = Literal["masked-lm", "classifier"]
+Problem = Literal["single-label", "multi-label", "regression"]
+Precision = Literal["fp32", "fp16", "int8"]
+Layout = Literal["equal", "padded", "packed"]
+
+
+def graph_name(device: str, precision: Precision) -> str:
+    return f"{device}-{precision}.onnx"
+
+
+class Reference(msgspec.Struct, frozen=True):
+    """One input, with the logits that the original torch model gave for it."""
+
+    ids: list[int]
+    second: int
+    pick: int
+    logits: list[float]
+
+
+class Replay(msgspec.Struct, frozen=True):
+    """What a processor and its libraries must reproduce before they may label."""
+
+    text: str
+    text_ids: list[int]
+    words: list[int]
+    rows: list[Reference]
+    exact_tolerance: float
+    fast_tolerance: float
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    model_type: str
+    head: Head
+    classes: list[str]
+    problem: Problem
+    max_tokens: int
+    vocabulary_size: int
+    framing: Framing
+    cuda_layout: Layout
+    replay: Replay
+    checksums: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    manifest: Manifest
+    digest: str  # of the manifest, and through its checksums of every file
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Read an export and verify every file in it."""
+        manifest = read_record(folder / MANIFEST, Manifest, FORMAT, REMEDY)
+        verify(folder, manifest.checksums, REMEDY)
+        return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
+
+    def has(self, device: str, precision: Precision) -> bool:
+        return graph_name(device, precision) in self.manifest.checksums
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = plain_tokenizer((self.folder / TOKENIZER).read_text(encoding="utf-8"))
+        replay = self.manifest.replay
+        if tokenizer.encode(replay.text, add_special_tokens=False).ids != replay.text_ids:
+            raise ToolkitError(
+                f"{self.folder}: the installed `tokenizers` splits the reference text differently from the one that "
+                "made this export. Export the model again with this installation."
+            )
+        return tokenizer

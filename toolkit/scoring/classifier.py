@@ -1,0 +1,25 @@
+"""Scoring by a tuned sequence classifier, with its own labels."""
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.export import Export
+from toolkit.scoring.scorer import Run, Scorer
+from toolkit.task.render import Rendered
+from toolkit.task.spec import Task
+from toolkit.tokens import Array
+
+
+class Classifier(Scorer):
+    def __init__(self, task: Task, export: Export) -> None:
+        super().__init__([pattern.parts for pattern in task.patterns("{text}")], task, export)
+        self.names = export.manifest.classes
+        self.independent = task.multi_label or export.manifest.problem == "multi-label"
+        if len(set(self.names)) < len(self.names):
+            raise ToolkitError(f"{task.model} gives two classes one name. Correct `id2label` in its config.json.")
+        if len(self.fields) == 1 and any(name.lower().startswith("entail") for name in self.names):
+            raise ToolkitError(
+                f"{task.model} is an NLI model. Give it labels, or a template for pairs such as "
+                "'{premise}{sep}{hypothesis}'."
+            )
+
+    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Array:
+        return sum(self._run_rows(rendered, wanted, run)) / self.passes

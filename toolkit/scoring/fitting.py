@@ -1,0 +1,123 @@
+"""Fit a plan on a sample of rows: calibration, and the margin below which the fast tier's answer is not trusted.
+
+Everything is decided by counted work, never by the clock, so the same job gets the same plan.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.engine import Workers
+from toolkit.runtime.export import Precision
+from toolkit.scoring.method import Method
+from toolkit.scoring.plan import Plan
+from toolkit.scoring.scorer import log_softmax
+from toolkit.scoring.tiers import Cascade, Evidence, row_key
+from toolkit.task.fields import Values
+from toolkit.tokens import Array
+
+_COMPARED_ROWS = 64
+_FEWEST_ROWS = 32
+_EXACT_COST = 3  # of a pass in fp32, in fast passes
+_TARGET = 0.2  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
+_SCORE_ERROR = 0.025
+_MOST_RERUN = 0.55
+
+
+def sample_size(method: Method) -> int:
+    """How many rows fitting wants. Their work is not repeated, but it comes before the first output."""
+    return int(np.clip(4096 // method.scorer.passes, 128, 512))
+
+
+def fit(
+    method: Method, sample: Sequence[Values], workers: Workers, exact: bool, advance: Callable[[float], object]
+) -> Cascade:
+    """A cascade for the corpus that the sample came from, which already knows the sampled rows that were scored."""
+    offsets = method.log_prior
+    if method.calibration == "content-free":
+        offsets = offsets - method.scorer.content_free(partial(workers.run, precision="fp32"))
+    distinct = {row_key(values): values for values in sample}
+    reason = "exact scores were asked for" if exact else _why_not_fast(method, len(sample), len(distinct), workers)
+    if not sample or (reason and method.calibration != "batch"):
+        return Cascade(method, Plan(offsets.tolist(), reason=reason), workers)
+
+    evidence = Evidence(method, distinct, workers)
+    fast = workers.engine.device.fast
+    first: Precision = "fp32" if method.calibration == "batch" else fast
+    logits = evidence.logits(first, evidence.everything, lambda share: advance(share * len(distinct)))
+    if method.calibration == "batch":
+        offsets = offsets - _batch_bias(logits)
+    plan = Plan(offsets.tolist(), reason=reason) if reason else _fast_plan(method, evidence, offsets, fast)
+    cascade = Cascade(method, plan, workers)
+    cascade.adopt(evidence)
+    return cascade
+
+
+def _batch_bias(logits: Array) -> Array:
+    sound = logits[~np.isnan(logits).any(axis=1)]
+    if len(sound) < _FEWEST_ROWS:
+        raise ToolkitError(
+            f"Batch calibration needs at least {_FEWEST_ROWS} different rows, and there are {len(sound)}. "
+            'Label more rows at once, or set `calibration` to "content-free" or "none".'
+        )
+    return log_softmax(sound).mean(axis=0)
+
+
+def _why_not_fast(method: Method, rows: int, distinct: int, workers: Workers) -> str:
+    scorer, fast = method.scorer, workers.engine.device.fast
+    compared = min(rows, _COMPARED_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
+    if distinct < _FEWEST_ROWS or rows < _EXACT_COST * compared:
+        return f"too few rows to repay fitting {fast}"
+    if not method.decision.tolerates_tiers:
+        return f"{fast} needs the task's `range` to judge its error"
+    return "" if workers.engine.sessions(fast) else f"{fast} is not usable here"
+
+
+def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precision) -> Plan:
+    """Compare the tiers on the sample's closest calls: that is where errors count, and most are rerun anyway."""
+    decision = method.decision
+    unsuited = Plan(offsets.tolist(), reason=f"{fast} does not suit this model and task")
+    logits = evidence.logits(fast, evidence.everything) + offsets
+    sound = np.flatnonzero(~np.isnan(logits).any(axis=1))
+    if len(sound) < max(len(logits) * (1 - _MOST_RERUN), 1):
+        return unsuited
+    logits = logits[sound]
+    margins = decision.margins(logits, logits)
+    closest = np.argsort(margins.min(axis=1), kind="stable")[:_COMPARED_ROWS]
+    nearest = np.eye(margins.shape[1], dtype=bool)[margins[closest].argmin(axis=1)]
+    bounded = np.isfinite(margins[closest][nearest]).all()  # A number has no boundaries.
+
+    wanted = np.zeros_like(evidence.everything)
+    wanted[sound[closest]] = decision.involved(nearest, logits[closest]) if bounded else True
+    exact = (evidence.logits("fp32", evidence.widen(wanted)) + offsets)[sound[closest]]
+    exact = np.where(np.isnan(exact), logits[closest], exact)
+    if not bounded:
+        suits = decision.difference(logits[closest], exact).mean() <= 0.7 * decision.allowance
+        return Plan(offsets.tolist(), fast) if suits else unsuited
+
+    errors = np.abs(decision.margins(exact, logits[closest])[nearest] - margins[closest][nearest])
+    threshold = choose_threshold(margins, errors, _TARGET * decision.allowance)
+    rerun = decision.involved(margins < threshold, logits)
+    rerun_share = rerun.mean() if method.scorer.separable else rerun.any(axis=1).mean()
+    top = decision.scores(logits).max(axis=1)
+    if rerun_share > _MOST_RERUN or (top * (1 - top)).mean() * errors.mean() > _SCORE_ERROR:
+        return unsuited
+    return Plan(offsets.tolist(), fast, threshold)
+
+
+def choose_threshold(margins: Array, errors: Array, flips_allowed: float) -> float:
+    """The lowest threshold at which few enough answers are expected to flip unnoticed.
+
+    Margins near zero are spread about evenly. An error of size e, which points either way, flips those below e; so
+    above a threshold t, the flips per row are density * mean(max(e - t, 0)) / 2.
+    """
+    ordered = np.sort(margins, axis=None)
+    counts = np.array([count for count in (8, 16, 32, 64) if count <= len(ordered)] or [len(ordered)])
+    density = (counts / np.maximum(ordered[counts - 1], errors.mean() + 1e-9)).max() / len(margins)
+    # Stretched copies stand in for the tail that a small sample misses.
+    stretched = np.outer([0.8, 1.0, 1.25, 1.6], errors).ravel()
+    candidates = np.linspace(np.median(errors), stretched.max(), 200)
+    flips = density * np.maximum(stretched - candidates[:, None], 0).mean(axis=1) / 2
+    return float(candidates[np.argmax(flips <= flips_allowed)])

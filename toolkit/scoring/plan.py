@@ -1,0 +1,41 @@
+"""A run's frozen choices. Under one plan, a row's answer depends on that row alone."""
+
+import math
+
+import msgspec
+
+from toolkit.runtime.export import Precision
+
+_TIGHTENINGS = 2
+_FALSE_ALARM = 1e-3
+
+
+class Plan(msgspec.Struct, frozen=True):
+    offsets: list[float]  # added to the labels' logits: calibration and prior
+    precision: Precision = "fp32"  # of the first tier
+    threshold: float = 0.0  # Margins below it go on to fp32.
+    reason: str = ""  # why there is no fast tier
+    tightened: int = 0
+
+    def stricter(self) -> "Plan":
+        if self.tightened >= _TIGHTENINGS or not self.threshold:
+            return Plan(self.offsets, reason=f"{self.precision} fell short in the audit", tightened=self.tightened + 1)
+        return Plan(self.offsets, self.precision, 3 * self.threshold, tightened=self.tightened + 1)
+
+
+class Audit(msgspec.Struct, frozen=True):
+    """How the rows that were run both ways compare."""
+
+    rows: int = 0
+    difference: float = 0.0  # summed over those rows
+
+    def add(self, difference: float, rows: int = 1) -> "Audit":
+        return Audit(self.rows + rows, self.difference + difference)
+
+    def falls_short(self, allowance: float) -> bool:
+        """Whether a mean this far above the allowance is no longer bad luck, by the Chernoff bound."""
+        mean = min(self.difference / max(self.rows, 1), 1 - 1e-9)
+        if mean <= allowance:
+            return False
+        divergence = mean * math.log(mean / allowance) + (1 - mean) * math.log((1 - mean) / (1 - allowance))
+        return self.rows * divergence > -math.log(_FALSE_ALARM)

@@ -1,0 +1,109 @@
+"""Files that are either whole or absent, and their checksums."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from toolkit.errors import ToolkitError
+
+Record = TypeVar("Record")
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a value's JSON form."""
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
+
+
+def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """The SHA-256 of each named file in a folder."""
+
+    def checksum(name: str) -> tuple[str, str]:
+        with (folder / name).open("rb") as file:
+            return name, hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return dict(pool.map(checksum, sorted(names)))
+
+
+def verify(folder: Path, expected: dict[str, str], remedy: str) -> None:
+    """Refuse a folder whose files are not the ones that were written."""
+    for name in expected:
+        if not (folder / name).is_file() or ".." in Path(name).parts or Path(name).is_absolute():
+            raise ToolkitError(f"{folder / name} is missing. {remedy}")
+    for name, found in checksums(folder, expected).items():
+        if found != expected[name]:
+            raise ToolkitError(f"{folder / name} is damaged: its checksum differs. {remedy}")
+
+
+def write_record(path: Path, record: object) -> None:
+    """Replace a JSON file in one step, so that a crash leaves the old content or the new."""
+    temporary = path.with_name(path.name + ".tmp")
+    with temporary.open("wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(record)))
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_record(path: Path, kind: type[Record], newest_format: int, remedy: str) -> Record:
+    """Read a JSON file that has a `format` number."""
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Versioned).format
+        if version > newest_format:
+            raise ToolkitError(
+                f"{path} has format {version}, and this release reads formats up to {newest_format}. "
+                "Upgrade cloze-toolkit."
+            )
+        return msgspec.json.decode(content, type=kind)
+    except FileNotFoundError:
+        raise ToolkitError(f"{path} is missing. {remedy}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ToolkitError(f"{path} is damaged ({error}). {remedy}") from None
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `target` once the block succeeds. Hold a lock around it."""
+    scratch, old = (target.with_name(f".{target.name}.{state}") for state in ("unfinished", "replaced"))
+    for leftover in (scratch, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if target.exists():
+            target.rename(old)
+        scratch.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
+    """Refuse to go on while another process is writing `target`."""
+    from filelock import FileLock, Timeout
+
+    path = target.with_name(f".{target.name}.lock")
+    lock = FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise ToolkitError(f"Another run is writing {target}. Wait for it, or choose another output.") from None
+    try:
+        yield
+    finally:
+        if os.name == "posix":  # Windows removes it on release.
+            path.unlink(missing_ok=True)
+        lock.release()

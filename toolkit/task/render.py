@@ -1,0 +1,170 @@
+"""Render rows to token ids.
+
+A prompt is special tokens, spliced in by id, around runs of text. Each run is tokenised whole, as the model would see
+it in one string, and once for all the prompts that share it. Too long a prompt loses the ends of its longest fields.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from toolkit.errors import ToolkitError
+from toolkit.task.fields import Values
+from toolkit.task.template import Field, Part, Slot, field_names
+from toolkit.tokens import Array, Framing, Ragged, Sequences
+
+_CHARACTERS_PER_TOKEN = 12  # generous; only decides where to try cutting a huge text before tokenising it
+
+
+@dataclass(frozen=True)
+class _Run:
+    parts: tuple[str | Field, ...]
+    before_mask: bool  # The mask stands for a word together with its leading space.
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """Every prompt of every row: the sequence for prompt p of row r is number `p * rows + r`."""
+
+    sequences: Sequences
+    shortened: Array
+    unfit: Array  # rows that are too long even with their text gone
+
+
+def _split(parts: Sequence[Part]) -> list[_Run | Slot]:
+    pieces: list[_Run | Slot] = []
+    text: list[str | Field] = []
+    for part in (*parts, None):
+        if isinstance(part, str | Field):
+            text.append(part)
+            continue
+        if text:
+            pieces.append(_Run(tuple(text), part is Slot.LABEL))
+        if isinstance(part, Slot):
+            pieces.append(part)
+        text = []
+    return pieces
+
+
+class _Tokenised:
+    """One run, for every row."""
+
+    def __init__(self, run: _Run, columns: dict[str, list[str]], rows: int, tokenizer: Tokenizer) -> None:
+        self.run, self.tokenizer = run, tokenizer
+        self.fields = [at for at, part in enumerate(run.parts) if isinstance(part, Field) and part.shrinks]
+        constant = all(isinstance(part, str) for part in run.parts)
+        count = 1 if constant else rows
+        self.pieces = [
+            [part] * count if isinstance(part, str) else _filtered(part, columns[part.name]) for part in run.parts
+        ]
+        self.texts = self.pieces[0] if len(self.pieces) == 1 else list(map("".join, zip(*self.pieces, strict=True)))
+        if run.before_mask:
+            self.texts = [text.rstrip() for text in self.texts]
+        ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(self.texts, add_special_tokens=False)]
+        self.ids = Ragged.repeat(ids[0], rows) if constant else Ragged.from_lists(ids)
+
+    @cached_property
+    def _bounds(self) -> Array:
+        """For each row, where each shrinkable field's tokens start and end. -1 until they are looked up."""
+        return np.full((len(self.ids.lengths), 2 * len(self.fields)), -1)
+
+    def stretches(self, rows: Array) -> list[Ragged]:
+        """The run's tokens as alternating stretches: fixed, a field's, fixed and so on. Exact for the given rows."""
+        if self.fields and len(self.run.parts) == 1:
+            self._bounds[:] = np.stack([0 * self.ids.lengths, self.ids.lengths], axis=1)
+        elif self.fields:
+            rows = rows[self._bounds[rows, 0] < 0]
+            encodings = self.tokenizer.encode_batch([self.texts[row] for row in rows], add_special_tokens=False)
+            for row, encoding in zip(rows, encodings, strict=True):
+                edges = [0, *accumulate(len(piece[row]) for piece in self.pieces)]
+                ends = [end for _, end in encoding.offsets]
+                self._bounds[row] = [bisect_right(ends, edges[at + side]) for at in self.fields for side in (0, 1)]
+        cuts = [0 * self.ids.lengths, *np.maximum(self._bounds, 0).T, self.ids.lengths]
+        return [Ragged(self.ids.values, self.ids.starts + a, b - a) for a, b in zip(cuts, cuts[1:], strict=False)]
+
+
+def _filtered(field: Field, texts: list[str]) -> list[str]:
+    return [field.apply(text) for text in texts] if field.filters else texts
+
+
+def share_out(lengths: Array, room: Array) -> Array:
+    """How many tokens each field keeps (rows by fields): short ones stay whole, and long ones split what is left."""
+    kept, rows = lengths.copy(), np.arange(len(lengths))
+    count = lengths.shape[1]
+    # From the shortest up; among equals the later field goes first, and so loses the odd token.
+    for done, column in enumerate((count - 1 - np.argsort(lengths[:, ::-1], axis=1, kind="stable")).T):
+        kept[rows, column] = np.minimum(lengths[rows, column], np.maximum(room, 0) // (count - done))
+        room = room - kept[rows, column]
+    return kept
+
+
+class Renderer:
+    def __init__(self, prompts: Sequence[Sequence[Part]], tokenizer: Tokenizer, framing: Framing, limit: int) -> None:
+        self.tokenizer, self.framing, self.limit = tokenizer, framing, limit
+        self.fields = field_names(prompts)
+        self.prompts = [_split(parts) for parts in prompts]
+        fixed = {part.name for parts in prompts for part in parts if isinstance(part, Field) and not part.shrinks}
+        self._shrinkable = [name not in fixed for name in self.fields]
+        bare = self.render([("",) * len(self.fields)])
+        self.template_tokens = int(bare.sequences.ids.lengths.max())
+        if bare.unfit[0] or self.template_tokens >= limit:
+            raise ToolkitError(
+                f"The template leaves no room for text within {limit} tokens. Shorten the template or the label "
+                "words, or raise `max_tokens` if the model allows."
+            )
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def render(self, rows: Sequence[Values]) -> Rendered:
+        columns = {name: list(column) for name, column in zip(self.fields, zip(*rows, strict=True), strict=True)}
+        for column, shrinks in zip(columns.values(), self._shrinkable, strict=True):
+            if shrinks and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
+                column[:] = map(self._enough_of, column)
+        runs = dict.fromkeys(piece for prompt in self.prompts for piece in prompt if isinstance(piece, _Run))
+        tokenised = {run: _Tokenised(run, columns, len(rows), self.tokenizer) for run in runs}
+        groups, shortened, unfit = zip(
+            *(self._assemble(prompt, tokenised, len(rows)) for prompt in self.prompts), strict=True
+        )
+        return Rendered(Sequences.concatenate(groups), np.any(shortened, axis=0), np.any(unfit, axis=0))
+
+    def _enough_of(self, text: str) -> str:
+        """The start of a text, with well more tokens than can fit. Tokenising all of a book would be wasted."""
+        size = _CHARACTERS_PER_TOKEN * self.limit
+        while size < len(text) and len(self.encode(text[:size])) < self.limit + 64:
+            size *= 4
+        return text[:size]
+
+    def _assemble(
+        self, prompt: list[_Run | Slot], tokenised: dict[_Run, _Tokenised], rows: int
+    ) -> tuple[Sequences, Array, Array]:
+        framing = self.framing
+        special = {Slot.SEP: framing.separator, Slot.LABEL: [framing.mask or 0]}
+        pieces = [tokenised[p].ids if isinstance(p, _Run) else Ragged.repeat(special[p], rows) for p in prompt]
+        frame = len(framing.opening) + len(framing.closing)
+        excess = frame + np.sum([piece.lengths for piece in pieces], axis=0) - self.limit
+        if (excess > 0).any():
+            self._shorten(prompt, pieces, tokenised, excess)
+        pieces = [Ragged.repeat(framing.opening, rows), *pieces, Ragged.repeat(framing.closing, rows)]
+        ends = np.cumsum([piece.lengths for piece in pieces], axis=0)
+        second = ends[prompt.index(Slot.SEP) + 1] if framing.typed and Slot.SEP in prompt else ends[-1]
+        picks = ends[prompt.index(Slot.LABEL)] if Slot.LABEL in prompt else np.zeros(rows, np.int64)
+        return Sequences(Ragged.join(pieces), second, picks), excess > 0, ends[-1] > self.limit
+
+    @staticmethod
+    def _shorten(
+        prompt: list[_Run | Slot], pieces: list[Ragged], tokenised: dict[_Run, _Tokenised], excess: Array
+    ) -> None:
+        over = np.flatnonzero(excess > 0)
+        stretches = {at: tokenised[run].stretches(over) for at, run in enumerate(prompt) if isinstance(run, _Run)}
+        fields = [field for run in stretches.values() for field in run[1::2]]
+        lengths = np.stack([field.lengths[over] for field in fields], axis=1)
+        for field, kept in zip(fields, share_out(lengths, lengths.sum(axis=1) - excess[over]).T, strict=True):
+            field.lengths[over] = kept
+        for at, run in stretches.items():
+            pieces[at] = Ragged.join(run)

@@ -1,0 +1,105 @@
+"""Token ids in bulk: what prompts are rendered to, and what models are run on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+Array = NDArray[Any]
+
+
+def count_up(starts: Array, lengths: Array) -> Array:
+    """The ranges `start .. start + length`, end to end."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of unequal length, as views into one array."""
+
+    values: Array
+    starts: Array
+    lengths: Array
+
+    @classmethod
+    def from_flat(cls, values: Array, lengths: Array) -> Self:
+        return cls(values, np.cumsum(lengths) - lengths, lengths)
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> Self:
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return cls.from_flat(np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
+
+    @classmethod
+    def repeat(cls, row: Sequence[int], times: int) -> Self:
+        return cls(np.array(row, np.int32), np.zeros(times, np.int64), np.full(times, len(row)))
+
+    @classmethod
+    def join(cls, pieces: Sequence["Ragged"]) -> Self:
+        """Row by row, one piece after another."""
+        lengths = np.sum([piece.lengths for piece in pieces], axis=0)
+        joined = cls.from_flat(np.empty(lengths.sum(), np.int32), lengths)
+        at = joined.starts
+        for piece in pieces:
+            joined.values[count_up(at, piece.lengths)] = piece.flat()
+            at = at + piece.lengths
+        return joined
+
+    def take(self, rows: Array) -> "Ragged":
+        return Ragged(self.values, self.starts[rows], self.lengths[rows])
+
+    def flat(self) -> Array:
+        return self.values[count_up(self.starts, self.lengths)]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Model inputs, each with the position that it asks about."""
+
+    ids: Ragged
+    second: Array  # where the second segment's token type begins; the length if nowhere
+    picks: Array
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def take(self, rows: Array) -> "Sequences":
+        return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows])
+
+    @classmethod
+    def concatenate(cls, groups: Sequence["Sequences"]) -> "Sequences":
+        if len(groups) == 1:
+            return groups[0]
+        offsets = np.cumsum([0, *(len(group.ids.values) for group in groups)])
+        ids = Ragged(
+            np.concatenate([group.ids.values for group in groups]),
+            np.concatenate([group.ids.starts + offset for group, offset in zip(groups, offsets, strict=False)]),
+            np.concatenate([group.ids.lengths for group in groups]),
+        )
+        return cls(ids, np.concatenate([g.second for g in groups]), np.concatenate([g.picks for g in groups]))
+
+
+class Framing(msgspec.Struct, frozen=True):
+    """A model's special tokens, which are spliced in by id and never read from text."""
+
+    opening: list[int]
+    separator: list[int]
+    closing: list[int]
+    typed: bool  # whether the second segment has token type 1
+    mask: int | None
+    unknown: int | None
+
+
+def plain_tokenizer(definition: str) -> Tokenizer:
+    """A tokenizer that reads `[MASK]` and the like as ordinary characters, and neither pads nor cuts."""
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.encode_special_tokens = True
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
