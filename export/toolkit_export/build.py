@@ -11,7 +11,7 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.batching import graph_inputs
 from toolkit.runtime.devices import Cpu, Session
 from toolkit.runtime.engine import reference_sequences
-from toolkit.runtime.export import MANIFEST, TOKENIZER, Layout, Manifest, Reference, Replay, graph_name
+from toolkit.runtime.export import INT8_PROBE, MANIFEST, TOKENIZER, Layout, Manifest, Reference, Replay, graph_name
 from toolkit.storage import checksums, write_record
 from toolkit.tokens import Array
 from toolkit_export import activations, cuda, int8
@@ -59,7 +59,7 @@ def build_export(checkpoint_folder: Path, folder: Path) -> None:
     checkpoint = load_checkpoint(checkpoint_folder)
     samples = Samples(checkpoint)
     shapes = [[5], [200, 200, 77], [512], [24, 24, 16, 11]]
-    cases = [samples.with_logits([samples.prompt(*row) for row in enumerate(lengths)]) for lengths in shapes]
+    cases = [[samples.with_logits(samples.prompt(*row)) for row in enumerate(lengths)] for lengths in shapes]
     references = cases[-1]
     expected = np.array([row.logits for rows in cases for row in rows])
     if not np.isfinite(expected).all():
@@ -69,6 +69,7 @@ def build_export(checkpoint_folder: Path, folder: Path) -> None:
     example = _inputs(samples, [samples.prompt(0, 12), samples.prompt(1, 9)])
     exact = move_weights_out(trace(checkpoint, example, folder), folder / "weights-fp32.bin")
     cpu = Cpu(1)
+    onnx.save(int8.saturation_probe(), folder / INT8_PROBE)
     onnx.save(exact, folder / graph_name("cpu", "fp32"))
     _check_parity(cpu.open(folder / graph_name("cpu", "fp32"), 0), samples, cases, tolerance)
 

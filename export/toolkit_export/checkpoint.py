@@ -103,9 +103,14 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     if hasattr(config, "reference_compile"):
         config.reference_compile = False
     options = {"config": config, "local_files_only": True, "trust_remote_code": False}
-    model, loading = auto_class.from_pretrained(
-        folder, attn_implementation="eager", dtype=torch.float32, weights_only=True, output_loading_info=True, **options
-    )
+    how = {"attn_implementation": "eager", "dtype": torch.float32, "weights_only": True, "output_loading_info": True}
+    try:
+        model, loading = auto_class.from_pretrained(folder, **how, **options)
+    except Exception as error:  # Each reader of weights has its own types.
+        raise ToolkitError(
+            f"its weights do not load as plain tensors that fit its config ({str(error)[:200]}). "
+            "Download the model again, or save it as safetensors."
+        ) from None
     if missing := sorted(loading["missing_keys"]):
         part = "masked-LM head" if head == "masked-lm" else "classification head"
         raise ToolkitError(

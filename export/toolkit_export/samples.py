@@ -2,11 +2,10 @@
 
 from importlib import resources
 
-import numpy as np
 import torch
 
 from toolkit.runtime.export import Reference
-from toolkit.tokens import Array, plain_tokenizer
+from toolkit.tokens import plain_tokenizer
 from toolkit_export.checkpoint import Checkpoint
 
 TEXTS = resources.files(__package__).joinpath("samples.txt").read_text(encoding="utf-8").splitlines()
@@ -43,19 +42,12 @@ class Samples:
         second = len(ids) - (len(hypothesis) + len(framing.closing) if hypothesis and framing.typed else 0)
         return Reference(ids, second, pick % len(ids), [])
 
-    def with_logits(self, rows: list[Reference]) -> list[Reference]:
-        """Add what the original torch model gives for the rows, run as one padded batch."""
-        lengths = torch.tensor([len(row.ids) for row in rows])
-        places = torch.arange(int(lengths.max()))
-        padding = self.checkpoint.tokenizer.pad_token_id or 0
-        inputs = {
-            "input_ids": torch.tensor([row.ids + [padding] * (len(places) - len(row.ids)) for row in rows]),
-            "attention_mask": (places < lengths[:, None]).long(),
-        }
+    def with_logits(self, row: Reference) -> Reference:
+        """Add what the original torch model gives for the row."""
+        inputs = {"input_ids": torch.tensor([row.ids]), "attention_mask": torch.ones(1, len(row.ids), dtype=torch.long)}
         if self.framing.typed:
-            inputs["token_type_ids"] = (places >= torch.tensor([[row.second] for row in rows])).long()
-        output = self.checkpoint.model(**inputs).logits
-        logits: list[Array] = [
-            np.asarray(output[at, row.pick, self.words] if self.words else output[at]) for at, row in enumerate(rows)
-        ]
-        return [Reference(r.ids, r.second, r.pick, values.tolist()) for r, values in zip(rows, logits, strict=True)]
+            inputs["token_type_ids"] = (torch.arange(len(row.ids))[None] >= row.second).long()
+        logits = self.checkpoint.model(**inputs).logits[0]
+        return Reference(
+            row.ids, row.second, row.pick, (logits[row.pick, self.words] if self.words else logits).tolist()
+        )

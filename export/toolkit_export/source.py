@@ -5,6 +5,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from toolkit.errors import ToolkitError
 
 _SETTINGS = (
@@ -43,11 +45,20 @@ def locate(model: str) -> Path:
     return folder
 
 
+class _NoBar(tqdm):
+    """Hides the count of files, which shows even when nothing is fetched. Each download keeps its own bar."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
 def _download(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: tuple[str, ...]) -> Path:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        files = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
+        return Path(snapshot_download(model, tqdm_class=_NoBar, **files))  # type: ignore[arg-type]
 
     try:
         folder = fetch(_SETTINGS + _SAFETENSORS)

@@ -50,8 +50,16 @@ class Exportable(nn.Module):
             if self.cloze:
                 decoder = self.model.get_output_embeddings()
                 changes.enter_context(patch.object(decoder, "forward", lambda x: _word_logits(decoder, x, words)))
-            extra = {"token_type_ids": types.long()} if self.typed else {}
-            logits = self.model(input_ids=ids.long(), attention_mask=mask.long(), **extra).logits
+            inputs = {"input_ids": ids.long(), "attention_mask": mask.long()}
+            if self.typed:
+                inputs["token_type_ids"] = types.long()
+            if self.encoder is None:  # Some models find a row's end by the padding id.
+                inputs["input_ids"] = ids.long().masked_fill(mask == 0, self.config.pad_token_id or 0)
+            if self.config.is_encoder_decoder and hasattr(self.model, "classification_head"):
+                # BART reads the last token. Its own search for it needs every row to have as many separators.
+                logits = self.model.classification_head(pick(base(**inputs)[0], picks + mask.sum(1) - 1))
+            else:
+                logits = self.model(**inputs).logits
         return {"logits": logits.flatten(1)}
 
     def _pooled(self, states: Tensor) -> Any:

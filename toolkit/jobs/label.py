@@ -92,6 +92,8 @@ def _read(job: LabelJob, sample_size: int, columns: Columns) -> _Input:
 def _check_sample(source: Source, sample: list[Item]) -> None:
     """Stop where the file as a whole is not what the task reads, before any row is marked as an error."""
     readable = [item for item in sample if item.source.fields is not None]
+    if 2 * len(readable) < len(sample) and len(readable) <= 1:
+        readable = []  # The last element of a JSON array, alone on its line, passes for a row.
     if not sample:
         log.warning("%s has no rows.", source.name)
     elif all(isinstance(item.values, MissingField) for item in readable):

@@ -11,13 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import onnxruntime as ort
 
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.runtime.export import Layout, Manifest, Precision
+from toolkit.runtime.export import INT8_PROBE, PROBE_WIDTH, Layout, Manifest, Precision
 from toolkit.tokens import Array
 
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class DeviceError(ToolkitError):
@@ -51,13 +52,19 @@ class Device(Protocol):
 
 
 class OrtSession:
-    def __init__(self, graph: Path, provider: str, settings: dict[str, Any], disabled: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        graph: Path,
+        provider: str,
+        settings: dict[str, Any],
+        disabled: tuple[str, ...] = (),
+        unsigned_weights: bool = False,
+    ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.enable_mem_pattern = False  # A pattern is kept for every shape seen.
         options.log_severity_level = 4  # Failures arrive as exceptions.
-        # Without VNNI, x86 adds uint8 x int8 products in 16 bits, which saturates; this picks exact kernels there.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.x64quantprecision", str(int(unsigned_weights)))
         self._session = ort.InferenceSession(
             graph, options, [(provider, settings)], enable_fallback=False, disabled_optimizers=disabled
         )
@@ -87,7 +94,7 @@ class Cpu:
     kind = "cpu"
     fast: Precision = "int8"
     units = (0,)
-    batch_tokens = 384
+    batch_tokens = 512
 
     @property
     def window_tokens(self) -> int:
@@ -102,9 +109,19 @@ class Cpu:
     def open(self, graph: Path, unit: int) -> Session:
         try:
             # On a CPU these fused operators are slower than their parts.
-            return OrtSession(graph, "CPUExecutionProvider", {}, ("SkipLayerNormFusion", "BiasGeluFusion"))
+            slower = ("SkipLayerNormFusion", "BiasGeluFusion")
+            return OrtSession(graph, _CPU, {}, slower, _int8_saturates(graph.with_name(INT8_PROBE)))
         except Exception as error:
             raise DeviceError(f"ONNX Runtime cannot load {graph}: {error}. Export the model again.") from error
+
+
+def _int8_saturates(probe: Path) -> bool:
+    """Whether this processor adds uint8 x int8 products in 16 bits, as x86 without VNNI does.
+
+    Unsigned weights are exact everywhere, but nearly halve the speed of the processors that do not need them.
+    """
+    activations = np.full((4, PROBE_WIDTH), 255, np.uint8)
+    return bool((OrtSession(probe, _CPU, {}).run({"activations": activations}) != 255 * 127 * PROBE_WIDTH).any())
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from toolkit.tokens import Framing, plain_tokenizer
 FORMAT = 1
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
+INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s
+PROBE_WIDTH = 64
 REMEDY = "Copy the bundle again, or make it anew with `toolkit export --overwrite`."
 
 Head = Literal["masked-lm", "classifier"]

@@ -2,7 +2,7 @@
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Export
-from toolkit.scoring.scorer import Run, Scorer
+from toolkit.scoring.scorer import Run, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
 from toolkit.tokens import Array
@@ -22,4 +22,4 @@ class Classifier(Scorer):
             )
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Array:
-        return sum(self._run_rows(rendered, wanted, run)) / self.passes
+        return mean_of(self._run_rows(rendered, wanted, run))

@@ -4,7 +4,7 @@ import numpy as np
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Export
-from toolkit.scoring.scorer import CONTENT_FREE, Run, Scorer, log_softmax, log_sum_exp
+from toolkit.scoring.scorer import CONTENT_FREE, Run, Scorer, log_softmax, log_sum_exp, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Part, Slot
@@ -60,13 +60,13 @@ class Cloze(Scorer):
         """(templates, rows, words) to (templates, rows, labels): the mean over each label's words."""
         return np.array(
             [
-                np.stack([sum(logits[:, column] for column in label) / len(label) for label in labels], axis=1)
+                np.stack([mean_of(logits.T[label]) for label in labels], axis=1)
                 for logits, labels in zip(grid, self._columns, strict=True)
             ]
         )
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Array:
-        return sum(self._by_label(self._run_rows(rendered, wanted, run, self._words))) / self.passes
+        return mean_of(self._by_label(self._run_rows(rendered, wanted, run, self._words)))
 
     def content_free(self, run: Run) -> Array:
         """Per template, the mean of the labels' probabilities over the whole vocabulary, normalised afterwards."""

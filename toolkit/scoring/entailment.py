@@ -6,10 +6,10 @@ import numpy as np
 
 from toolkit.errors import ToolkitError, suggest
 from toolkit.runtime.export import Export
-from toolkit.scoring.scorer import Run, Scorer
+from toolkit.scoring.scorer import Run, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
-from toolkit.task.template import Slot
+from toolkit.task.template import Part, Slot
 from toolkit.tokens import Array
 
 DEFAULT_TEMPLATE = "{text}{sep}This example is {label}."
@@ -33,7 +33,8 @@ class Entailment(Scorer):
         self.independent = task.multi_label or task.none_label is not None
         self._yes, self._no = self._columns(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
-        prompts, owners = [], []
+        prompts: list[tuple[Part, ...]] = []
+        owners: list[int] = []
         for pattern in patterns:
             if Slot.SEP not in pattern.parts:
                 raise ToolkitError(
@@ -69,5 +70,4 @@ class Entailment(Scorer):
         grid = self._run_passes(rendered, wanted.T[self._owners], run)
         support = grid[..., self._yes] - (grid[..., self._no] if self.independent else 0)
         best_words = np.maximum.reduceat(support, self._first_words, axis=0)
-        by_template = best_words.reshape(-1, len(self.names), len(wanted))
-        return (sum(by_template) / len(by_template)).T
+        return mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T

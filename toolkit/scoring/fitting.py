@@ -18,7 +18,7 @@ from toolkit.scoring.tiers import Cascade, Evidence, row_key
 from toolkit.task.fields import Values
 from toolkit.tokens import Array
 
-_COMPARED_ROWS = 64
+_CLOSEST_ROWS, _OTHER_ROWS = 32, 12  # compared with fp32 at the least
 _FEWEST_ROWS = 32
 _EXACT_COST = 3  # of a pass in fp32, in fast passes
 _TARGET = 0.2  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
@@ -67,7 +67,7 @@ def _batch_bias(logits: Array) -> Array:
 
 def _why_not_fast(method: Method, rows: int, distinct: int, workers: Workers) -> str:
     scorer, fast = method.scorer, workers.engine.device.fast
-    compared = min(rows, _COMPARED_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
+    compared = min(rows, _CLOSEST_ROWS + _OTHER_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
     if distinct < _FEWEST_ROWS or rows < _EXACT_COST * compared:
         return f"too few rows to repay fitting {fast}"
     if not method.decision.tolerates_tiers:
@@ -76,7 +76,6 @@ def _why_not_fast(method: Method, rows: int, distinct: int, workers: Workers) ->
 
 
 def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precision) -> Plan:
-    """Compare the tiers on the sample's closest calls: that is where errors count, and most are rerun anyway."""
     decision = method.decision
     unsuited = Plan(offsets.tolist(), reason=f"{fast} does not suit this model and task")
     logits = evidence.logits(fast, evidence.everything) + offsets
@@ -85,29 +84,46 @@ def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precisi
         return unsuited
     logits = logits[sound]
     margins = decision.margins(logits, logits)
-    closest = np.argsort(margins.min(axis=1), kind="stable")[:_COMPARED_ROWS]
-    nearest = np.eye(margins.shape[1], dtype=bool)[margins[closest].argmin(axis=1)]
-    bounded = np.isfinite(margins[closest][nearest]).all()  # A number has no boundaries.
 
-    wanted = np.zeros_like(evidence.everything)
-    wanted[sound[closest]] = decision.involved(nearest, logits[closest]) if bounded else True
-    exact = (evidence.logits("fp32", evidence.widen(wanted)) + offsets)[sound[closest]]
-    exact = np.where(np.isnan(exact), logits[closest], exact)
-    if not bounded:
-        suits = decision.difference(logits[closest], exact).mean() <= 0.7 * decision.allowance
+    def exact(rows: Array, labels: Array | bool) -> Array:
+        wanted = np.zeros_like(evidence.everything)
+        wanted[sound[rows]] = labels
+        found = (evidence.logits("fp32", evidence.widen(wanted)) + offsets)[sound[rows]]
+        return np.where(np.isnan(found), logits[rows], found)
+
+    def margin_errors(rows: Array) -> Array:
+        nearest = np.eye(margins.shape[1], dtype=bool)[margins[rows].argmin(axis=1)]
+        moved = decision.margins(exact(rows, decision.involved(nearest, logits[rows])), logits[rows])
+        return np.abs(moved[nearest] - margins[rows][nearest])
+
+    if np.isinf(margins).all():  # A number has no boundaries, only a mean error.
+        rows = np.arange(min(len(logits), _CLOSEST_ROWS + _OTHER_ROWS))
+        suits = decision.difference(logits[rows], exact(rows, True)).mean() <= 0.7 * decision.allowance
         return Plan(offsets.tolist(), fast) if suits else unsuited
 
-    errors = np.abs(decision.margins(exact, logits[closest])[nearest] - margins[closest][nearest])
-    threshold = choose_threshold(margins, errors, _TARGET * decision.allowance)
+    threshold, error = fit_threshold(margins, margin_errors, _TARGET * decision.allowance)
     rerun = decision.involved(margins < threshold, logits)
     rerun_share = rerun.mean() if method.scorer.separable else rerun.any(axis=1).mean()
     top = decision.scores(logits).max(axis=1)
-    if rerun_share > _MOST_RERUN or (top * (1 - top)).mean() * errors.mean() > _SCORE_ERROR:
+    if rerun_share > _MOST_RERUN or (top * (1 - top)).mean() * error > _SCORE_ERROR:
         return unsuited
     return Plan(offsets.tolist(), fast, threshold)
 
 
-def choose_threshold(margins: Array, errors: Array, flips_allowed: float) -> float:
+def fit_threshold(margins: Array, errors_of: Callable[[Array], Array], flips_allowed: float) -> tuple[float, float]:
+    """The threshold, and the mean error that it rests on.
+
+    The tiers are compared on the closest calls, where errors count, and on a few other rows, in case errors are what
+    made their margins wide. Rows below the first threshold will be rerun anyway, so they then refine it for free.
+    """
+    nearest = margins.min(axis=1)
+    rows = np.union1d(np.argsort(nearest, kind="stable")[:_CLOSEST_ROWS], np.arange(len(nearest))[:_OTHER_ROWS])
+    first = _threshold(margins, errors_of(rows), flips_allowed)
+    errors = errors_of(np.union1d(rows, np.flatnonzero(nearest < first)))
+    return _threshold(margins, errors, flips_allowed), float(errors.mean())
+
+
+def _threshold(margins: Array, errors: Array, flips_allowed: float) -> float:
     """The lowest threshold at which few enough answers are expected to flip unnoticed.
 
     Margins near zero are spread about evenly. An error of size e, which points either way, flips those below e; so

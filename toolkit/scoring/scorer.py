@@ -1,6 +1,7 @@
 """What every scoring method offers. A method says which sequences to run; it never knows on what."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ def log_sum_exp(values: Array, axis: int = -1) -> Array:
 
 def log_softmax(logits: Array) -> Array:
     return logits - log_sum_exp(logits)[..., None]
+
+
+def mean_of(arrays: Array) -> Array:
+    """The mean over the first axis, added up in order. numpy's own order depends on the other axes' sizes."""
+    return reduce(np.add, arrays) / len(arrays)
 
 
 class Scorer:

@@ -104,7 +104,7 @@ class Cascade:
         logits = evidence.logits(self.plan.precision, evidence.everything, on_batch) + self.plan.offsets
         if self.plan.precision != "fp32":
             self._rerun_close_calls(evidence, logits, records)
-        broken = np.isnan(logits).any(axis=1)
+        broken = np.isnan(logits.sum(axis=1))
         records["outcome"][broken], records["audit"][broken] = Outcome.NOT_FINITE, np.nan
         records["outcome"][evidence.rendered.unfit] = Outcome.TOO_LONG
         records["logits"] = np.where(broken[:, None], 0, logits)

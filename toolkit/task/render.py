@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -85,7 +85,7 @@ class _Tokenised:
                 ends = [end for _, end in encoding.offsets]
                 self._bounds[row] = [bisect_right(ends, edges[at + side]) for at in self.fields for side in (0, 1)]
         cuts = [0 * self.ids.lengths, *np.maximum(self._bounds, 0).T, self.ids.lengths]
-        return [Ragged(self.ids.values, self.ids.starts + a, b - a) for a, b in zip(cuts, cuts[1:], strict=False)]
+        return [Ragged(self.ids.values, self.ids.starts + a, b - a) for a, b in pairwise(cuts)]
 
 
 def _filtered(field: Field, texts: list[str]) -> list[str]:

@@ -1,0 +1,71 @@
+"""Checkpoints with random weights at real models' shapes, and corpora for them. Needs no network."""
+
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer, processors
+
+from bench.common import read_rows, write_rows
+
+EXAMPLES = Path(__file__).parents[1] / "examples" / "requests.jsonl"
+_ROBERTA = {"model_type": "roberta", "vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
+_LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+_BASE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
+_SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 256}
+SHAPES = {
+    "roberta-base": _ROBERTA | _BASE,
+    "deberta-v3-base": _BASE
+    | {
+        "model_type": "deberta-v2",
+        "vocab_size": 128100,
+        "relative_attention": True,
+        "position_buckets": 256,
+        "pos_att_type": ["p2c", "c2p"],
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+        "pooler_hidden_size": 768,
+        "id2label": {0: "entailment", 1: "not_entailment"},
+        "label2id": {"entailment": 0, "not_entailment": 1},
+    },
+    "roberta-large": _ROBERTA | _LARGE,
+}
+WORDS = ["weather", "music", "flight", "recipe"]
+
+
+def _tokenizer() -> transformers.PreTrainedTokenizerFast:
+    special = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
+    trained = ByteLevelBPETokenizer()
+    texts = [" " + row["text"] for row in read_rows(EXAMPLES)] + ["This example is about. It was"] * 9
+    trained.train_from_iterator(texts, min_frequency=1, special_tokens=list(special.values()), show_progress=False)
+    trained.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokens = {f"{role}_token": token for role, token in special.items()}
+    tokens["mask_token"] = transformers.AddedToken("<mask>", lstrip=True, special=True)
+    names = ["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, model_input_names=names, **tokens)
+
+
+def write_task(folder: Path, name: str, small: bool) -> None:
+    """A checkpoint in `folder/model`, and a task for it in `folder/task.toml`."""
+    shape, nli = SHAPES[name], "deberta" in name
+    config = transformers.AutoConfig.for_model(
+        **shape | (_SMALL | {"pooler_hidden_size": 64} if small else {}), pad_token_id=1
+    )
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForSequenceClassification if nli else transformers.AutoModelForMaskedLM
+    kind.from_config(config).save_pretrained(folder / "model")
+    _tokenizer().save_pretrained(folder / "model")
+    template = "{text}{sep}This example is about {label}." if nli else "{text} It was {label}."
+    (folder / "task.toml").write_text(
+        f'model = "model"\ntemplate = "{template}"\nlabels = {WORDS}\ncalibration = "none"\n'
+    )
+
+
+def write_corpus(path: Path, words: int, shortest: int, longest: int) -> Path:
+    """Distinct rows of random words, about `words` in all. Each word is about one token."""
+    chance = random.Random(0)
+    vocabulary = [word for row in read_rows(EXAMPLES) for word in row["text"].split() if word.isalpha()]
+    lengths = [chance.randint(shortest, longest) for _ in range(2 * words // (shortest + longest))]
+    return write_rows(path, ({"text": " ".join(chance.choices(vocabulary, k=length))} for length in lengths))

@@ -1,0 +1,46 @@
+"""GPUs whose model does no arithmetic, for looking at the host's side of the pipeline alone."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from toolkit.runtime.devices import Cuda
+from toolkit.runtime.export import Export
+from toolkit.tokens import Array
+
+
+@dataclass
+class StandInSession:
+    """Gives logits that depend on the row's tokens alone, and the expected ones for the reference rows."""
+
+    gpus: "StandInGpus"
+    unit: int
+    input_names = frozenset({"ids", "types", "places", "picks", "token_offset", "cumulative_lengths", "words"})
+
+    def run(self, inputs: dict[str, Array]) -> Array:
+        started, ids, bounds = time.perf_counter(), inputs["ids"][0], inputs["cumulative_lengths"]
+        replay = self.gpus.export.manifest.replay
+        if inputs["words"].tolist() == replay.words:
+            known = {tuple(row.ids): row.logits for row in replay.rows}
+            return np.array([known[tuple(row)] for row in np.split(ids, bounds[1:-1])])
+        if len(ids) > self.gpus.memory_tokens:
+            raise MemoryError
+        if pause := self.gpus.seconds_per_token.get(self.unit, 0) * len(ids):
+            time.sleep(pause)
+        self.gpus.calls.append((self.unit, len(ids), started, time.perf_counter()))
+        return np.sin(np.outer(np.add.reduceat(ids, bounds[:-1]), inputs["words"]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandInGpus(Cuda):
+    """For a masked LM that runs packed."""
+
+    export: Export
+    seconds_per_token: dict[int, float] = field(default_factory=dict)
+    memory_tokens: int = 10**9
+    calls: list[tuple[int, int, float, float]] = field(default_factory=list)  # unit, tokens, start, end
+
+    def open(self, graph: Path, unit: int) -> StandInSession:
+        return StandInSession(self, unit)

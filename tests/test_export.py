@@ -1,0 +1,158 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests import tiny
+from tests.conftest import SENTIMENT, TEXTS, cli, texts
+from tests.test_tiers import watch
+from toolkit import Labeler, Task, ToolkitError, export
+from toolkit.runtime import devices
+from toolkit.runtime.export import INT8_PROBE
+from toolkit_export import cache, encoder
+from toolkit_export.cache import cached_export
+
+
+@pytest.fixture
+def copy(mlm, tmp_path):
+    return Path(shutil.copytree(mlm, tmp_path / "model"))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_new_labels_or_wording_need_no_new_export(mlm, copy, monkeypatch):
+    first = cached_export(mlm)
+    monkeypatch.setattr(cache, "run_exporter", None)
+    assert cached_export(str(copy)).folder == first.folder
+    assert Labeler.from_labels(["good", "bad"], model=mlm, template="{label}: {text}").labels == ["good", "bad"]
+
+
+def test_changed_weights_and_a_damaged_cache_are_exported_anew(mlm, tmp_path):
+    folder = str(tiny.save(tmp_path, "roberta", change=lambda model: model.lm_head.bias.add_(1)))
+    exported = cached_export(folder)
+    assert exported.folder != cached_export(mlm).folder
+    (exported.folder / "weights-int8.bin").write_bytes(b"")
+    assert cached_export(folder).digest == exported.digest
+
+
+def test_a_checkpoint_without_a_masked_lm_head_is_refused(copy):
+    transformers.AutoModel.from_pretrained(copy).save_pretrained(copy)
+    result = cli("label", "-", "--labels", "good,bad", "--model", copy, input="")
+    assert result.returncode == 1
+    assert "no complete masked-LM head" in result.stderr
+    assert "Use a masked language model" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"_attn_implementation_internal": "someone/kernel"},
+        {"attn_implementation": "someone/kernel"},
+        {"text_config": [{"_attn_implementation": "someone/kernel"}]},
+        {"attn_implementation": {"": "someone/kernel"}},
+        {"quantization_config": {"quant_method": "mxfp4"}},
+        {"trust_remote_code": True},
+        {"model_type": "lightglue"},
+        {"model_type": "custom"},
+    ],
+)
+def test_a_config_that_could_run_code_is_refused(copy, changes):
+    edit(copy / "config.json", **changes)
+    with pytest.raises(ToolkitError, match="could make transformers load code|Optimum has no fill-mask export"):
+        cached_export(str(copy))
+
+
+def test_code_that_comes_with_a_model_is_never_run(copy, tmp_path):
+    (copy / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit(copy / "config.json", auto_map={"AutoConfig": "own.C", "AutoModelForMaskedLM": "own.M"})
+    edit(copy / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.T", "own.T"]})
+    assert cached_export(str(copy)).manifest.head == "masked-lm"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_torch_weights_are_read_as_tensors_only(mlm, copy, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    weights = load_file(copy / "model.safetensors")
+    torch.save(weights, tmp_path / "sound.bin")
+    torch.save(weights | {"trap": Trap()}, copy / "pytorch_model.bin")
+    (copy / "model.safetensors").unlink()
+    with pytest.raises(ToolkitError, match="do not load as plain tensors"):
+        cached_export(str(copy))
+    assert not (tmp_path / "ran").exists()
+    shutil.copy(tmp_path / "sound.bin", copy / "pytorch_model.bin")
+    assert cached_export(str(copy)).manifest.replay == cached_export(mlm).manifest.replay
+
+
+def test_a_graph_that_is_right_only_at_the_traced_shape_is_refused(copy, monkeypatch):
+    pick = encoder.pick
+    monkeypatch.setattr(encoder, "pick", lambda hidden, picks: pick(hidden * (hidden.shape[1] / 12), picks))
+    edit(copy / "config.json", note="not in the cache")
+    with pytest.raises(ToolkitError, match="differs from the torch model"):
+        cached_export(str(copy))
+
+
+def test_a_bundle_stands_alone(copy, tmp_path):
+    labeler = Labeler.from_task(Task(model=str(copy), **SENTIMENT))
+    moved = export(labeler.task, tmp_path / "a").rename(tmp_path / "b")
+    shutil.rmtree(copy)
+    assert list(Labeler.from_bundle(moved).label(TEXTS)) == list(labeler.label(TEXTS))
+
+
+def test_every_file_of_a_bundle_is_checked(bundle, tmp_path):
+    own = Path(shutil.copytree(bundle, tmp_path / "bundle"))
+    for path in [path for path in own.rglob("*") if path.is_file()]:
+        content = path.read_bytes()
+        path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        with pytest.raises(ToolkitError, match=f"{path.name} is damaged"):
+            Labeler.from_bundle(own)
+        path.unlink()
+        with pytest.raises(ToolkitError, match=f"{path.name}"):
+            Labeler.from_bundle(own)
+        path.write_bytes(content)
+    edit(own / "bundle.json", format=99)
+    with pytest.raises(ToolkitError, match="format 99.*Upgrade"):
+        Labeler.from_bundle(own)
+
+
+def test_export_replaces_only_a_bundle(mlm, bundle, tmp_path):
+    task, own = Task(model=mlm, labels=["good", "bad"]), Path(shutil.copytree(bundle, tmp_path / "bundle"))
+    assert Labeler.from_bundle(export(task, own)).labels == ["good", "bad"]
+    edit(own / "bundle.json", format=99)
+    with pytest.raises(ToolkitError, match="format 99"):
+        export(task, own)
+    export(task, own, overwrite=True)
+    (own / "notes.txt").write_text("mine")
+    for target in (own, tmp_path):
+        with pytest.raises(ToolkitError, match="not part of the bundle|is not a bundle"):
+            export(task, target, overwrite=True)
+    assert (own / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("fault", [0.05, np.nan])
+def test_a_processor_that_computes_fp32_wrongly_is_caught_on_loading(bundle, monkeypatch, fault):
+    watch(monkeypatch, lambda precision, ids, logits: logits + fault)
+    with pytest.raises(ToolkitError, match="fp32 does not reproduce the model's reference rows"):
+        Labeler.from_bundle(bundle)
+
+
+def test_a_processor_that_computes_int8_wrongly_uses_fp32(bundle, monkeypatch, caplog):
+    watch(monkeypatch, lambda precision, ids, logits: logits + 3 * (precision == "int8"))
+    assert Labeler.from_bundle(bundle).fit(texts(600)).precision == "fp32"
+    assert "int8 does not reproduce" in caplog.text
+
+
+def test_the_kernels_for_x86_without_vnni_give_the_same_answers(bundle, monkeypatch):
+    rows = texts(600)
+    usual = list(Labeler.from_bundle(bundle).label(rows))
+    monkeypatch.setattr(devices, "_int8_saturates", lambda probe: probe.name == INT8_PROBE)
+    assert list(Labeler.from_bundle(bundle).label(rows)) == usual
