@@ -1,4 +1,4 @@
-"""How often the default settings give `--exact`'s answer, and how much faster.
+"""How often the default settings give `--exact`'s answer.
 
 python -m bench.agreement bench/tasks/default-emotion.toml corpus.jsonl --min-score 0 --min-score 0.9
 """
@@ -27,7 +27,7 @@ def main(
     table = []
     with tempfile.TemporaryDirectory() as folder:
         source, output = write_rows(Path(folder) / "in.jsonl", read_rows(corpus, rows)), Path(folder) / "out.jsonl"
-        exact = Labeler(settings, export, exact=True).label_file(source, output)
+        Labeler(settings, export, exact=True).label_file(source, output)
         expected = scores_in(output)
         for cut in min_score or [0]:
             # The minimum score changes no logit, so one fp32 run serves every cut.
@@ -44,10 +44,9 @@ def main(
                     f"{agreement(labels_in(output), reference):.2%}",
                     f"{top:.4f}",
                     f"{summary.tally.tiers.get('fp32', 0) / summary.tally.rows:.1%}",
-                    f"{summary.rate / exact.rate:.1f}x",
                 ]
             )
-    print_table(["task", "rows", "min score", "labels equal", "score difference", "rows rerun", "speed"], table)
+    print_table(["task", "rows", "min score", "labels equal", "score difference", "rows rerun"], table)
 
 
 if __name__ == "__main__":

@@ -34,8 +34,14 @@ def rows(output):
 
 def test_rows_gain_three_fields(run, labeler):
     first = rows(run(CLEAN))[0]
-    label, score, scores, _ = next(labeler.label(["good film"]))
-    assert first == {"text": "good film", "id": 1, "pred_label": label, "pred_score": score, "pred_scores": scores}
+    p = next(labeler.label(["good film"]))
+    assert first == {
+        "text": "good film",
+        "id": 1,
+        "pred_label": p.label,
+        "pred_score": p.score,
+        "pred_scores": p.scores,
+    }
 
 
 @pytest.mark.parametrize(

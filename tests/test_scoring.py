@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from tests import oracle, tiny
 from tests.conftest import SENTIMENT, TEXTS, TOPICS, texts
 from tests.oracle import scores, softmax
-from toolkit import Labeler, Task, ToolkitError
+from toolkit import Labeler, Prediction, Task, ToolkitError
 from toolkit.task.spec import OwnWords
 
 POLES = [[" terrible"], [" great"]]
@@ -175,7 +175,7 @@ def test_below_the_minimum_score_the_label_is_none_and_the_scores_stay(mlm):
     plain = label(texts(40), model=mlm, **SENTIMENT)
     cut = float(np.median([p.score for p in plain]))
     assert label(texts(40), cut, model=mlm, **SENTIMENT) == [
-        p if p.score >= cut else p._replace(label=None) for p in plain
+        p if p.score >= cut else Prediction(None, p.score, p.scores) for p in plain
     ]
 
 

@@ -3,7 +3,7 @@
 import json
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -12,7 +12,7 @@ _encode = msgspec.json.Encoder().encode
 _PADDING = b" \t\r\n"
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, gc=False):  # Millions pass through, and the collector would walk each several times.
     line: int
     raw: bytes
     fields: dict[str, Any] | None

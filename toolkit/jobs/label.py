@@ -97,13 +97,13 @@ def _check_sample(source: Source, sample: list[Item]) -> None:
     if not sample:
         log.warning("%s has no rows.", source.name)
     elif all(isinstance(item.values, MissingField) for item in readable):
-        row, cause, _ = min(readable or sample, key=lambda item: item.source.line)
+        first = min(readable or sample, key=lambda item: item.source.line)
         remedy = (
             "Name the text's field with --text-field, or correct the template."
             if readable
             else 'The input must be JSON Lines in UTF-8: one JSON object a line, such as {"text": "..."}.'
         )
-        raise ToolkitError(f"{source.name}, {describe(row, str(cause))}. {remedy}")
+        raise ToolkitError(f"{source.name}, {describe(first.source, str(first.values))}. {remedy}")
 
 
 def _skip_done(records: Iterator[Record], state: _State, job: LabelJob) -> None:

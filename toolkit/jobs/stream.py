@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from toolkit.scoring.decisions import Prediction
@@ -31,7 +32,7 @@ _CAUSES = {
 }
 
 
-class Item(NamedTuple):
+class Item(msgspec.Struct, gc=False):
     source: Any  # the caller's own
     values: Values | Unusable
     size: int  # bytes held while the row waits

@@ -163,6 +163,7 @@ class Cuda:
 @cache
 def _load_cuda_libraries() -> str:
     """Load CUDA and cuDNN, and return the first complaint. ONNX Runtime prints these, and stdout may be our output."""
+    ort.set_default_logger_severity(3)  # It warns of plugins that we do not use.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         ort.preload_dlls()
     return next((line for line in printed.getvalue().splitlines() if line.startswith("Failed")), "")

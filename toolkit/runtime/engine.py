@@ -140,9 +140,11 @@ class Workers:
         any_session = next(iter(sessions.values()))
         logits = np.empty((len(sequences), len(engine.export.manifest.classes if words is None else words)))
         todo = np.arange(len(sequences))
+        # Only the fp16 kernel skips padding. Packed fp32 attention pads inside, so its rows must be of similar length.
+        grouping = "padded" if (engine.layout, precision) == ("packed", "fp32") else engine.layout
         while len(todo):
             budget, too_big = engine.budgets[precision], [todo[:0]]
-            groups = [todo[rows] for rows in batches(sequences.ids.lengths[todo], engine.layout, budget)]
+            groups = [todo[rows] for rows in batches(sequences.ids.lengths[todo], grouping, budget)]
             futures = [
                 self._submit(rank, sessions, engine.inputs(sequences.take(rows), words, any_session)) for rows in groups
             ]

@@ -6,8 +6,9 @@ of them in logits, signed so that it is positive while the answer is the one tha
 
 import math
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from toolkit.scoring.scorer import log_softmax, log_sum_exp
@@ -16,7 +17,7 @@ from toolkit.tokens import Array
 _DECIMALS = 8
 
 
-class Prediction(NamedTuple):
+class Prediction(msgspec.Struct, frozen=True, gc=False):
     """One row's answer: a name, a list of names (multi-label) or a number (regression).
 
     `label` is None where the score is below the minimum, or where `error` says why the row has no scores.
@@ -70,7 +71,7 @@ class Decision:
 
     def predictions(self, logits: Array) -> list[Prediction]:
         scores, answers, names = self.scores(logits).round(_DECIMALS), self.answers(logits), self.names
-        tables = [dict(zip(names, row, strict=False)) for row in scores.tolist()]
+        tables = [dict(zip(names, row, strict=False)) for row in zip(*scores.T.tolist(), strict=True)]
         return list(map(Prediction, self._labels(answers), self._top_scores(scores, answers), tables))
 
 
@@ -178,7 +179,7 @@ class Number(Decision):
 
     def predictions(self, logits: Array) -> list[Prediction]:
         predictions = super().predictions(logits)
-        return predictions if logits.shape[1] > 1 else [item._replace(scores=None) for item in predictions]
+        return predictions if logits.shape[1] > 1 else [Prediction(item.label, None, None) for item in predictions]
 
     def margins(self, logits: Array, like: Array) -> Array:
         return np.full((len(logits), logits.shape[1] + 1), np.inf)

@@ -8,7 +8,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -65,8 +66,11 @@ class _Tokenised:
         self.texts = self.pieces[0] if len(self.pieces) == 1 else list(map("".join, zip(*self.pieces, strict=True)))
         if run.before_mask:
             self.texts = [text.rstrip() for text in self.texts]
-        ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(self.texts, add_special_tokens=False)]
-        self.ids = Ragged.repeat(ids[0], rows) if constant else Ragged.from_lists(ids)
+        encodings = tokenizer.encode_batch_fast(self.texts, add_special_tokens=False)
+        lengths = np.fromiter(map(len, encodings), np.int64, count)
+        # Each list of ids is dropped as soon as it is read, which spares the garbage collector.
+        ids = np.fromiter(chain.from_iterable(map(attrgetter("ids"), encodings)), np.int32, lengths.sum())
+        self.ids = Ragged.from_flat(ids, lengths).take(np.arange(rows) % count)
 
     @cached_property
     def _bounds(self) -> Array:
@@ -122,7 +126,7 @@ class Renderer:
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def render(self, rows: Sequence[Values]) -> Rendered:
-        columns = {name: list(column) for name, column in zip(self.fields, zip(*rows, strict=True), strict=True)}
+        columns = {name: [row[at] for row in rows] for at, name in enumerate(self.fields)}
         for column, shrinks in zip(columns.values(), self._shrinkable, strict=True):
             if shrinks and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
                 column[:] = map(self._enough_of, column)
