@@ -27,7 +27,8 @@ class Outcome(IntEnum):
 
 
 def row_key(values: Values) -> bytes:
-    return hashlib.blake2b(b"\xff".join([value.encode() for value in values]), digest_size=16).digest()
+    """A hash of the row's texts, joined by a lone surrogate, which no text holds."""
+    return hashlib.blake2b("\udcff".join(values).encode("utf-8", "surrogatepass"), digest_size=16).digest()
 
 
 class Evidence:
