@@ -23,19 +23,19 @@ def scores_in(path: Path) -> np.ndarray:
 def main(
     task: Path, corpus: Path, rows: int = 2000, min_score: Annotated[list[float] | None, typer.Option()] = None
 ) -> None:
-    settings, export = load_task(task)
+    parts = load_task(task)
     table = []
     with tempfile.TemporaryDirectory() as folder:
         source, output = write_rows(Path(folder) / "in.jsonl", read_rows(corpus, rows)), Path(folder) / "out.jsonl"
-        Labeler(settings, export, exact=True).label_file(source, output)
+        Labeler(parts, exact=True).label_file(source, output)
         expected = scores_in(output)
         for cut in min_score or [0]:
             # The minimum score changes no logit, so one fp32 run serves every cut.
-            method = Method.of(settings, export, cut)
+            method = Method.of(parts.task, parts.export, cut, parts.pool)
             odds = np.clip(expected[:, : len(method.scorer.names)], 1e-12, 1 - 1e-12)
             logits = np.log(odds / (1 - odds) if method.scorer.independent else odds)
             reference = [prediction.label for prediction in method.decision.predictions(logits)]
-            labeler = Labeler(settings, export, min_score=cut)
+            labeler = Labeler(parts, min_score=cut)
             summary = labeler.label_file(source, output, overwrite=True)
             top = np.abs(scores_in(output).max(axis=1) - expected.max(axis=1)).mean()
             table.append(

@@ -3,7 +3,8 @@
 import json
 import platform
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,12 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+def timed(job: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    job(*arguments)
+    return time.perf_counter() - started
 
 
 def labels_in(path: Path) -> list[Any]:

@@ -7,7 +7,6 @@ reach of the fastest then run on all rows, in turn with toolkit, and the median 
 """
 
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,18 +16,12 @@ import torch
 import typer
 
 from bench import peers
-from bench.common import agreement, labels_in, print_table, read_rows, setting, write_rows
+from bench.common import agreement, labels_in, print_table, read_rows, setting, timed, write_rows
 from toolkit import Labeler
 from toolkit.task.files import read_task
 
 FAITHFUL = 0.99
 TOKENS = (256, 512, 1024, 2048)
-
-
-def timed(job: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    job(*arguments)
-    return time.perf_counter() - started
 
 
 def main(task: Path, corpus: Path, rows: int = 2000, sample: int = 300, rounds: int = 3) -> None:

@@ -19,7 +19,8 @@ from toolkit.api.bundles import load_task
 
 
 def main(task: Path, corpus: Path, rows: int = 300_000, rounds: int = 3) -> None:
-    settings, export = load_task(task)
+    parts = load_task(task)
+    export = parts.export
     # The number keeps every text distinct, or else most would be scored from memory.
     texts = [f"{row['text']} {at}" for at, row in enumerate(islice(cycle(read_rows(corpus)), rows))]
 
@@ -35,7 +36,7 @@ def main(task: Path, corpus: Path, rows: int = 300_000, rounds: int = 3) -> None
         def label(seconds_per_token: float = 0) -> tuple[float, StandInGpus]:
             gpus = StandInGpus((0,), export=export, seconds_per_token={0: seconds_per_token})
             with patch("toolkit.runtime.devices.gpus_named", return_value=gpus):
-                return Labeler(settings, export, device="cuda").label_file(source, overwrite=True).seconds, gpus
+                return Labeler(parts, device="cuda").label_file(source, overwrite=True).seconds, gpus
 
         alone, piped = map(median, zip(*((tokenise(), label()[0]) for _ in range(rounds)), strict=True))
         tokens = sum(count for _, count, *_ in label()[1].calls)

@@ -24,7 +24,7 @@ def _own_cache(tmp_path_factory):
     """Exports go to a cache of their own, and are made in this process, where torch is already imported."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(cache, "run_exporter", lambda _, checkpoint, target: build_export(checkpoint, target))
+        patch.setattr(cache, "run_exporter", lambda _, *arguments: build_export(*arguments))
         yield
 
 

@@ -17,9 +17,8 @@ import numpy as np
 import onnxruntime as ort
 
 from toolkit.runtime import devices
-from toolkit.runtime.batching import graph_inputs
-from toolkit.runtime.engine import reference_sequences
-from toolkit.runtime.export import Export
+from toolkit.runtime.engine import Loaded
+from toolkit.runtime.export import Export, reference_sequences
 
 PROVIDER = Path(ort.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 HEADERS = Path("/usr/local/cuda/include")
@@ -78,14 +77,11 @@ def dry_run(export, graph):
             return options
 
         ort.SessionOptions = profiled
-        session = devices.gpus_named("cuda").open(graph, 0)
-        ort.SessionOptions = plain
-        manifest = export.manifest
-        rows = reference_sequences(manifest.replay.rows)
-        inputs = graph_inputs(rows, manifest.cuda_layout, manifest.max_tokens, session.input_names)
-        if "words" in session.input_names:
-            inputs["words"] = np.array(manifest.replay.words, np.int32)
-        shape = session.run(inputs).shape
+        device, (_, precision, *ending) = devices.gpus_named("cuda"), graph.stem.split("-")
+        loaded = Loaded(export.folder, export.manifest, device, precision, *ending or ["words"])
+        ort.SessionOptions, session, replay = plain, loaded.sessions[0], export.manifest.replay
+        rows, past = reference_sequences(replay.rows, np.array(replay.words)), np.zeros(export.manifest.past_shape, "f")
+        shape = session.run(loaded.inputs(rows, np.array(replay.words), 2, past)).shape
         events = json.loads(Path(session._session.end_profiling()).read_text())
     nodes = [event["args"] for event in events if event["cat"] == "Node"]
     off_device = [

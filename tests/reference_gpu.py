@@ -75,7 +75,7 @@ class ReferenceSession:
 
     def run(self, inputs):
         with np.errstate(all="ignore"):
-            return self.evaluator.run(["logits"], inputs)[0]
+            return self.evaluator.run(None, inputs)[0]
 
 
 class ReferenceGpu(Cuda):

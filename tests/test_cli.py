@@ -55,7 +55,7 @@ def test_rows_with_errors_give_status_3(bundle):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        ("in.jsonl", 2, "Say what to label with"),
+        ("in.jsonl", 2, "Say what to run"),
         ("in.jsonl --bundle BUNDLE --labels a,b", 2, "cannot be combined with --labels"),
         ("in.jsonl --bundle BUNDLE --device tpu", 2, "Unknown device"),
         ("in.jsonl --bundle BUNDLE --min-score 90", 2, "--min-score"),

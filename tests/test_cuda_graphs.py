@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose
 from onnxruntime.capi import _pybind_state as native
 
 from tests import dry_cuda, tiny
-from tests.conftest import SENTIMENT, TOPICS, texts
+from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from tests.oracle import scores
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
-from toolkit import Labeler, Plan, Task
+from toolkit import Demonstrations, Filler, Labeler, Plan, Task
 from toolkit.runtime import devices
 from toolkit.runtime.engine import Engine
 from toolkit_export.cache import cached_export
@@ -129,7 +129,7 @@ def test_the_heavy_steps_run_in_fp16_and_only_ids_go_in(checkpoint, family, clas
 
 @pytest.mark.parametrize("gpu", [HARDWARE], indirect=True)
 def test_a_real_session_is_on_cuda_without_tf32(gpu, mlm):
-    session = Engine.open(cached_export(mlm), "cuda:0").sessions("fp32")[0]._session
+    session = Engine.open(cached_export(mlm), "cuda:0").graph("fp32").sessions[0]._session
     assert session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"] == "0"
 
 
@@ -138,12 +138,14 @@ def test_the_cuda_provider_takes_every_node_but_shape_arithmetic(checkpoint, tmp
     folders = [
         cached_export(checkpoint(*model)).folder for model in MODELS if model[0] != "deberta-v2"
     ]  # Its convolution needs a working cuDNN.
+    folders += [cached_export(checkpoint(family)).folder for family in tiny.CAUSAL]
+    folders += [cached_export(checkpoint("bert"), encoder=True).folder]
     settings = {"LD_LIBRARY_PATH": str(dry_cuda.build(tmp_path)), "ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO": "1"}
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.dry_cuda", *folders], env=os.environ | settings, text=True
     )
     graphs = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    assert len(graphs) == 2 * len(folders)
+    assert len(graphs) == sum(len(list(folder.glob("cuda-*"))) for folder in folders)
     for graph in graphs:
         assert graph["shape"][0] == 4
         for operator, kind, shape in graph["off_device"]:
@@ -151,3 +153,25 @@ def test_the_cuda_provider_takes_every_node_but_shape_arithmetic(checkpoint, tmp
             assert kind in ("int64", "bool") and math.prod(shape) <= 5, (graph["graph"], operator)
     kernels = set(re.findall(r"Operator=(\w+) \S+ DataType=fp16 SdpaKernel=(\w+)", printed))
     assert kernels == {("PackedMultiHeadAttention", "FLASH_ATTENTION"), ("MultiHeadAttention", "EFFICIENT_ATTENTION")}
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v3", "gpt2", "llama", "qwen3"])
+def test_phrases_with_retrieved_demonstrations(gpu, checkpoint, tmp_path, family):
+    labels = ["good sports", "bad okay"]
+    pool = write_corpus(
+        tmp_path / "pool.jsonl", [{"text": t, "label": labels[n % 2]} for n, t in enumerate(texts(6, 1, 5))]
+    )
+    shown = Demonstrations(str(pool), "nearest", encoder=checkpoint("bert"))
+    instruction = "Say what it is about." if family in tiny.CAUSAL else None
+    task = Task(model=checkpoint(family), labels=labels, instruction=instruction, demonstrations=shown)
+    cpu, cuda = (Labeler.from_task(task, device=device) for device in ("cpu", "cuda"))
+    expected, plan = scores(cpu.label(RAGGED)), cuda.fit(RAGGED)
+    assert_allclose(scores(cuda.label(RAGGED, plan=plan)), expected, atol=1e-3)
+    assert 1e-6 < np.abs(scores(cuda.label(RAGGED, plan=Plan(plan.offsets, "fp16", 0.02))) - expected).max() < 0.03
+
+
+def test_fill(gpu, checkpoint):
+    task = Task(model=checkpoint("bert"), template="{text} It was {label}.")
+    cpu, cuda = (Filler.from_task(task, device=device, max_length=2).fill(RAGGED) for device in ("cpu", "cuda"))
+    for found, expected in zip(cuda, cpu, strict=True):
+        assert found.scores == pytest.approx(expected.scores, abs=1e-5)

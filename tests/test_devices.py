@@ -1,5 +1,6 @@
 """Choosing devices, and keeping several of them fed."""
 
+import shutil
 import threading
 
 import numpy as np
@@ -46,7 +47,7 @@ def test_batches_hold_each_row_once_within_the_budget(layout, lengths, budget):
 
 
 def test_packed_inputs():
-    batch = Sequences(Ragged.from_lists([[5, 6], [7, 8, 9]]), np.array([2, 1]), np.array([1, 2]))
+    batch = Sequences(Ragged.from_lists([[5, 6], [7, 8, 9]]), np.array([2, 1]), np.array([[1], [2]]))
     expected = {
         "ids": [[5, 6, 7, 8, 9]],
         "types": [[0, 0, 0, 1, 1]],
@@ -75,11 +76,11 @@ def test_later_rows_are_read_and_tokenised_while_the_device_is_busy(on_stand_ins
     plan, renders, ahead = labeler.fit(rows), [], threading.Event()
     render, run = Renderer.render, StandInSession.run
 
-    def counted(self, values):
+    def counted(self, values, reserve):
         renders.append(len(values))
         if len(renders) == 3:
             ahead.set()
-        return render(self, values)
+        return render(self, values, reserve)
 
     def held(self, inputs):
         assert ahead.wait(30)
@@ -90,7 +91,7 @@ def test_later_rows_are_read_and_tokenised_while_the_device_is_busy(on_stand_ins
     assert len(list(labeler.label(iter(rows), plan=plan))) == 3000
 
 
-def test_a_run_resumes_on_another_number_of_gpus_but_not_on_the_cpu(on_stand_ins, tmp_path, monkeypatch):
+def test_a_run_resumes_on_another_number_of_gpus_or_on_the_cpu(on_stand_ins, tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path / "in.jsonl", texts(3000))
     monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
     labeler = on_stand_ins(1)[0]
@@ -98,8 +99,11 @@ def test_a_run_resumes_on_another_number_of_gpus_but_not_on_the_cpu(on_stand_ins
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
         crash_at(patch, 12)
         labeler.label_file(corpus)
-    with pytest.raises(ToolkitError, match="plan uses fp16, which cpu"):
-        Labeler.from_task(labeler.task, device="cpu").label_file(corpus)
+    for ending in ("partial", "checkpoint"):
+        shutil.copy(tmp_path / f"in.labeled.jsonl.{ending}", tmp_path / f"moved.{ending}")
+    moved = Labeler.from_task(labeler.task, device="cpu").label_file(corpus, tmp_path / "moved")
+    assert moved.resumed_at > 0
+    assert (moved.tally.rows, set(moved.tally.tiers)) == (3000, {"fp16", "int8", "fp32"})
     assert on_stand_ins(3)[0].label_file(corpus).resumed_at > 0
     assert (tmp_path / "in.labeled.jsonl").read_bytes() == (tmp_path / "whole").read_bytes()
 

@@ -155,3 +155,8 @@ def test_any_row_survives_reading_and_writing(fields, ascii_only, label):
         line = jsonl.extend(jsonl.parse(*record), {"pred_label": label}, keep)
         assert line.count(b"\n") == 1
         assert json.loads(line) == fields | {"pred_label": label}
+
+
+def test_kept_fields_are_exact_and_may_be_rare(run):
+    rare = b'{"text": "ok", "n": 1234567890.123456789012, "big": 1e999}\n'
+    assert b'{"n":1234567890.123456789012,"big":1e999, ' in run(CLEAN * 2000 + rare, keep=["n", "big"])

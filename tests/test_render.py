@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from toolkit import ToolkitError
 from toolkit.task.render import Renderer, share_out
-from toolkit.task.template import parse
-from toolkit.task.words import text_before_label, word_ids
+from toolkit.task.template import field_names, parse
+from toolkit.task.words import word_ids
 from toolkit_export.cache import cached_export
 
 
@@ -17,7 +17,13 @@ class Kit:
         self.mask = self.original.mask_token
 
     def renderer(self, template, limit=250):
-        return Renderer([parse(template)], self.export.tokenizer, self.export.manifest.framing, limit)
+        return Renderer(
+            [parse(template)],
+            field_names([parse(template)]),
+            self.export.tokenizer,
+            self.export.manifest.framing,
+            limit,
+        )
 
     def ids(self, template, *values, limit=250):
         return self.renderer(template, limit).render([values]).sequences.ids.flat().tolist()
@@ -37,7 +43,7 @@ def test_a_prompt_is_tokenised_as_one_string_would_be(kit, template, text):
     expected = kit.original.encode(template.replace("{label}", kit.mask).replace("{text}", text))
     rendered = kit.renderer(template).render([(text,)])
     assert rendered.sequences.ids.flat().tolist() == expected
-    assert expected[rendered.sequences.picks[0]] == kit.original.mask_token_id
+    assert expected[rendered.sequences.picks[0, 0]] == kit.original.mask_token_id
 
 
 def test_truncation_keeps_the_template_the_mask_and_the_closing_token(kit):
@@ -46,7 +52,7 @@ def test_truncation_keeps_the_template_the_mask_and_the_closing_token(kit):
     whole = kit.original.encode(f"Category: {'slow ' * 2000}It was {kit.mask}.")
     ending = len(kit.plain(f"slow It was {kit.mask}.")) - len(kit.plain("slow")) + 1
     assert ids == whole[: 128 - ending] + whole[-ending:]
-    assert ids[rendered.sequences.picks[0]] == kit.original.mask_token_id
+    assert ids[rendered.sequences.picks[0, 0]] == kit.original.mask_token_id
     assert rendered.shortened.tolist() == [True, False]
     short = rendered.sequences.ids.take(np.array([1])).flat().tolist()
     assert short == kit.original.encode(f"Category: ok It was {kit.mask}.")
@@ -104,5 +110,12 @@ def test_a_template_that_cannot_fit_is_refused(kit):
 )
 def test_a_word_has_a_leading_space_where_the_prompt_gives_it_one(mlm, template, word, token):
     kit = Kit(mlm)
-    ids = word_ids(text_before_label(parse(template)), word, kit.plain)
+    (ids,) = word_ids(parse(template), [word], kit.export.tokenizer)
     assert kit.original.convert_ids_to_tokens(ids) == [token]
+
+
+def test_a_word_after_a_line_break_is_the_token_that_the_whole_prompt_has(kit):
+    template = "{text} It was\n{label}."
+    ids, ((word,),) = kit.ids(template, "ok"), word_ids(parse(template), ["good"], kit.export.tokenizer)
+    ids[ids.index(kit.original.mask_token_id)] = word
+    assert ids[:-2] == kit.original.encode("ok It was\ngood")[: len(ids) - 2]

@@ -143,3 +143,10 @@ def test_real_kills_end_in_the_rows_of_an_unbroken_run(bundle, tmp_path, piped):
         assert "the input changed" in cli(*arguments, "-o", output, input=content[content.index("\n") :]).stderr
     assert "Resuming after row" in cli(*arguments, "-o", output, input=content).stderr
     assert output.read_text() == whole
+
+
+def test_resuming_does_not_replace_a_finished_file_unasked(bundle, unfinished, tmp_path):
+    (tmp_path / "in.labeled.jsonl").write_text("mine")
+    with pytest.raises(ToolkitError, match="already exists"):
+        Labeler.from_bundle(bundle).label_file(unfinished)
+    assert Labeler.from_bundle(bundle).label_file(unfinished, overwrite=True).resumed_at == 2

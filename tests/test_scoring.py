@@ -182,10 +182,6 @@ def test_below_the_minimum_score_the_label_is_none_and_the_scores_stay(mlm):
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        (
-            {"labels": ["unhelpfulness", "unhelpfully"]},
-            r"'unhelpfulness' .* is Ġ \+ un \+ .*'unhelpfully' .* is Ġ \+ un \+ ",
-        ),
         ({"labels": {"a": "good", "b": " good"}}, "'a' and 'b' have the same tokens"),
         ({"labels": ["good", "bad"], "multi_label": True}, "Use an NLI model"),
         ({"labels": ["good", "bad"], "max_tokens": 9999}, "from 1 to 253"),

@@ -26,10 +26,12 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ('labels = ["a", "a"]', "'a' is given twice"),
         ('labels = ["a", " "]', "name is empty"),
         ('labels = "a,b"', "Expected `table | array`, got `str` - at `labels`"),
-        ('calibration = "yes"', 'Choose "content-free"'),
+        ('calibration = "yes"', "Choose from: content-free"),
         ('labels = ["a"]\ntemplate = "{text}"', "has no {label}"),
         ('labels = ["a"]\ntemplate = "{label}"', "reads nothing from the row"),
-        ('template = "{text} {label}"', "no `labels`"),
+        (CLEAN + 'model = "roberta-base"', "`model` stands below"),
+        ('template_by = "kind"', "Give both or neither"),
+        (CLEAN + '[demonstrations]\nexample = "a"', "Did you mean 'examples'"),
         ('labels = ["a"]\ntemplate = "{text} {soft} {label}"', "needs learned vectors"),
         ('labels = ["a"]\nnone_label = "a"', "both a label and"),
         ("range = [5, 0]", "lowest value, then"),
@@ -46,20 +48,23 @@ def test_faults_name_the_file_and_the_cause(tmp_path, text, message):
 
 
 def test_a_label_may_share_a_keys_name(tmp_path):
-    assert list(read(tmp_path, '[labels]\nmodel = "car"\nrange = "distance"').labels) == ["model", "range"]
+    assert list(read(tmp_path, 'model = "a/b"\n[labels]\nmodel = "car"\nrange = "distance"').labels) == [
+        "model",
+        "range",
+    ]
 
 
 def test_underscores_read_as_spaces_and_braces_as_text():
-    (pattern,) = Task(labels=["lost_card", "a{b}"]).patterns("{text} {label}")
+    ((pattern,),) = Task(labels=["lost_card", "a{b}"]).patterns("{text} {label}")
     assert pattern.words == {"lost_card": [("lost card",)], "a{b}": [("a{b}",)]}
 
 
 def test_a_model_folder_is_relative_to_the_task_file(tmp_path):
     (tmp_path / "tuned").mkdir()
-    assert model_of(Task(model="tuned"), tmp_path / "task.toml") == str(tmp_path / "tuned")
-    assert model_of(Task(model="org/name"), tmp_path / "task.toml") == "org/name"
+    assert model_of("tuned", tmp_path / "task.toml") == str(tmp_path / "tuned")
+    assert model_of("org/name", tmp_path / "task.toml") == "org/name"
     with pytest.raises(ToolkitError, match="does not exist"):
-        model_of(Task(model="./gone"), tmp_path / "task.toml")
+        model_of("./gone", tmp_path / "task.toml")
 
 
 def test_label_lists(tmp_path):

@@ -158,3 +158,15 @@ def test_rows_that_cannot_be_scored_keep_their_place(bundle):
     assert list(labeler.label([])) == []
     with pytest.raises(UsageError, match="wrap one row in a list"):
         labeler.label("ok")
+
+
+def test_an_array_is_sampled_like_a_list(bundle):
+    labeler = Labeler.from_bundle(bundle)
+    assert labeler.fit(np.array(ROWS)) == labeler.fit(ROWS) != labeler.fit(iter(ROWS))
+
+
+def test_a_plan_belongs_to_its_task_and_gives_way_to_exact(bundle):
+    plan, exact = Labeler.from_bundle(bundle).fit(ROWS), Labeler.from_bundle(bundle, exact=True)
+    assert list(exact.label(ROWS[:20], plan=plan)) == list(exact.label(ROWS[:20]))
+    with pytest.raises(UsageError, match="fitted for another"):
+        next(Labeler.from_bundle(bundle, min_score=0.9).label(ROWS, plan=plan))

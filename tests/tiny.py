@@ -4,7 +4,7 @@ import string
 
 import torch
 import transformers
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from toolkit_export.samples import TEXTS
 
@@ -38,10 +38,11 @@ def wordpiece(types=True):
     pieces = dict.fromkeys([*BERT_NAMES, *LETTERS, *("##" + letter for letter in LETTERS), *COMMON])
     tokenizer = Tokenizer(models.WordPiece({piece: at for at, piece in enumerate(pieces)}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.NFC(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
     return _wrap(tokenizer, BERT_NAMES, types, BERT_PAIR)
 
 
-def byte_level():
+def byte_level(single=None):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -49,13 +50,20 @@ def byte_level():
         vocab_size=700, special_tokens=ROBERTA_NAMES, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(TRAINING, trainer)
-    return _wrap(tokenizer, ROBERTA_NAMES, False, ROBERTA_PAIR)
+    tokenizer.decoder = decoders.ByteLevel()
+    wrapped = _wrap(tokenizer, ROBERTA_NAMES, False, ROBERTA_PAIR)
+    if single:
+        wrapped.backend_tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=[("<s>", 0)])
+    return wrapped
 
 
 def unigram(names=BERT_NAMES, pair=BERT_PAIR, types=True):
     pieces = [(name, 0.0) for name in names] + [(c, -9.0) for c in "▁" + LETTERS] + [("▁" + w, -5.0) for w in COMMON]
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Strip(), pre_tokenizers.Metaspace()
+    tokenizer.normalizer, tokenizer.pre_tokenizer = (
+        normalizers.Sequence([normalizers.Replace("\n", " "), normalizers.Strip()]),
+        pre_tokenizers.Metaspace(),
+    )
     return _wrap(tokenizer, names, types, pair)
 
 
@@ -89,11 +97,19 @@ FAMILIES = {
         },
     ),
 }
+GROUPED = SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2}
+CAUSAL = {
+    "gpt2": ("gpt2", lambda: byte_level("$A"), {"n_embd": 32, "n_layer": 2, "n_head": 2}),
+    "llama": ("llama", lambda: byte_level("<s> $A"), GROUPED),
+    "mistral": ("mistral", lambda: byte_level("<s> $A"), GROUPED | {"sliding_window": 200}),
+    "qwen2": ("qwen2", lambda: byte_level("$A"), GROUPED),
+    "qwen3": ("qwen3", lambda: byte_level("$A"), GROUPED | {"head_dim": 16}),
+}
 
 
 def save(folder, family, classes=None, change=None, **settings):
-    """A masked LM, or a classifier where classes are given."""
-    model_type, make_tokenizer, shape = FAMILIES[family]
+    """A language model, or a classifier where classes are given."""
+    model_type, make_tokenizer, shape = (FAMILIES | CAUSAL)[family]
     tokenizer = make_tokenizer()
     special = {
         f"{name}_token_id": getattr(tokenizer, f"{own}_token_id")
@@ -104,7 +120,7 @@ def save(folder, family, classes=None, change=None, **settings):
     config = transformers.AutoConfig.for_model(model_type, **options | special | shape | labels | settings)
     torch.manual_seed(0)
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModelForMaskedLM
-    model = kind.from_config(config)
+    model = (transformers.AutoModelForCausalLM if family in CAUSAL else kind).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Zero biases and unit gains would hide a misplaced one.

@@ -10,9 +10,20 @@ from toolkit.errors import ToolkitError, UsageError
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
-    from toolkit.api import Labeler, Plan, Prediction, Summary, Task, export
+    from toolkit.api import Demonstrations, Filler, Labeler, Plan, Prediction, Summary, Task, export
 
-__all__ = ["Labeler", "Plan", "Prediction", "Summary", "Task", "ToolkitError", "UsageError", "export"]
+__all__ = [
+    "Demonstrations",
+    "Filler",
+    "Labeler",
+    "Plan",
+    "Prediction",
+    "Summary",
+    "Task",
+    "ToolkitError",
+    "UsageError",
+    "export",
+]
 
 
 def __getattr__(name: str) -> Any:

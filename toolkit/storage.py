@@ -3,13 +3,15 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import platformdirs
+from filelock import FileLock, Timeout
 
 from toolkit.errors import ToolkitError
 
@@ -93,8 +95,6 @@ def new_folder(target: Path) -> Iterator[Path]:
 @contextmanager
 def sole_writer(target: Path) -> Iterator[None]:
     """Refuse to go on while another process is writing `target`."""
-    from filelock import FileLock, Timeout
-
     path = target.with_name(f".{target.name}.lock")
     lock = FileLock(path, blocking=False)
     try:
@@ -107,3 +107,17 @@ def sole_writer(target: Path) -> Iterator[None]:
         if os.name == "posix":  # Windows removes it on release.
             path.unlink(missing_ok=True)
         lock.release()
+
+
+def cached(kind: str, key: str, make: Callable[[Path], object], read: Callable[[Path], Record]) -> Record:
+    """Read a folder of the cache, first making it if it is absent or damaged."""
+    folder = Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_path("cloze-toolkit")) / kind / key[:32]
+    with suppress(ToolkitError, OSError):
+        return read(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        with suppress(ToolkitError):  # Another process may have made it while we waited.
+            return read(folder)
+        with new_folder(folder) as scratch:
+            make(scratch)
+        return read(folder)

@@ -1,7 +1,7 @@
 """Token ids in bulk: what prompts are rendered to, and what models are run on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -51,8 +51,21 @@ class Ragged:
             at = at + piece.lengths
         return joined
 
+    @classmethod
+    def from_padded(cls, rows: Array) -> Self:
+        """From a matrix with -1 for no token."""
+        return cls.from_flat(rows[rows >= 0], (rows >= 0).sum(axis=1))
+
     def take(self, rows: Array) -> "Ragged":
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
+
+    def padded(self, most: int) -> Array:
+        """A matrix of at most so many columns, with -1 for no token."""
+        columns = np.arange(np.clip(self.lengths.max(), 1, most))
+        present = columns < self.lengths[:, None]
+        matrix = np.full(present.shape, -1, np.int32)
+        matrix[present] = self.values[(self.starts[:, None] + columns)[present]]
+        return matrix
 
     def flat(self) -> Array:
         return self.values[count_up(self.starts, self.lengths)]
@@ -60,17 +73,39 @@ class Ragged:
 
 @dataclass(frozen=True)
 class Sequences:
-    """Model inputs, each with the position that it asks about."""
+    """Model inputs, each with the positions that it asks about."""
 
     ids: Ragged
-    second: Array  # where the second segment's token type begins; the length if nowhere
-    picks: Array
+    second: Array  # where the second segment's token type begins; at or past the end if nowhere
+    picks: Array  # sequences by picks, with -1 for none
+    targets: Array | None = None  # sequences by picks by tokens: whose probabilities are wanted there
+    branches: Array | None = None  # beside `ids.values`: for a causal model, the continuation that a token is part of
 
     def __len__(self) -> int:
         return len(self.picks)
 
     def take(self, rows: Array) -> "Sequences":
-        return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows])
+        targets = None if self.targets is None else self.targets[rows]
+        return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows], targets, self.branches)
+
+    def begin_with(self, prefix: Sequence[int]) -> Array:
+        """Which sequences start with these tokens, and ask about none of them."""
+        matches = np.count_nonzero((self.picks >= 0) & (self.picks < len(prefix)), axis=1) == 0
+        matches[matches] = (self.ids.values[self.ids.starts[matches, None] + np.arange(len(prefix))] == prefix).all(1)
+        return matches
+
+    def drop(self, count: int) -> "Sequences":
+        """Without each sequence's first tokens."""
+        ids = Ragged(self.ids.values, self.ids.starts + count, self.ids.lengths - count)
+        return replace(self, ids=ids, second=self.second - count, picks=np.maximum(self.picks - count, -1))
+
+    def splice(self, at: Array, removed: Array | int, inserted: Ragged) -> "Sequences":
+        """With `removed` tokens at each sequence's `at` replaced. Later positions move along."""
+        ids, growth = self.ids, inserted.lengths - removed
+        after = Ragged(ids.values, ids.starts + at + removed, ids.lengths - at - removed)
+        second = self.second + growth * (self.second >= at + removed)
+        picks = self.picks + growth[:, None] * (self.picks >= (at + removed)[:, None])
+        return Sequences(Ragged.join([Ragged(ids.values, ids.starts, at), inserted, after]), second, picks)
 
     @classmethod
     def concatenate(cls, groups: Sequence["Sequences"]) -> "Sequences":
@@ -92,7 +127,7 @@ class Framing(msgspec.Struct, frozen=True):
     separator: list[int]
     closing: list[int]
     typed: bool  # whether the second segment has token type 1
-    mask: int | None
+    mask: int | None  # None for a causal model, whose prompt ends where the answer begins
     unknown: int | None
 
 

@@ -1,4 +1,4 @@
-"""The exporter's process: `python -m toolkit_export CHECKPOINT TARGET`. The last line on stderr gives any failure."""
+"""The exporter's process: `python -m toolkit_export CHECKPOINT TARGET [--encoder]`. Its last line gives any failure."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ if __name__ == "__main__":
     try:
         from toolkit_export.build import build_export
 
-        build_export(Path(sys.argv[1]), Path(sys.argv[2]))
+        build_export(Path(sys.argv[1]), Path(sys.argv[2]), "--encoder" in sys.argv[3:])
     except Exception as error:
         cause = str(error) if isinstance(error, ToolkitError) else f"{type(error).__name__}: {error}"
         sys.exit(" ".join(cause.split())[:1000])

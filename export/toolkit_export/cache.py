@@ -5,15 +5,11 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
-
-import platformdirs
-from filelock import FileLock
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Export
-from toolkit.storage import checksums, digest, new_folder
+from toolkit.storage import cached, checksums, digest
 from toolkit_export import source
 
 log = logging.getLogger("toolkit.export")
@@ -22,7 +18,7 @@ log = logging.getLogger("toolkit.export")
 EXPORTER_VERSION = 1
 
 
-def cached_export(model: str) -> Export:
+def cached_export(model: str, encoder: bool = False) -> Export:
     """The export of a hub model or a checkpoint folder, made now if the cache lacks a sound one."""
     if missing := [name for name in ("torch", "transformers", "optimum", "onnx") if not importlib.util.find_spec(name)]:
         raise ToolkitError(
@@ -31,22 +27,18 @@ def cached_export(model: str) -> Export:
         )
     checkpoint = source.locate(model)
     source.read_config(checkpoint)
-    key = digest([EXPORTER_VERSION, checksums(checkpoint, source.checkpoint_files(checkpoint))])
-    root = Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_path("cloze-toolkit")) / "exports"
-    root.mkdir(parents=True, exist_ok=True)
-    folder = root / key[:32]
-    with FileLock(folder.with_suffix(".lock")):
-        with suppress(ToolkitError):
-            return Export.open(folder)
-        log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, folder)
-        with new_folder(folder) as scratch:
-            run_exporter(model, checkpoint, scratch)
-        return Export.open(folder)
+    key = digest([EXPORTER_VERSION, encoder, checksums(checkpoint, source.checkpoint_files(checkpoint))])
+
+    def make(scratch: Path) -> None:
+        log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)
+        run_exporter(model, checkpoint, scratch, encoder)
+
+    return cached("exports", key, make, Export.open)
 
 
-def run_exporter(model: str, checkpoint: Path, target: Path) -> None:
+def run_exporter(model: str, checkpoint: Path, target: Path, encoder: bool) -> None:
     """Export in a child process, which takes torch and its gigabytes with it when it ends."""
-    command = [sys.executable, "-P", "-m", "toolkit_export", str(checkpoint), str(target)]
+    command = [sys.executable, "-P", "-m", "toolkit_export", str(checkpoint), str(target), *["--encoder"] * encoder]
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
     # The child ends when its input closes, so that it cannot outlive a killed parent and write into a later export.
     watched, held = os.pipe()

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures that Optimum can export)
 import torch
@@ -13,15 +13,19 @@ from optimum.exporters.tasks import TasksManager
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Head, Problem
 from toolkit.tokens import Framing
-from toolkit_export import source
+from toolkit_export import decoder, source
 
 _HEADS: dict[Head, tuple[str, Any]] = {
     "masked-lm": ("fill-mask", transformers.AutoModelForMaskedLM),
     "classifier": ("text-classification", transformers.AutoModelForSequenceClassification),
+    "causal-lm": ("text-generation", transformers.AutoModelForCausalLM),
+    "sentence-encoder": ("feature-extraction", transformers.AutoModel),
 }
+_LONGEST_CAUSAL = 8192  # The graph holds a table of this many positions.
 _SUITABLE = (
     "Use a masked language model (such as FacebookAI/roberta-base), an NLI model "
-    "(such as MoritzLaurer/deberta-v3-base-zeroshot-v2.0) or a tuned sequence classifier."
+    "(such as MoritzLaurer/deberta-v3-base-zeroshot-v2.0), "
+    "a GPT-2 or Llama-style model, or a tuned sequence classifier."
 )
 
 
@@ -30,6 +34,11 @@ class Checkpoint:
     model: Any
     tokenizer: Any
     head: Head
+    pooling: Literal["mean", "first"]
+
+    @property
+    def past_shape(self) -> list[int]:
+        return decoder.past_shape(self.model.config) if self.head == "causal-lm" else []
 
     @property
     def classes(self) -> list[str]:
@@ -53,10 +62,18 @@ class Checkpoint:
     @property
     def max_tokens(self) -> int:
         positions = getattr(self.model.config, "max_position_embeddings", 0) - self.first_position
-        return int(min(positions if positions > 0 else 512, self.tokenizer.model_max_length))
+        limits = [positions if positions > 0 else 512, self.tokenizer.model_max_length]
+        if self.head == "causal-lm":
+            limits += [_LONGEST_CAUSAL, getattr(self.model.config, "sliding_window", None) or _LONGEST_CAUSAL]
+        return int(min(limits))
 
     @property
     def framing(self) -> Framing:
+        if self.head == "causal-lm":
+            letter = self.tokenizer("a")
+            blank_line = self.tokenizer("a\n\nb", add_special_tokens=False)["input_ids"][1:-1]
+            opening = letter["input_ids"][: letter.sequence_ids().index(0)]
+            return Framing(opening, blank_line, [], False, None, self.tokenizer.unk_token_id)
         pair = self.tokenizer("a", "a", return_token_type_ids=True)
         ids, owners = pair["input_ids"], pair.sequence_ids()
         first, second = ([at for at, owner in enumerate(owners) if owner == segment] for segment in (0, 1))
@@ -85,10 +102,33 @@ class Checkpoint:
         return json.dumps(definition, ensure_ascii=False)
 
 
-def load_checkpoint(folder: Path) -> Checkpoint:
+def _head_of(model_type: str, architectures: list[str]) -> Head:
+    if any("ForSequenceClassification" in name for name in architectures):
+        return "classifier"
+    if model_type in decoder.MODEL_TYPES:
+        return "causal-lm"
+    if any("ForCausalLM" in name for name in architectures):
+        known = ", ".join(decoder.MODEL_TYPES)
+        raise ToolkitError(
+            f"causal models of type {model_type!r} are not supported. Choose one of these types: {known}."
+        )
+    return "masked-lm"
+
+
+def _pooling(folder: Path) -> Literal["mean", "first"]:
+    """How a sentence-transformers model pools its tokens. A plain encoder gets the mean."""
+    paths = [folder / name for name in source.SENTENCE_FILES]
+    steps, pooling = [json.loads(path.read_bytes() if path.exists() else "{}") for path in paths]
+    modes = {key for key, chosen in pooling.items() if key.startswith("pooling_mode") and chosen}
+    if "Dense" in str(steps) or modes not in (set(), {"pooling_mode_mean_tokens"}, {"pooling_mode_cls_token"}):
+        raise ToolkitError("a sentence encoder must pool by the mean or the first token, with no further layer.")
+    return "first" if "pooling_mode_cls_token" in modes else "mean"
+
+
+def load_checkpoint(folder: Path, encoder: bool = False) -> Checkpoint:
     settings = source.read_config(folder)
-    model_type, architectures = settings.pop("model_type"), settings.get("architectures") or []
-    head: Head = "classifier" if any("ForSequenceClassification" in name for name in architectures) else "masked-lm"
+    model_type = settings.pop("model_type")
+    head = "sentence-encoder" if encoder else _head_of(model_type, settings.get("architectures") or [])
     task, auto_class = _HEADS[head]
     try:
         tasks = TasksManager.get_supported_tasks_for_model_type(model_type, "onnx", library_name="transformers")
@@ -111,8 +151,8 @@ def load_checkpoint(folder: Path) -> Checkpoint:
             f"its weights do not load as plain tensors that fit its config ({str(error)[:200]}). "
             "Download the model again, or save it as safetensors."
         ) from None
-    if missing := sorted(loading["missing_keys"]):
-        part = "masked-LM head" if head == "masked-lm" else "classification head"
+    if missing := sorted(key for key in loading["missing_keys"] if not (encoder and "pooler" in key)):
+        part = {"masked-lm": "masked-LM head", "classifier": "classification head"}.get(head, "set of weights")
         raise ToolkitError(
             f"it has no complete {part}: the weights {', '.join(missing[:3])}{' and more' * (len(missing) > 3)} are "
             f"missing, so its scores would be random. {_SUITABLE}"
@@ -125,7 +165,9 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         raise ToolkitError(f"it needs a fast tokenizer (tokenizer.json), with a mask token for cloze. {_SUITABLE}")
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise ToolkitError("its tokenizer has tokens that the model lacks. Save the model's own tokenizer beside it.")
-    checkpoint = Checkpoint(model.eval().requires_grad_(False), tokenizer, head)
+    checkpoint = Checkpoint(
+        model.eval().requires_grad_(False), tokenizer, head, _pooling(folder) if encoder else "mean"
+    )
     if checkpoint.problem == "regression" and len(checkpoint.classes) > 1:
         raise ToolkitError(f"it predicts several numbers for a row, which is not a label. {_SUITABLE}")
     return checkpoint

@@ -95,7 +95,9 @@ def _float_values(model: ModelProto) -> set[str]:
         if node.domain == CONTRIB
     )
     graph = onnx.shape_inference.infer_shapes(typed).graph
-    values = {item.name for item in (*graph.value_info, *graph.output) if item.type.tensor_type.elem_type == 1}
+    values = {
+        item.name for item in (*graph.input, *graph.value_info, *graph.output) if item.type.tensor_type.elem_type == 1
+    }
     return values | {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
 
 
@@ -107,6 +109,8 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
     graph = Rewrite(model, folder)
     floats, head = _float_values(model), graph.head()
     products = {node.output[0] for node in graph.weight_products()}
+    if any(item.name == "past" for item in model.graph.input):  # Our decoder's other products are its attention.
+        products = {node.output[0] for node in model.graph.node if node.op_type == "MatMul"}
     halves: set[str] = set()
     cast: set[str] = set()
 
@@ -124,7 +128,7 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
     for node in model.graph.node:
         operands = [name for name in node.input if name in floats]
         follows = not halves.isdisjoint(operands) and (node.op_type == "MatMul" or all(map(is_safe, operands)))
-        # A Gather of the picked states belongs before the cast, and a power can leave fp16's range.
+        # A cast is the model's own choice of precision, and a power can leave fp16's range.
         in_head = not head.isdisjoint(operands)
         if (
             in_head

@@ -4,14 +4,16 @@ It has no attention mask: a CPU runs rows of equal length, and `cuda` rewrites t
 """
 
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.families import Family
+
+if TYPE_CHECKING:
+    from toolkit_export.checkpoint import Checkpoint
 
 
 class _Attention(torch.autograd.Function):
@@ -105,7 +107,7 @@ class _Layer(nn.Module):
 class Encoder(nn.Module):
     """Token ids to the final states at `picks`. The last layer goes on from attention at those positions alone."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+    def __init__(self, checkpoint: "Checkpoint", family: Family) -> None:
         super().__init__()
         base, config = checkpoint.model.base_model, checkpoint.model.config
         self.embeddings, self.first_position = base.embeddings, checkpoint.first_position

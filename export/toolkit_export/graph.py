@@ -55,7 +55,7 @@ class Rewrite:
     def __init__(self, model: ModelProto, folder: Path) -> None:
         self.source, self.folder = model, folder
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.inputs = list(model.graph.input)
+        self.inputs, self.outputs = list(model.graph.input), list(model.graph.output)
         self.nodes: list[NodeProto] = []
 
     def value(self, name: str) -> Array:
@@ -101,7 +101,7 @@ class Rewrite:
 
     def finish(self) -> ModelProto:
         """The model, less whatever its outputs do not need."""
-        outputs = self.source.graph.output
+        outputs = self.outputs
         needed, kept = {output.name for output in outputs}, []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.output):

@@ -1,7 +1,6 @@
 """Find a checkpoint's files, and vet its configuration before any library reads it."""
 
 import json
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,9 @@ from tqdm import tqdm
 
 from toolkit.errors import ToolkitError
 
+SENTENCE_FILES = ("modules.json", "1_Pooling/config.json")
 _SETTINGS = (
+    *SENTENCE_FILES,
     *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model", "tokenizer.model"),
 )
@@ -22,7 +23,9 @@ _REFUSED_KEYS = {"quantization_config", "trust_remote_code", "configuration_file
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    return [path.name for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in patterns)]
+    return [
+        path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern) if path.is_file()
+    ]
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -57,8 +60,7 @@ def _download(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: tuple[str, ...]) -> Path:
-        files = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
-        return Path(snapshot_download(model, tqdm_class=_NoBar, **files))  # type: ignore[arg-type]
+        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=_NoBar))  # type: ignore[arg-type]
 
     try:
         folder = fetch(_SETTINGS + _SAFETENSORS)

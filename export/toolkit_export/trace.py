@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from toolkit_export.checkpoint import Checkpoint
+from toolkit_export.decoder import Decoder
 from toolkit_export.encoder import Encoder, pick
 from toolkit_export.families import family_of
 
@@ -23,31 +24,36 @@ _AXES = {
     **dict.fromkeys(["ids", "types", "places", "mask"], _TOKENS),
     "picks": {0: "picked"},
     "words": {0: "chosen"},
+    "past": {3: "known"},
 }
 
 
 class Exportable(nn.Module):
-    """The checkpoint's own head, on our encoder where the family has one and else on the original."""
+    """The checkpoint's own head, on our encoder or decoder where the family has one and else on the original."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.model, self.config = checkpoint.model, checkpoint.model.config
-        self.cloze, self.typed = checkpoint.head == "masked-lm", checkpoint.framing.typed
+        self.head, self.typed = checkpoint.head, checkpoint.framing.typed
+        self.decoder = Decoder(self.model, checkpoint.max_tokens) if self.head == "causal-lm" else None
         family = family_of(self.config)
         self.encoder = None if family is None else Encoder(checkpoint, family)
 
     def forward(
-        self, ids: Tensor, types: Tensor, places: Tensor, mask: Tensor, picks: Tensor, words: Tensor
+        self, ids: Tensor, types: Tensor, places: Tensor, mask: Tensor, picks: Tensor, words: Tensor, past: Tensor
     ) -> dict[str, Tensor]:
+        if self.decoder is not None:
+            final, present = self.decoder(ids, types, places, picks, past)
+            return {"logits": _word_logits(self.model.lm_head, final, words).flatten(1), "present": present}
         base = self.model.base_model
         with ExitStack() as changes:
             if self.encoder is not None:
                 states = self._pooled(self.encoder(ids, types, places, picks))
                 changes.enter_context(patch.object(base, "forward", lambda *_, **__: states))
-            elif self.cloze:
+            elif self.head != "classifier":
                 hook = base.register_forward_hook(lambda _, __, out: type(out)(pick(out[0], picks)))
                 changes.callback(hook.remove)
-            if self.cloze:
+            if self.head == "masked-lm":
                 decoder = self.model.get_output_embeddings()
                 changes.enter_context(patch.object(decoder, "forward", lambda x: _word_logits(decoder, x, words)))
             inputs = {"input_ids": ids.long(), "attention_mask": mask.long()}
@@ -59,13 +65,13 @@ class Exportable(nn.Module):
                 # BART reads the last token. Its own search for it needs every row to have as many separators.
                 logits = self.model.classification_head(pick(base(**inputs)[0], picks + mask.sum(1) - 1))
             else:
-                logits = self.model(**inputs).logits
+                logits = self.model(**inputs)[0]
         return {"logits": logits.flatten(1)}
 
     def _pooled(self, states: Tensor) -> Any:
         base = self.model.base_model
         pooled = None
-        if (pooler := getattr(base, "pooler", None)) is not None:
+        if self.head == "classifier" and (pooler := getattr(base, "pooler", None)) is not None:
             pooled = base.pooler_activation(pooler(states[:, 0])) if isinstance(pooler, nn.Linear) else pooler(states)
         return BaseModelOutputWithPooling(states, pooled)
 
@@ -79,6 +85,7 @@ def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
 class _Config(OnnxConfig):
     NORMALIZED_CONFIG_CLASS = NormalizedTextConfig
     example: dict[str, Tensor]
+    causal: bool
 
     @property
     def inputs(self) -> dict[str, dict[int, str]]:
@@ -86,7 +93,8 @@ class _Config(OnnxConfig):
 
     @property
     def outputs(self) -> dict[str, dict[int, str]]:
-        return {"logits": {0: "picked", 1: "columns"}}
+        present = {"present": {3: "tokens"}} if self.causal else {}
+        return {"logits": {0: "picked", 1: "columns"}, **present}
 
     def generate_dummy_inputs(self, framework: str = "pt", **_: Any) -> dict[str, Tensor]:
         return self.example
@@ -96,7 +104,8 @@ def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onn
     """The fp32 graph. Inputs that the model does not read are left out of it."""
     module = Exportable(checkpoint).eval()
     config = _Config(module.config, task="feature-extraction")
-    config.example = {name: torch.as_tensor(example[name], dtype=torch.int32) for name in _AXES}
+    config.example = {name: torch.as_tensor(example[name]) for name in _AXES}
+    config.causal = module.decoder is not None
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder) / "model.onnx"
         export(module, config, path, opset=OPSET, disable_dynamic_axes_fix=True)

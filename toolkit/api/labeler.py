@@ -1,68 +1,33 @@
-"""The Labeler: a task and its model, loaded on a device."""
+"""The Labeler: a task with labels, loaded on a device."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Self, Unpack, cast
 
-from toolkit.api.bundles import StrPath, load_bundle, load_task
-from toolkit.corpus.source import Source
+from toolkit.api.bundles import Parts, StrPath, load_bundle, load_task
+from toolkit.api.runner import Runner, RunOptions
 from toolkit.errors import UsageError
-from toolkit.jobs.bench import Benchmark, benchmark
-from toolkit.jobs.label import LabelJob, default_output, label_file
-from toolkit.jobs.model import Model
-from toolkit.jobs.summary import Summary
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import Export
-from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.method import Method
-from toolkit.scoring.plan import Plan
-from toolkit.storage import digest
 from toolkit.task.files import task_from
 from toolkit.task.spec import DEFAULT_MODEL, Task
 
-Row = str | Mapping[str, Any]
+
+class LabelOptions(RunOptions, total=False):
+    show_demonstrations: bool  # Say which examples each row got.
 
 
-class RunOptions(TypedDict, total=False):
-    device: str
-    threads: int | None
-    exact: bool
-    min_score: float | None
+class Labeler(Runner):
+    """Labels rows. Make one with `from_labels`, `from_model`, `from_task` or `from_bundle`."""
 
-
-def label_job(corpus: StrPath, output: StrPath | None, **options: Any) -> LabelJob:
-    source = Source(Path(corpus))
-    return LabelJob(source, default_output(source) if output is None else Path(output), **options)
-
-
-class Labeler:
-    """Labels rows. Make one with `from_labels`, `from_model`, `from_task` or `from_bundle`, which all take:
-
-    device: "auto", "cpu", "cuda", or chosen GPUs such as "cuda:0,1".
-    threads: CPU workers; by default one for each allowed core.
-    exact: use fp32 alone.
-    min_score: below it, a row's label is None.
-    """
-
-    def __init__(
-        self,
-        task: Task,
-        export: Export,
-        *,
-        device: str = "auto",
-        threads: int | None = None,
-        exact: bool = False,
-        min_score: float | None = None,
-    ) -> None:
-        self.task = task
-        method = Method.of(task, export, min_score)
-        identity: dict[str, object] = {
-            "model": export.digest,
-            "task": digest(task),
-            "--exact setting": exact,
-            "minimum score": min_score,
-        }
-        self._model = Model(method, Engine.open(export, device, threads), exact, identity)
+    def __init__(self, parts: Parts, **options: Unpack[LabelOptions]) -> None:
+        shown = options.pop("show_demonstrations", False)
+        if shown and parts.pool is None:
+            raise UsageError("The task has no [demonstrations] to show.")
+        method = replace(
+            Method.of(parts.task, parts.export, options.get("min_score"), parts.pool), shows_demonstrations=shown
+        )
+        super().__init__(parts, method, {"--show-demonstrations setting": shown}, **cast(RunOptions, options))
 
     @classmethod
     def from_labels(
@@ -73,7 +38,7 @@ class Labeler:
         template: str | Sequence[str] | None = None,
         multi_label: bool = False,
         none_label: str | None = None,
-        **options: Unpack[RunOptions],
+        **options: Unpack[LabelOptions],
     ) -> Self:
         """From label names, or a mapping from each name to the words that stand for it in the prompt."""
         if isinstance(labels, str) or not (named := dict(labels) if isinstance(labels, Mapping) else list(labels)):
@@ -82,67 +47,23 @@ class Labeler:
         return cls.from_task(task_from({"model": str(model), **settings}), **options)
 
     @classmethod
-    def from_model(cls, model: StrPath, **options: Unpack[RunOptions]) -> Self:
+    def from_model(cls, model: StrPath, **options: Unpack[LabelOptions]) -> Self:
         """From a tuned classifier, with its own labels."""
         return cls.from_task(Task(model=str(model)), **options)
 
     @classmethod
-    def from_task(cls, task: Task | StrPath, **options: Unpack[RunOptions]) -> Self:
+    def from_task(cls, task: Task | StrPath, **options: Unpack[LabelOptions]) -> Self:
         """From a task or its file. The model is exported on first use, and then cached."""
-        return cls(*load_task(task), **options)
+        return cls(load_task(task, options.get("device", "auto")), **options)
 
     @classmethod
-    def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[RunOptions]) -> Self:
+    def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[LabelOptions]) -> Self:
         """From a bundle. `check_task_file` refuses one whose task file has changed since it was made."""
-        return cls(*load_bundle(Path(bundle), check_task_file), **options)
+        return cls(load_bundle(Path(bundle), check_task_file), **options)
 
     @property
     def labels(self) -> list[str]:
         return list(self._model.method.decision.names)
 
-    @property
-    def device(self) -> str:
-        return str(self._model.engine.device)
-
-    def label(
-        self, rows: Iterable[Row], *, text_field: str | None = None, plan: Plan | None = None
-    ) -> Iterator[Prediction]:
-        """A prediction for each row, lazily and in order. Each call fits a plan of its own unless it is given one."""
-        return self._model.label(_many(rows), text_field, plan)
-
-    def fit(self, rows: Iterable[Row], *, text_field: str | None = None) -> Plan:
-        """A plan for rows like these, with which `label` gives a row the same answer in every call."""
-        return self._model.fit(_many(rows), text_field)
-
-    def label_file(
-        self,
-        corpus: StrPath,
-        output: StrPath | None = None,
-        *,
-        text_field: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] | None = None,
-        prefix: str = "pred",
-        overwrite: bool = False,
-        progress: bool = False,
-    ) -> Summary:
-        """Label a JSON Lines file as `toolkit label` does, resuming an unfinished run."""
-        job = label_job(
-            corpus, output, text_field=text_field, limit=limit, keep=keep, prefix=prefix, overwrite=overwrite
-        )
-        return label_file(self._model, job, progress)
-
-    def bench(
-        self, corpus: StrPath, *, rows: int | None = None, text_field: str | None = None, progress: bool = False
-    ) -> Benchmark:
-        """Time a random sample of a JSON Lines file, at the default settings and in fp32."""
-        return benchmark(self._model, Source(Path(corpus)), rows, text_field, progress)
-
-
-def _many(rows: Iterable[Row]) -> Iterable[Row]:
-    # Iterating over these gives characters, keys or column names, which would be labelled without complaint.
-    if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "columns"):
-        raise UsageError(
-            f"Give an iterable of rows, not a {type(rows).__name__}: wrap one row in a list, or pass a table's column."
-        )
-    return rows
+    label = Runner._answer
+    label_file = Runner._answer_file

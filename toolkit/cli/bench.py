@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit.cli import options
+from toolkit.cli import options, running
 
 
 def bench(
@@ -31,13 +31,15 @@ def bench(
 
     Labels a random sample at the default settings and with --exact, and reports both rates and their agreement.
     """
+    from toolkit.api import Labeler
     from toolkit.corpus.source import Source
 
     options.be_quiet(quiet)
     Source(corpus)  # A wrong path should not wait for a model to download.
-    settings = {"model": model, "template": template, "multi_label": multi_label, "none_label": none_label}
-    labeler = options.open_labeler(
-        bundle, task, labels, label, settings, device=device, threads=threads, min_score=min_score
+    settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
+    settings |= {"multi_label": multi_label, "none_label": none_label}
+    labeler = running.load(
+        Labeler, bundle, task, settings, {"device": device, "threads": threads, "min_score": min_score}
     )
     result = labeler.bench(corpus, rows=limit, text_field=text_field, progress=not quiet)
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)

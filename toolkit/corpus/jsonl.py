@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 _decode = msgspec.json.Decoder().decode
+_decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 _PADDING = b" \t\r\n"
 
@@ -46,6 +47,16 @@ def parse(line: int, raw: bytes) -> Row:
     return Row(line, raw, value) if type(value) is dict else Row(line, raw, None, "the line is not a JSON object")
 
 
+def _only(row: Row, names: Sequence[str]) -> bytes:
+    try:
+        values = _decode_raw(row.raw)
+        return _encode({name: values[name] for name in names if name in values})
+    except msgspec.DecodeError:
+        parsed = json.loads(row.raw)
+        kept = {name: parsed[name] for name in names if name in parsed}
+        return json.dumps(kept, ensure_ascii=False).encode(errors="backslashreplace")
+
+
 def extend(row: Row, added: Mapping[str, Any], keep: Sequence[str] | None = None) -> bytes:
     """The output line: the row's fields, or only those in `keep`, and then the added ones."""
     if not row.fields:
@@ -53,6 +64,5 @@ def extend(row: Row, added: Mapping[str, Any], keep: Sequence[str] | None = None
     elif keep is None:
         own = row.raw
     else:
-        kept = {name: row.fields[name] for name in keep if name in row.fields}
-        own = json.dumps(kept, ensure_ascii=False).encode(errors="backslashreplace")
+        own = _only(row, keep)
     return b"%b%b%b\n" % (own[:-1], b"" if own == b"{}" else b", ", _encode(added)[1:])

@@ -63,10 +63,10 @@ class _FileSink(Sink):
                 raise
             earlier = None
         self._published = earlier is not None and not self._partial.exists()
+        if path.exists() and not overwrite and not self._published:
+            raise _exists(path)
         if earlier:
             self._size, self.resumed = earlier.size, earlier.state
-        elif path.exists() and not overwrite:
-            raise _exists(path)
 
     def _earlier_run(self) -> Checkpoint | None:
         if not self._checkpoint.exists():

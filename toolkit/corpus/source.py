@@ -2,9 +2,10 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,7 +31,7 @@ class Survey:
 
     rows: int = 0
     digest: str = ""
-    sample: list[tuple[int, bytes]] = field(default_factory=list)  # uniform and seeded, in random order
+    sample: list[tuple[int, int]] = field(default_factory=list)  # lines and offsets; uniform, seeded and shuffled
 
 
 class Source:
@@ -59,24 +60,32 @@ class Source:
         if self._stat() != self._state:
             raise ToolkitError(f"{self.name} changed while it was being labelled. Run again with --overwrite.")
 
+    def records_at(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
+        with self._open() as file:
+            for line, offset in places:
+                file.seek(offset)
+                yield from jsonl.records([file.readline()], line)
+
     def survey(self, sample_size: int, marker: bytes, inspect: Callable[[jsonl.Row], object]) -> Survey:
         """Count, fingerprint and sample a file. `inspect` sees each row whose bytes contain `marker`."""
         survey, hasher, random = Survey(), hashlib.sha256(), np.random.default_rng(0)
-        drawn: list[tuple[float, tuple[int, bytes]]] = []
-        bar, line = 1.0, 1
+        drawn: list[tuple[float, tuple[int, int]]] = []
+        bar, line, offset = 1.0, 1, 0
         with self._open() as file:
             while lines := file.readlines(_CHUNK_BYTES):
                 hasher.update(content := b"".join(lines))
-                found = list(jsonl.records(lines, line))
-                line, survey.rows = line + len(lines), survey.rows + len(found)
+                found, offsets = list(jsonl.records(lines, line)), list(accumulate(map(len, lines), initial=offset))
                 for record in found if marker in content else ():
                     if marker in record[1]:
                         inspect(jsonl.parse(*record))
                 # The rows with the lowest random numbers are a uniform sample.
                 draws = random.random(len(found))
-                drawn += [(draws[at], found[at]) for at in np.flatnonzero(draws < bar)]
+                drawn += [
+                    (draws[at], (found[at][0], offsets[found[at][0] - line])) for at in np.flatnonzero(draws < bar)
+                ]
+                line, offset, survey.rows = line + len(lines), offsets[-1], survey.rows + len(found)
                 if len(drawn) > 2 * sample_size:
                     drawn = sorted(drawn)[:sample_size]
                     bar = drawn[-1][0]
-        survey.digest, survey.sample = hasher.hexdigest(), [record for _, record in sorted(drawn)[:sample_size]]
+        survey.digest, survey.sample = hasher.hexdigest(), [place for _, place in sorted(drawn)[:sample_size]]
         return survey

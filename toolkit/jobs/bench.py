@@ -44,9 +44,9 @@ def benchmark(model: Model, source: Source, rows: int | None, text_field: str | 
     if not source.is_file:
         raise UsageError("A benchmark reads its input twice, so it needs a file.")
     device = model.engine.device
-    # Enough rows for about two windows, or else a GPU would be timed mostly idle.
-    rows = max(model.sample_size, device.window_tokens // (32 * model.method.scorer.passes)) if rows is None else rows
-    model.engine.sessions(device.fast)
+    # Enough rows for about a window, or else a GPU would be timed mostly idle.
+    rows = max(model.sample_size, int(device.window_tokens / 32 / model.method.scorer.cost)) if rows is None else rows
+    model.engine.graph(device.fast)
     summaries, answers = [], []
     with tempfile.TemporaryDirectory() as folder:
         for exact in (False, True):
@@ -54,21 +54,21 @@ def benchmark(model: Model, source: Source, rows: int | None, text_field: str | 
             summaries.append(label_file(replace(model, exact=exact), job, show_progress))
             labelled = map(msgspec.json.decode, job.output.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
-    default, exact_run = summaries
+    default = summaries[0]
     if not answers[0]:
         raise ToolkitError(f"{source.name} has no rows that can be scored. Benchmark on a corpus with text in it.")
     numeric = default.tally.total is not None
     pairs = list(zip(*answers, strict=True))
     measure = "pred_label" if numeric else "pred_score"
-    corpus_rows = sum(1 for _ in source.records())
+    rate, exact_rate = (run.tally.rows / (run.seconds - run.survey_seconds) for run in summaries)
     return Benchmark(
         device=str(device),
         rows=default.tally.rows,
-        rows_per_second=default.rate,
-        exact_rows_per_second=exact_run.rate,
+        rows_per_second=rate,
+        exact_rows_per_second=exact_rate,
         agreement=None if numeric else float(np.mean([a["pred_label"] == b["pred_label"] for a, b in pairs])),
         mean_difference=float(np.mean([abs(a[measure] - b[measure]) for a, b in pairs])),
         tiers={tier: count / len(pairs) for tier, count in default.tally.tiers.items()},
-        corpus_rows=corpus_rows,
-        corpus_seconds=corpus_rows / default.rate,
+        corpus_rows=default.corpus_rows,
+        corpus_seconds=default.survey_seconds + default.corpus_rows / rate,
     )

@@ -4,7 +4,7 @@ import logging
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, starmap
 from pathlib import Path
 
@@ -12,20 +12,18 @@ import msgspec
 
 from toolkit.corpus import jsonl
 from toolkit.corpus.sink import check_target, is_stream, open_sink
-from toolkit.corpus.source import Source
+from toolkit.corpus.source import Source, Survey
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.columns import Columns, describe
 from toolkit.jobs.model import Model
 from toolkit.jobs.progress import Progress
 from toolkit.jobs.stream import Item, Scored, score_stream
 from toolkit.jobs.summary import Summary, Tally
-from toolkit.runtime.engine import Workers
+from toolkit.runtime.workers import Workers
 from toolkit.scoring.plan import Audit, Plan
-from toolkit.task.fields import FieldReader, MissingField, Unusable
+from toolkit.task.fields import MissingField, Unusable
 
 log = logging.getLogger(__name__)
-
-Record = tuple[int, bytes]
 
 
 @dataclass(frozen=True)
@@ -72,21 +70,31 @@ class _State(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _Input:
-    records: Iterator[Record]
-    sample: list[Record]
+    items: Iterator[Item]
+    sample: list[Item]
     total: int | None = None
-    digest: str | None = None
+    survey: Survey = field(default_factory=Survey)
 
 
-def _read(job: LabelJob, sample_size: int, columns: Columns) -> _Input:
-    if not job.source.is_file:
-        records = islice(job.source.records(), job.limit)
-        sample = list(islice(records, sample_size))
-        return _Input(chain(sample, records), sample)
-    survey = job.source.survey(job.limit or sample_size, columns.marker, columns.check)
+def _read(job: LabelJob, model: Model, columns: Columns) -> _Input:
+    source, read = job.source, model.method.scorer.prompts.reader(job.text_field)
+
+    def item(line: int, raw: bytes) -> Item:
+        row = jsonl.parse(line, raw)
+        columns.check(row)
+        return Item(row, Unusable(row.problem) if row.fields is None else read(row.fields), len(raw))
+
+    if not source.is_file:
+        items = starmap(item, islice(source.records(), job.limit))
+        sample = model.take_sample(items)
+        columns.check_kept(item.source for item in sample)
+        return _Input(chain(sample, items), sample)
+    survey = source.survey(job.limit or model.sample_size, columns.marker, columns.check)
+    columns.check_kept(starmap(jsonl.parse, source.records()))
+    sample = model.take_sample(starmap(item, source.records_at(survey.sample)))
     if job.limit:
-        return _Input(iter(sorted(survey.sample)), survey.sample[:sample_size], len(survey.sample), survey.digest)
-    return _Input(job.source.records(), survey.sample, survey.rows, survey.digest)
+        return _Input(starmap(item, source.records_at(sorted(survey.sample))), sample, len(survey.sample), survey)
+    return _Input(starmap(item, source.records()), sample, survey.rows, survey)
 
 
 def _check_sample(source: Source, sample: list[Item]) -> None:
@@ -106,10 +114,10 @@ def _check_sample(source: Source, sample: list[Item]) -> None:
         raise ToolkitError(f"{source.name}, {describe(first.source, str(first.values))}. {remedy}")
 
 
-def _skip_done(records: Iterator[Record], state: _State, job: LabelJob) -> None:
+def _skip_done(items: Iterator[Item], state: _State, job: LabelJob) -> None:
     checksum = 0
-    for _, raw in islice(records, state.tally.rows):
-        checksum = zlib.crc32(raw, checksum)
+    for item in islice(items, state.tally.rows):
+        checksum = zlib.crc32(item.source.raw, checksum)
     if checksum != state.checksum:
         raise ToolkitError(
             f"{job.output} has an unfinished run, and the input changed since. Put that back to resume, or delete "
@@ -119,22 +127,13 @@ def _skip_done(records: Iterator[Record], state: _State, job: LabelJob) -> None:
 
 def label_file(model: Model, job: LabelJob, show_progress: bool) -> Summary:
     started = time.perf_counter()
-    columns, read = (
-        Columns(job.prefix, job.keep, job.source.name),
-        FieldReader(model.method.scorer.fields, job.text_field),
-    )
-
-    def item(line: int, raw: bytes) -> Item:
-        row = jsonl.parse(line, raw)
-        columns.check(row)
-        return Item(row, Unusable(row.problem) if row.fields is None else read(row.fields), len(raw))
-
-    corpus = _read(job, model.sample_size, columns)
-    sample = list(starmap(item, corpus.sample))
-    _check_sample(job.source, sample)
-    columns.check_kept([item.source for item in sample])
+    columns = Columns(job.prefix, job.keep, job.source.name)
+    corpus = _read(job, model, columns)
+    _check_sample(job.source, corpus.sample)
+    surveyed = time.perf_counter()
     identity = model.identity | {
-        "input": corpus.digest,
+        "--exact setting": model.exact,
+        "input": corpus.survey.digest,
         "text field": job.text_field,
         "limit": job.limit,
         "kept fields": job.keep and list(job.keep),
@@ -144,14 +143,16 @@ def label_file(model: Model, job: LabelJob, show_progress: bool) -> Summary:
         state = msgspec.convert(sink.resumed or {}, _State)
         if resumed_at := state.tally.rows:
             log.info("Resuming after row %s.", f"{resumed_at:,}")
-            _skip_done(corpus.records, state, job)
+            _skip_done(corpus.items, state, job)
         with Progress(corpus.total, resumed_at, show_progress) as progress:
-            cascade = model.cascade(workers, sample, state.plan, progress.advance)
-            for scored in score_stream(starmap(item, corpus.records), cascade, state.audit, progress.advance):
+            cascade = model.cascade(workers, corpus.sample, state.plan, progress.advance)
+            for scored in score_stream(corpus.items, cascade, state.audit, progress.advance):
                 state.add(scored)
                 rows = [item.source for item in scored.items]
                 sink.write(b"".join(map(columns.line, rows, scored.predictions)), state)
         sink.finish(state)
     output = "standard output" if str(job.output) == "-" else str(job.output)
-    seconds = time.perf_counter() - started
-    return Summary(output, str(model.engine.device), state.plan or cascade.plan, state.tally, resumed_at, seconds)
+    plan, seconds = state.plan or cascade.plan, time.perf_counter() - started
+    return Summary(
+        output, str(model.engine.device), plan, state.tally, resumed_at, seconds, surveyed - started, corpus.survey.rows
+    )

@@ -1,19 +1,28 @@
 """A loaded model with its task, and labelling rows that come from Python."""
 
+import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
+from typing import Any
 
-from toolkit.errors import ToolkitError
+from msgspec import structs
+
+from toolkit.errors import UsageError
 from toolkit.jobs.stream import Item, score_stream
-from toolkit.runtime.engine import Engine, Workers
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.workers import Workers
 from toolkit.scoring import fitting
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Cascade
-from toolkit.task.fields import FieldReader
+from toolkit.storage import digest
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -27,35 +36,53 @@ class Model:
     def sample_size(self) -> int:
         return fitting.sample_size(self.method)
 
+    def take_sample(self, items: Iterator[Item]) -> list[Item]:
+        sample: list[Item] = []
+        size = 0
+        while len(sample) < self.sample_size and size < _SAMPLE_BYTES and (item := next(items, None)):
+            sample.append(item)
+            size += item.size
+        return sample
+
     def cascade(
         self, workers: Workers, sample: Sequence[Item], plan: Plan | None, advance: Callable[[float], object]
     ) -> Cascade:
         """Follow the plan, or else fit one on the sample."""
-        if plan is None:
-            usable = [item.values for item in sample if isinstance(item.values, tuple)]
-            return fitting.fit(self.method, usable, workers, self.exact, advance)
-        if len(plan.offsets) != len(self.method.scorer.names):
-            raise ToolkitError("The plan was fitted for other labels. Fit one with this labeler.")
-        if plan.precision not in ("fp32", self.engine.device.fast) or not self.engine.sessions(plan.precision):
-            raise ToolkitError(
-                f"The run's plan uses {plan.precision}, which {self.engine.device} cannot run. "
-                "Go on with the kind of device that it began on, or start again with --overwrite."
-            )
-        return Cascade(self.method, plan, workers)
+        made_for, device = digest(self.identity), self.engine.device
+        if plan is not None:
+            labels = len(self.method.scorer.names) * len(self.method.scorer.prompts.patterns)
+            if plan.made_for not in ("", made_for) or len(plan.offsets) != labels:
+                raise UsageError("The plan was fitted for another model, task or minimum score. Fit one here.")
+            if self.exact:
+                plan = plan.exact(fitting.EXACT)
+            if plan.precision in ("fp32", device.fast) and self.engine.graph(plan.precision):
+                return Cascade(self.method, plan, workers)
+            log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
+        usable = [item.values for item in sample if isinstance(item.values, tuple)]
+        large = len(sample) == self.sample_size or sum(item.size for item in sample) >= _SAMPLE_BYTES
+        offsets = plan.offsets if plan else None
+        plan, evidence = fitting.fit(
+            self.method, usable, workers, advance, exact=self.exact, large=large, known_offsets=offsets
+        )
+        cascade = Cascade(self.method, structs.replace(plan, made_for=made_for), workers)
+        if evidence:
+            cascade.adopt(evidence)
+        return cascade
 
     def _items(self, rows: Iterable[object], text_field: str | None) -> tuple[list[Item], Iterator[Item]]:
         """A sample and all the rows. The sample is random where the rows can be indexed, and else their start."""
-        read = FieldReader(self.method.scorer.fields, text_field)
+        read = self.method.scorer.prompts.reader(text_field)
 
         def item(row: object) -> Item:
             values = read(row)
             return Item(None, values, 0 if isinstance(values, str) else sum(map(len, values)))
 
         items: Iterator[Item] = map(item, rows)
-        if isinstance(rows, Sequence):
-            chosen = random.Random(0).sample(range(len(rows)), min(self.sample_size, len(rows)))
-            return [item(rows[at]) for at in chosen], items
-        sample = list(islice(items, self.sample_size))
+        indexed: Any = getattr(rows, "iloc", rows)  # A pandas column's own indices are not positions.
+        if hasattr(rows, "__len__") and hasattr(indexed, "__getitem__"):
+            chosen = random.Random(0).sample(range(rows.__len__()), min(self.sample_size, rows.__len__()))
+            return self.take_sample(item(indexed[at]) for at in chosen), items
+        sample = self.take_sample(items)
         return sample, chain(sample, items)
 
     def fit(self, rows: Iterable[object], text_field: str | None) -> Plan:

@@ -27,7 +27,7 @@ _WINDOWS_UNDER_WAY = 3
 _WINDOW_BYTES = 16_000_000
 _LEAST_WORK = 16  # tokens that a row counts for, however short
 _CAUSES = {
-    Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text",
+    Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text, or a label's word is empty",
     Outcome.NOT_FINITE: "the model's scores are not finite, even in fp32",
 }
 
@@ -51,12 +51,13 @@ class Scored:
 
 
 def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
-    work_of, most_work = cascade.method.scorer.work, cascade.workers.engine.device.window_tokens
+    scorer = cascade.method.scorer
+    tokens_of, most_work = scorer.prompts.tokens, cascade.workers.engine.device.window_tokens / scorer.cost
     window: list[Item] = []
     work = size = 0
     for item in items:
         window.append(item)
-        work += _LEAST_WORK if isinstance(item.values, str) else max(work_of(item.values), _LEAST_WORK)
+        work += _LEAST_WORK if isinstance(item.values, str) else max(tokens_of(item.values), _LEAST_WORK)
         size += item.size
         if work >= most_work or size >= _WINDOW_BYTES:
             yield window
@@ -67,6 +68,9 @@ def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
 
 def _predictions(cascade: Cascade, items: list[Item], records: Array) -> list[Prediction]:
     predictions = cascade.method.decision.predictions(np.ascontiguousarray(records["logits"]))
+    if cascade.method.shows_demonstrations and (demonstrator := cascade.method.scorer.prompts.demonstrator):
+        shown = map(demonstrator.lines, records["demonstrations"])
+        predictions = [msgspec.structs.replace(p, demonstrations=s) for p, s in zip(predictions, shown, strict=True)]
     for at in np.flatnonzero(records["outcome"] > Outcome.EXACT):
         predictions[at] = Prediction(None, None, None, _CAUSES.get(records["outcome"][at]) or str(items[at].values))
     return predictions

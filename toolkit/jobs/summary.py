@@ -11,6 +11,7 @@ from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Outcome
 
 _LABELS_SHOWN = 12
+_LABELS_COUNTED = 20_000  # Open-vocabulary answers have no bound, so beyond this the rarest are forgotten.
 
 
 class Tally(msgspec.Struct):
@@ -39,7 +40,8 @@ class Tally(msgspec.Struct):
             return
         self.unlabelled += sum(not answer for answer in answers)
         names = Counter(name for answer in answers if answer for name in ([answer] if type(answer) is str else answer))
-        self.labels = dict(names + Counter(self.labels))
+        names.update(self.labels)
+        self.labels = dict(names.most_common(_LABELS_COUNTED // 2) if len(names) > _LABELS_COUNTED else names)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Summary:
     tally: Tally
     resumed_at: int
     seconds: float
+    survey_seconds: float  # the part of them spent counting, fingerprinting and sampling a file
+    corpus_rows: int  # in that file, whatever the limit
 
     @property
     def rate(self) -> float:

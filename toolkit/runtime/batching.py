@@ -1,6 +1,7 @@
 """Group sequences into batches within a token budget, and lay each batch out as graph inputs."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,8 +46,8 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
     lengths = batch.ids.lengths
     count, width = len(batch), int(lengths.max())
     if layout == "padded":
-        width = min(_aligned(width), max_tokens)
-    row_starts = np.arange(count) * width
+        width = max(min(_aligned(width), max_tokens), width)
+    row_starts, picked = np.arange(count) * width, batch.picks >= 0
     if layout == "packed":
         ends = np.cumsum(lengths)
         places = count_up(np.zeros_like(lengths), lengths)[None]
@@ -54,15 +55,20 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
         inputs = {
             "ids": batch.ids.flat()[None],
             "types": places >= np.repeat(batch.second, lengths),
-            "picks": ends - lengths + batch.picks,
+            "picks": ((ends - lengths)[:, None] + batch.picks)[picked],
             "token_offset": np.concatenate([real, padding]).reshape(count, width),
             "cumulative_lengths": np.concatenate([[0], ends]),
         }
     else:
         places = np.broadcast_to(np.arange(width), (count, width))
         mask = places < lengths[:, None]
-        ids = np.zeros((count, width), np.int32)
+        ids, types = np.zeros((2, count, width), np.int32)
         ids[mask] = batch.ids.flat()
-        inputs = {"ids": ids, "types": places >= batch.second[:, None], "picks": row_starts + batch.picks, "mask": mask}
+        if batch.branches is None:
+            types[:] = places >= batch.second[:, None]
+        else:
+            types[mask] = replace(batch.ids, values=batch.branches).flat()
+        inputs = {"ids": ids, "types": types, "picks": (row_starts[:, None] + batch.picks)[picked], "mask": mask}
     inputs["places"] = places
+    inputs["targets"] = np.zeros((picked.sum(), 1)) if batch.targets is None else batch.targets[picked]
     return {name: np.ascontiguousarray(value, np.int32) for name, value in inputs.items() if name in names}

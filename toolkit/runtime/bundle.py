@@ -12,7 +12,7 @@ from toolkit.runtime.export import MANIFEST, REMEDY, Export
 from toolkit.storage import checksums, new_folder, read_record, sole_writer, verify, write_record
 
 FORMAT = 1
-_INDEX, _TASK, _MODEL = "bundle.json", "task.json", "model"
+_INDEX, _TASK, _MODEL, _POOL = "bundle.json", "task.json", "model", "demonstrations"
 
 
 class _Index(msgspec.Struct, frozen=True):
@@ -26,6 +26,7 @@ class Bundle:
     export: Export
     task: bytes
     task_file: Path | None
+    pool_folder: Path
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -34,8 +35,8 @@ class Bundle:
             raise ToolkitError(f"{folder} is not a bundle: it has no {_INDEX}. Make one with `toolkit export`.")
         index = read_record(folder / _INDEX, _Index, FORMAT, REMEDY)
         verify(folder, index.checksums, REMEDY)
-        task_file = None if index.task_file is None else folder / index.task_file
-        return cls(Export.open(folder / _MODEL), (folder / _TASK).read_bytes(), task_file)
+        task_file = None if index.task_file is None else (folder / index.task_file).resolve()
+        return cls(Export.open(folder / _MODEL), (folder / _TASK).read_bytes(), task_file, folder / _POOL)
 
 
 def check_replaceable(folder: Path, overwrite: bool) -> None:
@@ -44,15 +45,19 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
         return
     if not (folder / _INDEX).is_file():
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    if foreign := sorted({path.name for path in folder.iterdir()} - {_INDEX, _TASK, _MODEL, ".DS_Store"}):
+    if foreign := sorted({path.name for path in folder.iterdir()} - {_INDEX, _TASK, _MODEL, _POOL, ".DS_Store"}):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
     if not overwrite:
         read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
 
 
-def write_bundle(folder: Path, export: Export, task: object, task_file: str | None) -> None:
+def write_bundle(folder: Path, export: Export, task: object, task_file: str | None, pool_index: Path | None) -> None:
+    """Each part's index lists the checksums of its files, and the bundle's lists those of the indexes."""
+    indexes = {_MODEL: export.folder / MANIFEST} | ({_POOL: pool_index} if pool_index else {})
     folder.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(folder), new_folder(folder) as scratch:
-        shutil.copytree(export.folder, scratch / _MODEL)
+        for name, index in indexes.items():
+            shutil.copytree(index.parent, scratch / name)
         write_record(scratch / _TASK, task)
-        write_record(scratch / _INDEX, _Index(FORMAT, task_file, checksums(scratch, [_TASK, f"{_MODEL}/{MANIFEST}"])))
+        listed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
+        write_record(scratch / _INDEX, _Index(FORMAT, task_file, checksums(scratch, listed)))

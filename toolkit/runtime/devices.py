@@ -29,7 +29,7 @@ class Session(Protocol):
     input_names: frozenset[str]
 
     def run(self, inputs: dict[str, Array]) -> Array:
-        """The graph's logits. Raises MemoryError where the batch does not fit."""
+        """The graph's one output. Raises MemoryError where the batch does not fit."""
 
 
 class Device(Protocol):
@@ -71,13 +71,14 @@ class OrtSession:
         if self._session.get_providers()[0] != provider:
             raise RuntimeError(f"its {provider} did not start")
         self.input_names = frozenset(item.name for item in self._session.get_inputs())
+        self._output = self._session.get_outputs()[0].name
 
     def run(self, inputs: dict[str, Array]) -> Array:
         try:
             binding = self._session.io_binding()
             for name, value in inputs.items():
                 binding.bind_cpu_input(name, value)
-            binding.bind_output("logits", "cpu")
+            binding.bind_output(self._output, "cpu")
             self._session.run_with_iobinding(binding)
             return binding.copy_outputs_to_cpu()[0]
         except Exception as error:  # ONNX Runtime's exceptions share no base class.

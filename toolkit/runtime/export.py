@@ -6,27 +6,30 @@ from pathlib import Path
 from typing import Literal, Self
 
 import msgspec
+import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, read_record, verify
-from toolkit.tokens import Framing, plain_tokenizer
+from toolkit.tokens import Array, Framing, Ragged, Sequences, plain_tokenizer
 
 FORMAT = 1
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
 INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s
 PROBE_WIDTH = 64
+PREFIX_GRAPH = "cpu-fp32-prefix.onnx"  # gives a causal model's keys and values
 REMEDY = "Copy the bundle again, or make it anew with `toolkit export --overwrite`."
 
-Head = Literal["masked-lm", "classifier"]
+Head = Literal["masked-lm", "causal-lm", "classifier", "sentence-encoder"]
+Ending = Literal["words", "vocabulary"]  # raw logits of chosen words or of classes; or log-probabilities
 Problem = Literal["single-label", "multi-label", "regression"]
 Precision = Literal["fp32", "fp16", "int8"]
 Layout = Literal["equal", "padded", "packed"]
 
 
-def graph_name(device: str, precision: Precision) -> str:
-    return f"{device}-{precision}.onnx"
+def graph_name(device: str, precision: Precision, ending: Ending = "words") -> str:
+    return f"{device}-{precision}{'' if ending == 'words' else '-' + ending}.onnx"
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -36,6 +39,13 @@ class Reference(msgspec.Struct, frozen=True):
     second: int
     pick: int
     logits: list[float]
+    normaliser: float = 0.0  # the log of the summed exponentials of all logits
+
+
+def reference_sequences(rows: list[Reference], words: Array | None = None) -> Sequences:
+    ids, second = Ragged.from_lists([row.ids for row in rows]), np.array([row.second for row in rows])
+    targets = None if words is None else np.tile(words, (len(rows), 1, 1))
+    return Sequences(ids, second, np.array([[row.pick] for row in rows]), targets)
 
 
 class Replay(msgspec.Struct, frozen=True):
@@ -55,8 +65,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     head: Head
     classes: list[str]
     problem: Problem
+    pooling: Literal["mean", "first"]  # of a sentence encoder
     max_tokens: int
     vocabulary_size: int
+    past_shape: list[int]  # of one token's keys and values, in a causal model
     framing: Framing
     cuda_layout: Layout
     replay: Replay

@@ -2,24 +2,29 @@
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Export
-from toolkit.scoring.scorer import Run, Scorer, mean_of
+from toolkit.scoring.prompts import Prompts
+from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
+from toolkit.task.template import Slot
 from toolkit.tokens import Array
 
 
 class Classifier(Scorer):
     def __init__(self, task: Task, export: Export) -> None:
-        super().__init__([pattern.parts for pattern in task.patterns("{text}")], task, export)
+        patterns = task.patterns("{text}")
+        if any(Slot.LABEL in pattern.parts for group in patterns for pattern in group):
+            raise ToolkitError("The template has a {label}, but the task has no `labels`. Add them.")
+        self.prompts = Prompts(task, export, patterns, lambda pattern: [pattern.parts])
         self.names = export.manifest.classes
         self.independent = task.multi_label or export.manifest.problem == "multi-label"
         if len(set(self.names)) < len(self.names):
             raise ToolkitError(f"{task.model} gives two classes one name. Correct `id2label` in its config.json.")
-        if len(self.fields) == 1 and any(name.lower().startswith("entail") for name in self.names):
+        if len(task.fields) == 1 and any(name.lower().startswith("entail") for name in self.names):
             raise ToolkitError(
                 f"{task.model} is an NLI model. Give it labels, or a template for pairs such as "
                 "'{premise}{sep}{hypothesis}'."
             )
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Array:
-        return mean_of(self._run_rows(rendered, wanted, run))
+    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
+        return Logits(mean_of(self._run_rows(rendered, wanted, run)))

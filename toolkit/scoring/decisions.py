@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from toolkit.errors import UsageError
 from toolkit.scoring.scorer import log_softmax, log_sum_exp
 from toolkit.tokens import Array
 
-_DECIMALS = 8
+DECIMALS = 8
 
 
 class Prediction(msgspec.Struct, frozen=True, gc=False):
@@ -27,13 +28,14 @@ class Prediction(msgspec.Struct, frozen=True, gc=False):
     score: float | None
     scores: dict[str, float] | None
     error: str | None = None
+    demonstrations: list[list[int]] | None = None  # if asked for: each prompt's examples, by line in their file
 
 
 def _sigmoid(logits: Array) -> Array:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def _sided(distance: Array, like: Array) -> Array:
+def sided(distance: Array, like: Array) -> Array:
     return np.where(like >= 0, distance, -distance)
 
 
@@ -42,6 +44,8 @@ class Decision:
     tolerates_tiers = True
 
     def __init__(self, names: list[str], min_score: float | None = None) -> None:
+        if min_score is not None and not 0 <= min_score <= 1:
+            raise UsageError(f"The minimum score is {min_score}. It is a probability: give a number from 0 to 1.")
         self.names = names
         clipped = min(min_score or 0, 1 - 1e-12)
         self.cut = math.log(clipped / (1 - clipped)) if clipped else -math.inf
@@ -70,7 +74,7 @@ class Decision:
         return scores.max(axis=1).tolist()
 
     def predictions(self, logits: Array) -> list[Prediction]:
-        scores, answers, names = self.scores(logits).round(_DECIMALS), self.answers(logits), self.names
+        scores, answers, names = self.scores(logits).round(DECIMALS), self.answers(logits), self.names
         tables = [dict(zip(names, row, strict=False)) for row in zip(*scores.T.tolist(), strict=True)]
         return list(map(Prediction, self._labels(answers), self._top_scores(scores, answers), tables))
 
@@ -101,7 +105,7 @@ class Best(Decision):
     def margins(self, logits: Array, like: Array) -> Array:
         above = self._confidence(like) - self.cut
         gaps = np.where(above[:, None] >= 0, self._gaps(logits, like), np.inf)
-        return np.column_stack([gaps, _sided(self._confidence(logits) - self.cut, above)])
+        return np.column_stack([gaps, sided(self._confidence(logits) - self.cut, above)])
 
     def involved(self, boundaries: Array, like: Array) -> Array:
         labels = super().involved(boundaries, like)
@@ -155,7 +159,7 @@ class Several(Decision):
         return [list(compress(self.names, row)) or (None if abstains else []) for row in answers.tolist()]
 
     def margins(self, logits: Array, like: Array) -> Array:
-        return _sided(self._distances(logits), self._distances(like))
+        return sided(self._distances(logits), self._distances(like))
 
 
 class Number(Decision):
@@ -172,7 +176,7 @@ class Number(Decision):
         return logits if logits.shape[1] == 1 else self.low + (self.high - self.low) * self.scores(logits)[:, 1:]
 
     def _labels(self, answers: Array) -> list[Any]:
-        return answers[:, 0].round(_DECIMALS).tolist()
+        return answers[:, 0].round(DECIMALS).tolist()
 
     def _top_scores(self, scores: Array, answers: Array) -> list[Any]:
         return [None] * len(scores)

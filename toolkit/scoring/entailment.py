@@ -6,9 +6,10 @@ import numpy as np
 
 from toolkit.errors import ToolkitError, suggest
 from toolkit.runtime.export import Export
-from toolkit.scoring.scorer import Run, Scorer, mean_of
+from toolkit.scoring.prompts import Prompts
+from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
 from toolkit.task.render import Rendered
-from toolkit.task.spec import Task
+from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Part, Slot
 from toolkit.tokens import Array
 
@@ -25,6 +26,15 @@ def _column(classes: list[str], key: str, stated: str | int | None, pattern: str
     return classes.index(str(stated))
 
 
+def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
+    if Slot.SEP not in pattern.parts:
+        raise ToolkitError(
+            f"The template {pattern.source!r} has no {{sep}}. An NLI model reads a text and then a "
+            f"hypothesis, as in {DEFAULT_TEMPLATE!r}."
+        )
+    return [pattern.filled(word) for word in pattern.candidates]
+
+
 class Entailment(Scorer):
     separable = True
 
@@ -33,20 +43,10 @@ class Entailment(Scorer):
         self.independent = task.multi_label or task.none_label is not None
         self._yes, self._no = self._columns(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
-        prompts: list[tuple[Part, ...]] = []
-        owners: list[int] = []
-        for pattern in patterns:
-            if Slot.SEP not in pattern.parts:
-                raise ToolkitError(
-                    f"The template {pattern.source!r} has no {{sep}}. An NLI model reads a text and then a "
-                    f"hypothesis, as in {DEFAULT_TEMPLATE!r}."
-                )
-            for label, words in enumerate(pattern.words.values()):
-                prompts += map(pattern.filled, words)
-                owners += [label] * len(words)
-        super().__init__(prompts, task, export)
-        self._owners = np.array(owners)
-        self._first_words = np.cumsum([0, *(len(words) for p in patterns for words in p.words.values())])[:-1]
+        self.prompts = Prompts(task, export, patterns, _hypotheses)
+        counts = [len(words) for pattern in patterns[0] for words in pattern.words.values()]
+        self._owners = np.repeat(np.arange(len(counts)) % len(self.names), counts)
+        self._first_words = np.cumsum(counts) - counts
 
     def _columns(self, task: Task, classes: list[str]) -> tuple[int, int]:
         yes = _column(classes, "entailment", task.entailment, "entail")
@@ -66,8 +66,8 @@ class Entailment(Scorer):
             )
         return yes, (yes + 1) % len(classes) if no is None else no
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Array:
+    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
         grid = self._run_passes(rendered, wanted.T[self._owners], run)
         support = grid[..., self._yes] - (grid[..., self._no] if self.independent else 0)
         best_words = np.maximum.reduceat(support, self._first_words, axis=0)
-        return mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T
+        return Logits(mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T)

@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.engine import Workers
 from toolkit.runtime.export import Precision
+from toolkit.runtime.workers import Workers
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
 from toolkit.scoring.scorer import log_softmax
-from toolkit.scoring.tiers import Cascade, Evidence, row_key
-from toolkit.task.fields import Values
+from toolkit.scoring.tiers import Evidence, close_calls
+from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
 _CLOSEST_ROWS, _OTHER_ROWS = 32, 12  # compared with fp32 at the least
@@ -24,35 +24,45 @@ _EXACT_COST = 3  # of a pass in fp32, in fast passes
 _TARGET = 0.2  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
 _SCORE_ERROR = 0.025
 _MOST_RERUN = 0.55
+EXACT = "exact scores were asked for"
 
 
 def sample_size(method: Method) -> int:
     """How many rows fitting wants. Their work is not repeated, but it comes before the first output."""
-    return int(np.clip(4096 // method.scorer.passes, 128, 512))
+    return int(np.clip(4096 // method.scorer.cost, 128, 512))
 
 
 def fit(
-    method: Method, sample: Sequence[Values], workers: Workers, exact: bool, advance: Callable[[float], object]
-) -> Cascade:
-    """A cascade for the corpus that the sample came from, which already knows the sampled rows that were scored."""
-    offsets = method.log_prior
-    if method.calibration == "content-free":
-        offsets = offsets - method.scorer.content_free(partial(workers.run, precision="fp32"))
+    method: Method,
+    sample: Sequence[Values],
+    workers: Workers,
+    advance: Callable[[float], object],
+    *,
+    exact: bool,
+    large: bool,
+    known_offsets: Sequence[float] | None = None,
+) -> tuple[Plan, Evidence | None]:
+    """A plan for the corpus that the sample came from, and what was learned of the sampled rows on the way.
+
+    `large` says that the corpus has more rows than the sample.
+    """
+    scorer, calibration = method.scorer, method.calibration if known_offsets is None else "none"
+    offsets = np.array(known_offsets or np.tile(method.log_prior, len(scorer.prompts.patterns)))
+    if calibration == "content-free":
+        offsets = offsets - scorer.content_free(partial(workers.run, precision="fp32")).ravel()
     distinct = {row_key(values): values for values in sample}
-    reason = "exact scores were asked for" if exact else _why_not_fast(method, len(sample), len(distinct), workers)
-    if not sample or (reason and method.calibration != "batch"):
-        return Cascade(method, Plan(offsets.tolist(), reason=reason), workers)
+    rows = np.inf if large else len(sample)
+    reason = EXACT if exact else _why_not_fast(method, rows, len(distinct), workers)
+    if not sample or (reason and calibration != "batch"):
+        return Plan(offsets.tolist(), reason=reason), None
 
     evidence = Evidence(method, distinct, workers)
     fast = workers.engine.device.fast
-    first: Precision = "fp32" if method.calibration == "batch" else fast
+    first: Precision = "fp32" if calibration == "batch" else fast
     logits = evidence.logits(first, evidence.everything, lambda share: advance(share * len(distinct)))
-    if method.calibration == "batch":
+    if calibration == "batch":
         offsets = offsets - _batch_bias(logits)
-    plan = Plan(offsets.tolist(), reason=reason) if reason else _fast_plan(method, evidence, offsets, fast)
-    cascade = Cascade(method, plan, workers)
-    cascade.adopt(evidence)
-    return cascade
+    return Plan(offsets.tolist(), reason=reason) if reason else _fast_plan(method, evidence, offsets, fast), evidence
 
 
 def _batch_bias(logits: Array) -> Array:
@@ -65,36 +75,40 @@ def _batch_bias(logits: Array) -> Array:
     return log_softmax(sound).mean(axis=0)
 
 
-def _why_not_fast(method: Method, rows: int, distinct: int, workers: Workers) -> str:
+def _why_not_fast(method: Method, rows: float, distinct: int, workers: Workers) -> str:
     scorer, fast = method.scorer, workers.engine.device.fast
     compared = min(rows, _CLOSEST_ROWS + _OTHER_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
     if distinct < _FEWEST_ROWS or rows < _EXACT_COST * compared:
         return f"too few rows to repay fitting {fast}"
     if not method.decision.tolerates_tiers:
         return f"{fast} needs the task's `range` to judge its error"
-    return "" if workers.engine.sessions(fast) else f"{fast} is not usable here"
+    return "" if workers.engine.graph(fast) else f"{fast} is not usable here"
 
 
 def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precision) -> Plan:
     decision = method.decision
     unsuited = Plan(offsets.tolist(), reason=f"{fast} does not suit this model and task")
-    logits = evidence.logits(fast, evidence.everything) + offsets
+    shift = evidence.offsets(offsets)
+    logits = evidence.logits(fast, evidence.everything) + shift
     sound = np.flatnonzero(~np.isnan(logits).any(axis=1))
     if len(sound) < max(len(logits) * (1 - _MOST_RERUN), 1):
         return unsuited
-    logits = logits[sound]
+    logits, order_margins = logits[sound], evidence.order_margins[sound]
     margins = decision.margins(logits, logits)
 
     def exact(rows: Array, labels: Array | bool) -> Array:
         wanted = np.zeros_like(evidence.everything)
         wanted[sound[rows]] = labels
-        found = (evidence.logits("fp32", evidence.widen(wanted)) + offsets)[sound[rows]]
+        found = (evidence.logits("fp32", evidence.widen(wanted)) + shift)[sound[rows]]
         return np.where(np.isnan(found), logits[rows], found)
 
     def margin_errors(rows: Array) -> Array:
         nearest = np.eye(margins.shape[1], dtype=bool)[margins[rows].argmin(axis=1)]
-        moved = decision.margins(exact(rows, decision.involved(nearest, logits[rows])), logits[rows])
-        return np.abs(moved[nearest] - margins[rows][nearest])
+        labels = decision.involved(nearest, logits[rows])
+        errors = np.abs(decision.margins(exact(rows, labels), logits[rows])[nearest] - margins[rows][nearest])
+        # Where the order of filling masks was a close call, the cascade reruns the label whatever its margin.
+        steady = np.where(labels, order_margins[rows], np.inf).min(axis=1) >= 3 * np.median(errors)
+        return errors[steady] if steady.sum() >= _OTHER_ROWS else errors
 
     if np.isinf(margins).all():  # A number has no boundaries, only a mean error.
         rows = np.arange(min(len(logits), _CLOSEST_ROWS + _OTHER_ROWS))
@@ -102,7 +116,7 @@ def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precisi
         return Plan(offsets.tolist(), fast) if suits else unsuited
 
     threshold, error = fit_threshold(margins, margin_errors, _TARGET * decision.allowance)
-    rerun = decision.involved(margins < threshold, logits)
+    rerun = close_calls(decision, logits, order_margins, threshold)
     rerun_share = rerun.mean() if method.scorer.separable else rerun.any(axis=1).mean()
     top = decision.scores(logits).max(axis=1)
     if rerun_share > _MOST_RERUN or (top * (1 - top)).mean() * error > _SCORE_ERROR:

@@ -11,9 +11,17 @@ from toolkit.scoring.classifier import Classifier
 from toolkit.scoring.cloze import Cloze
 from toolkit.scoring.decisions import Best, BestOrNone, Decision, Number, Several
 from toolkit.scoring.entailment import Entailment
+from toolkit.scoring.fill import Fill, FillOptions
+from toolkit.scoring.phrases import Phrases
+from toolkit.scoring.pool import Pool
+from toolkit.scoring.prompts import Prompts, up_to_label
 from toolkit.scoring.scorer import Scorer
+from toolkit.scoring.top_answers import TopAnswers
+from toolkit.scoring.verbalizer import Verbalizer
 from toolkit.task.spec import Calibration, Task
 from toolkit.tokens import Array
+
+DEFAULT_TEMPLATES = {"masked-lm": "{text} Category: {label}.", "causal-lm": "Text: {text}\nCategory: {label}"}
 
 
 @dataclass(frozen=True)
@@ -22,14 +30,24 @@ class Method:
     decision: Decision
     calibration: Calibration
     log_prior: Array
+    shows_demonstrations: bool = False
 
     @classmethod
-    def of(cls, task: Task, export: Export, min_score: float | None = None) -> Self:
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise UsageError(f"The minimum score is {min_score}. It is a probability: give a number from 0 to 1.")
-        scorer = _scorer(task, export)
+    def filling(cls, task: Task, export: Export, options: FillOptions, min_score: float | None = None) -> Self:
+        scorer = Fill(task, export, options)
+        return cls(scorer, TopAnswers(scorer, options.top_k, min_score), "none", np.zeros(len(scorer.names)))
+
+    @classmethod
+    def of(cls, task: Task, export: Export, min_score: float | None = None, pool: Pool | None = None) -> Self:
+        scorer = _scorer(task, export, pool)
         calibration = task.calibration or scorer.default_calibration
         decision = _decision(task, export, scorer, min_score)
+        if calibration != "none" and task.has_row_words:
+            raise ToolkitError(
+                "The labels' words come from each row, so they have no bias to calibrate. Remove `calibration`."
+            )
+        if calibration == "batch" and task.template_by:
+            raise ToolkitError('Batch calibration cannot tell templates apart. With `template_by`, use "content-free".')
         if (scorer.independent or len(scorer.names) == 1) and (calibration != "none" or task.prior):
             raise ToolkitError(
                 "`calibration` and `prior` weigh labels against each other, and here each is judged on its own. "
@@ -38,12 +56,22 @@ class Method:
         return cls(scorer, decision, calibration, _log_prior(task, scorer.names))
 
 
-def _scorer(task: Task, export: Export) -> Scorer:
-    if export.manifest.head == "classifier":
+def _scorer(task: Task, export: Export, pool: Pool | None) -> Scorer:
+    head = export.manifest.head
+    for key in ("decoding", "masks", *["demonstrations"] * (head == "classifier")):
+        if key in task.given and head != "masked-lm":
+            raise ToolkitError(f"`{key}` does not apply to {task.model}, which is no masked language model. Remove it.")
+    if head == "classifier":
         return Entailment(task, export) if task.labels else Classifier(task, export)
     if not task.labels:
-        raise ToolkitError(f"{task.model} is a language model with no labels of its own. Give it labels.")
-    return Cloze(task, export)
+        raise ToolkitError(
+            f"{task.model} is a language model with no labels of its own. Give it labels, or use `toolkit fill`."
+        )
+    prompts = Prompts(task, export, task.patterns(DEFAULT_TEMPLATES[head]), up_to_label(export), pool)
+    verbalizer = Verbalizer(prompts)
+    if verbalizer.longest > 1 or verbalizer.per_row:
+        return Phrases(prompts, verbalizer, task)
+    return Cloze(prompts, verbalizer, export.manifest.vocabulary_size)
 
 
 def _decision(task: Task, export: Export, scorer: Scorer, min_score: float | None) -> Decision:

@@ -3,6 +3,7 @@
 import math
 
 import msgspec
+from msgspec.structs import replace
 
 from toolkit.runtime.export import Precision
 
@@ -11,16 +12,20 @@ _FALSE_ALARM = 1e-3
 
 
 class Plan(msgspec.Struct, frozen=True):
-    offsets: list[float]  # added to the labels' logits: calibration and prior
+    offsets: list[float]  # added to the labels' logits: calibration and prior (for each template of `template_by`)
     precision: Precision = "fp32"  # of the first tier
     threshold: float = 0.0  # Margins below it go on to fp32.
     reason: str = ""  # why there is no fast tier
     tightened: int = 0
+    made_for: str = ""  # a digest of the model, task and minimum score
+
+    def exact(self, reason: str) -> "Plan":
+        return replace(self, precision="fp32", threshold=0.0, reason=reason)
 
     def stricter(self) -> "Plan":
-        if self.tightened >= _TIGHTENINGS or not self.threshold:
-            return Plan(self.offsets, reason=f"{self.precision} fell short in the audit", tightened=self.tightened + 1)
-        return Plan(self.offsets, self.precision, 3 * self.threshold, tightened=self.tightened + 1)
+        plan = replace(self, threshold=3 * self.threshold, tightened=self.tightened + 1)
+        hopeless = self.tightened >= _TIGHTENINGS or not self.threshold
+        return plan.exact(f"{self.precision} fell short in the audit") if hopeless else plan
 
 
 class Audit(msgspec.Struct, frozen=True):

@@ -1,21 +1,22 @@
 """The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
 
 import numpy as np
 
-from toolkit.runtime.engine import Workers
 from toolkit.runtime.export import Precision
+from toolkit.runtime.workers import Workers
+from toolkit.scoring.decisions import Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
-from toolkit.task.fields import Values
+from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
 _AUDIT_BELOW = (2**16 // 100).to_bytes(2)  # one key in a hundred
 _MEMO_BYTES = 4_000_000
+_JUMP = 3.0  # how far a label's score may move when its masks are filled in another order
 
 
 class Outcome(IntEnum):
@@ -26,9 +27,11 @@ class Outcome(IntEnum):
     NOT_FINITE = 4
 
 
-def row_key(values: Values) -> bytes:
-    """A hash of the row's texts, joined by a lone surrogate, which no text holds."""
-    return hashlib.blake2b("\udcff".join(values).encode("utf-8", "surrogatepass"), digest_size=16).digest()
+def close_calls(decision: Decision, logits: Array, order_margins: Array, threshold: float) -> Array:
+    """Rows by labels: the logits whose error could change the answer."""
+    margins, shaky = decision.margins(logits, logits), order_margins < threshold
+    close = decision.involved(margins < threshold, logits)
+    return close | shaky & decision.involved(margins < threshold + _JUMP, logits) if shaky.any() else close
 
 
 class Evidence:
@@ -39,7 +42,12 @@ class Evidence:
         self._run = partial(workers.run, rank=rank)
         self.rendered = self._scorer.render(list(rows.values()))
         self.everything = np.repeat(~self.rendered.unfit[:, None], len(self._scorer.names), axis=1)
+        self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         self._known: dict[Precision, tuple[Array, Array]] = {}
+
+    def offsets(self, flat: Sequence[float] | Array) -> Array:
+        """A plan's offsets for each row."""
+        return np.reshape(flat, (-1, self.everything.shape[1]))[self.rendered.choice]
 
     def widen(self, wanted: Array) -> Array:
         """The labels that come with the wanted ones at no extra cost."""
@@ -49,9 +57,22 @@ class Evidence:
         """Rows by labels, with NaN where they are not wanted or not finite."""
         logits, known = self._known.setdefault(precision, (np.zeros(wanted.shape), np.zeros(wanted.shape, bool)))
         if (missing := wanted & ~known).any():
-            run = partial(self._run, precision=precision, on_batch=on_batch)
+            left = 1.0
+
+            def report(share: float) -> None:
+                nonlocal left
+                if on_batch:
+                    on_batch(step := min(share / self._scorer.steps, left))
+                    left -= step
+
             with np.errstate(invalid="ignore"):
-                logits[missing] = self._scorer.logits(self.rendered, missing, run)[missing]
+                found = self._scorer.logits(
+                    self.rendered, missing, partial(self._run, precision=precision, on_batch=report)
+                )
+            report(np.inf)
+            logits[missing] = found.values[missing]
+            if precision != "fp32":
+                np.copyto(self.order_margins, found.order_margins, where=missing)
             known |= missing
         return np.where(wanted & np.isfinite(logits), logits, np.nan)
 
@@ -61,15 +82,18 @@ class Cascade:
 
     def __init__(self, method: Method, plan: Plan, workers: Workers) -> None:
         self.method, self.plan, self.workers = method, plan, workers
+        prompts = method.scorer.prompts
+        slots = prompts.demonstrator.slots if prompts.demonstrator and method.shows_demonstrations else 0
         self.record = np.dtype(
             [
                 ("logits", np.float64, (len(method.scorer.names),)),
                 ("outcome", np.uint8),
                 ("shortened", bool),
                 ("audit", np.float64),  # the answer's difference from fp32's, or NaN where the row is not audited
+                ("demonstrations", np.int32, (prompts.passes, slots)),
             ]
         )
-        self._unusable = np.array([(0, Outcome.UNUSABLE, False, np.nan)], self.record).tobytes()
+        self._unusable = np.array([(0, Outcome.UNUSABLE, False, np.nan, -1)], self.record).tobytes()
         self._recent: dict[bytes, bytes] = {}
         self._older: dict[bytes, bytes] = {}
         self._reported: set[bytes] = set()
@@ -102,7 +126,11 @@ class Cascade:
     def _settle(self, evidence: Evidence, on_batch: Callable[[float], object] | None) -> dict[bytes, bytes]:
         records = np.zeros(len(evidence.keys), self.record)
         records["audit"], records["outcome"], records["shortened"] = np.nan, Outcome.EXACT, evidence.rendered.shortened
-        logits = evidence.logits(self.plan.precision, evidence.everything, on_batch) + self.plan.offsets
+        if self.method.shows_demonstrations:
+            records["demonstrations"] = evidence.rendered.demonstrations
+        logits = evidence.logits(self.plan.precision, evidence.everything, on_batch) + evidence.offsets(
+            self.plan.offsets
+        )
         if self.plan.precision != "fp32":
             self._rerun_close_calls(evidence, logits, records)
         broken = np.isnan(logits.sum(axis=1))
@@ -112,15 +140,15 @@ class Cascade:
         return dict(zip(evidence.keys, records.view(f"V{self.record.itemsize}").tolist(), strict=True))
 
     def _rerun_close_calls(self, evidence: Evidence, logits: Array, records: Array) -> None:
-        decision = self.method.decision
+        decision, threshold, offsets = self.method.decision, self.plan.threshold, evidence.offsets(self.plan.offsets)
         audited = np.array([key < _AUDIT_BELOW for key in evidence.keys])
         exact, done = np.empty_like(logits), np.zeros(logits.shape, bool)
         # Only the labels in contention are rerun, which can bring another into contention.
         while True:
             sound = np.nan_to_num(logits)
-            close = decision.involved(decision.margins(sound, sound) < self.plan.threshold, sound)
+            close = close_calls(decision, sound, evidence.order_margins, threshold)
             wanted = evidence.widen(close | np.isnan(logits)) & ~done
-            exact = evidence.logits("fp32", evidence.widen(wanted | audited[:, None])) + self.plan.offsets
+            exact = evidence.logits("fp32", evidence.widen(wanted | audited[:, None])) + offsets
             if not wanted.any():
                 break
             logits[wanted] = exact[wanted]

@@ -1,11 +1,17 @@
 """Take from a row the texts that a task reads."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, suggest
 
 Values = tuple[str, ...]
+
+
+def row_key(values: Values) -> bytes:
+    """A hash of the row's texts, joined by a lone surrogate, which no text holds."""
+    return hashlib.blake2b("\udcff".join(values).encode("utf-8", "surrogatepass"), digest_size=16).digest()
 
 
 class Unusable(str):
@@ -19,11 +25,20 @@ class MissingField(Unusable):
 
 
 class FieldReader:
-    def __init__(self, fields: tuple[str, ...], text_field: str | None = None) -> None:
-        self._text = fields[0] if len(fields) == 1 else "text"
-        if text_field is not None and self._text not in fields:
-            raise UsageError(f"--text-field renames {{text}}, but the template reads {', '.join(fields)}.")
-        self._keys = tuple(text_field if name == self._text and text_field is not None else name for name in fields)
+    def __init__(
+        self,
+        fields: tuple[str, ...],
+        text_field: str | None = None,
+        chooser: str | None = None,
+        choices: Collection[str] = (),
+    ) -> None:
+        """`chooser` is the last of the fields, and its value must be one of `choices`."""
+        self._chooser, self._choices = chooser, choices
+        texts = fields[:-1] if chooser else fields
+        text = texts[0] if len(texts) == 1 else "text"
+        if text_field is not None and text not in texts:
+            raise UsageError(f"--text-field renames {{text}}, but the template reads {', '.join(texts)}.")
+        self._keys = tuple(text_field if name == text and text_field is not None else name for name in fields)
 
     def __call__(self, row: object) -> Values | Unusable:
         if type(row) is not dict and not isinstance(row, Mapping):
@@ -32,16 +47,21 @@ class FieldReader:
             else:
                 kind = "text or a mapping" if len(self._keys) == 1 else f"a mapping with {', '.join(self._keys)}"
                 return Unusable(f"the row is of type {type(row).__name__}, and must be {kind}")
-        values, blank = [], True
+        values = []
         for key in self._keys:
             value = row.get(key)
             if type(value) is not str or not value.isascii():
                 value = self._as_text(row, key)
                 if isinstance(value, Unusable):
                     return value
-            blank = blank and (not value or value.isspace())
             values.append(value)
-        return Unusable(f"{' and '.join(map(repr, self._keys))} holds no text") if blank else tuple(values)
+        if self._chooser and values[-1] not in self._choices:
+            shown = values[-1][:80]
+            return Unusable(f"there is no template for {self._chooser} {shown!r}. {suggest(shown, self._choices)}")
+        texts = slice(-1 if self._chooser else None)
+        if "".join(values[texts]).strip():
+            return tuple(values)
+        return Unusable(f"{' and '.join(map(repr, self._keys[texts]))} holds no text")
 
     def _as_text(self, row: Mapping[Any, Any], key: str) -> str:
         matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]

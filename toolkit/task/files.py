@@ -9,10 +9,17 @@ from typing import Any
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.task.spec import Task, Words, as_word
+from toolkit.task.spec import Demonstrations, Task, Words, as_word
 from toolkit.task.template import escape
 
 _KEYS = Task.__struct_fields__
+_ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "labels", "demonstrations")
+_CHOICES = {
+    "calibration": "content-free, batch, none",
+    "decoding": "max-first, left-to-right, one-pass",
+    "masks": "own, longest",
+    "select": "sample, nearest, random, fixed",
+}
 
 
 def _read_text(path: Path) -> str:
@@ -28,45 +35,57 @@ def task_from(settings: Mapping[str, Any]) -> Task:
     for key in settings:
         if key not in _KEYS:
             raise ToolkitError(f"Unknown key {key!r}. {suggest(key.lower(), _KEYS)}")
-    labels = settings.get("labels")
-    for key, value in labels.items() if isinstance(labels, dict) else ():
-        if _is_misplaced(key, value):
-            raise ToolkitError(f"`{key}` stands below [labels], so TOML reads it as a label. Move it above that line.")
+    table = settings.get("demonstrations")
+    for key in table if isinstance(table, dict) else ():
+        if key not in (known := Demonstrations.__struct_fields__):
+            remedy = "Move it above the first table." if key in _KEYS else suggest(key, known)
+            raise ToolkitError(f"Unknown key {key!r} in [demonstrations]. {remedy}")
     try:
         return msgspec.convert(settings, Task)
     except msgspec.ValidationError as error:
         cause = str(error).replace("$.", "").replace(" | null", "").replace("object", "table")
-        choices = ' Choose "content-free", "batch" or "none".' if "`calibration`" in cause else ""
-        raise ToolkitError(f"{cause}.{choices}") from None
+        choices = [f" Choose from: {values}." for key, values in _CHOICES.items() if f"{key}`" in cause]
+        raise ToolkitError(f"{cause}.{''.join(choices)}") from None
 
 
-def _is_misplaced(key: str, value: object) -> bool:
-    """Whether an entry of [labels] is a setting, and not a label that shares a setting's name."""
-    signs = {"model": "/", "template": "{label}", "calibration": "none|batch|content-free"}
-    if key in signs:
-        return bool(re.search(signs[key].replace("{", r"\{"), str(value)))
-    return key in _KEYS and "_" in key
+def _check_placement(settings: Mapping[str, Any]) -> None:
+    """In TOML, a setting written below [labels] becomes a label."""
+    for name in ("labels", "template"):
+        table = settings.get(name)
+        for key in table if isinstance(table, dict) else ():
+            if key in _KEYS and key not in settings and key not in _ALSO_WORDS:
+                raise ToolkitError(
+                    f"`{key}` stands below [{name}], so TOML reads it as part of that table. Move it above that "
+                    f"line. If it does belong there, also set `{key}` above."
+                )
 
 
 def read_task(path: Path) -> Task:
     text = _read_text(path)
     try:
-        return task_from(tomllib.loads(text))
+        _check_placement(settings := tomllib.loads(text))
+        return task_from(settings)
     except tomllib.TOMLDecodeError as error:
         raise ToolkitError(f"{path} is not valid TOML: {error}. Text values need straight quotes.") from None
     except ToolkitError as error:
         raise ToolkitError(f"{path}: {error}") from None
 
 
-def model_of(task: Task, task_file: Path | None) -> str:
-    """The task's model, with a folder taken relative to the task file."""
-    folder = (task_file.parent if task_file else Path()) / Path(task.model).expanduser()
+def model_of(model: str, task_file: Path | None) -> str:
+    """A hub model's name, or a folder taken relative to the task file."""
+    folder = (task_file.parent if task_file else Path()) / Path(model).expanduser()
     if folder.is_dir():
         return str(folder)
-    if Path(task.model).is_dir() or task.model.startswith((".", "/", "~")):
+    if Path(model).is_dir() or model.startswith((".", "/", "~")):
         relative = f" Paths are relative to {task_file}." if task_file else ""
         raise ToolkitError(f"The model folder {folder} does not exist.{relative}")
-    return task.model
+    return model
+
+
+def read_words(path: Path) -> list[str]:
+    if words := [line.strip() for line in _read_text(path).split("\n") if line.strip()]:
+        return words
+    raise ToolkitError(f"{path} holds no words. Write one a line.")
 
 
 def read_labels(path: Path) -> Words:

@@ -6,8 +6,8 @@ it in one string, and once for all the prompts that share it. Too long a prompt 
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
 from operator import attrgetter
 
@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
 from toolkit.task.fields import Values
-from toolkit.task.template import Field, Part, Slot, field_names
+from toolkit.task.template import Field, Part, Slot
+from toolkit.task.words import absorbed_blanks
 from toolkit.tokens import Array, Framing, Ragged, Sequences
 
 _CHARACTERS_PER_TOKEN = 12  # generous; only decides where to try cutting a huge text before tokenising it
@@ -35,6 +36,10 @@ class Rendered:
     sequences: Sequences
     shortened: Array
     unfit: Array  # rows that are too long even with their text gone
+    # Scoring adds what it needs of these.
+    choice: Array = field(default_factory=partial(np.zeros, 0, int))  # of template, for each row
+    candidates: Sequence[Array] = ()
+    demonstrations: Array | None = None  # rows by passes by slots
 
 
 def _split(parts: Sequence[Part]) -> list[_Run | Slot]:
@@ -65,7 +70,8 @@ class _Tokenised:
         ]
         self.texts = self.pieces[0] if len(self.pieces) == 1 else list(map("".join, zip(*self.pieces, strict=True)))
         if run.before_mask:
-            self.texts = [text.rstrip() for text in self.texts]
+            blanks = absorbed_blanks(tokenizer)
+            self.texts = [text.rstrip(blanks) for text in self.texts]
         encodings = tokenizer.encode_batch_fast(self.texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, encodings), np.int64, count)
         # Each list of ids is dropped as soon as it is read, which spares the garbage collector.
@@ -92,8 +98,8 @@ class _Tokenised:
         return [Ragged(self.ids.values, self.ids.starts + a, b - a) for a, b in pairwise(cuts)]
 
 
-def _filtered(field: Field, texts: list[str]) -> list[str]:
-    return [field.apply(text) for text in texts] if field.filters else texts
+def _filtered(part: Field, texts: list[str]) -> list[str]:
+    return [part.apply(text) for text in texts] if part.filters else texts
 
 
 def share_out(lengths: Array, room: Array) -> Array:
@@ -108,9 +114,16 @@ def share_out(lengths: Array, room: Array) -> Array:
 
 
 class Renderer:
-    def __init__(self, prompts: Sequence[Sequence[Part]], tokenizer: Tokenizer, framing: Framing, limit: int) -> None:
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[Part]],
+        fields: Sequence[str],
+        tokenizer: Tokenizer,
+        framing: Framing,
+        limit: int,
+    ) -> None:
         self.tokenizer, self.framing, self.limit = tokenizer, framing, limit
-        self.fields = field_names(prompts)
+        self.fields = fields
         self.prompts = [_split(parts) for parts in prompts]
         fixed = {part.name for parts in prompts for part in parts if isinstance(part, Field) and not part.shrinks}
         self._shrinkable = [name not in fixed for name in self.fields]
@@ -122,10 +135,8 @@ class Renderer:
                 "words, or raise `max_tokens` if the model allows."
             )
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def render(self, rows: Sequence[Values]) -> Rendered:
+    def render(self, rows: Sequence[Values], reserve: Array | int = 0) -> Rendered:
+        """`reserve` tokens of each row's limit are left unused."""
         columns = {name: [row[at] for row in rows] for at, name in enumerate(self.fields)}
         for column, shrinks in zip(columns.values(), self._shrinkable, strict=True):
             if shrinks and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
@@ -133,32 +144,37 @@ class Renderer:
         runs = dict.fromkeys(piece for prompt in self.prompts for piece in prompt if isinstance(piece, _Run))
         tokenised = {run: _Tokenised(run, columns, len(rows), self.tokenizer) for run in runs}
         groups, shortened, unfit = zip(
-            *(self._assemble(prompt, tokenised, len(rows)) for prompt in self.prompts), strict=True
+            *(
+                self._assemble(prompt, tokenised, np.broadcast_to(self.limit - reserve, len(rows)))
+                for prompt in self.prompts
+            ),
+            strict=True,
         )
         return Rendered(Sequences.concatenate(groups), np.any(shortened, axis=0), np.any(unfit, axis=0))
 
     def _enough_of(self, text: str) -> str:
         """The start of a text, with well more tokens than can fit. Tokenising all of a book would be wasted."""
         size = _CHARACTERS_PER_TOKEN * self.limit
-        while size < len(text) and len(self.encode(text[:size])) < self.limit + 64:
+        while size < len(text) and len(self.tokenizer.encode(text[:size], add_special_tokens=False)) < self.limit + 64:
             size *= 4
         return text[:size]
 
     def _assemble(
-        self, prompt: list[_Run | Slot], tokenised: dict[_Run, _Tokenised], rows: int
+        self, prompt: list[_Run | Slot], tokenised: dict[_Run, _Tokenised], limits: Array
     ) -> tuple[Sequences, Array, Array]:
-        framing = self.framing
-        special = {Slot.SEP: framing.separator, Slot.LABEL: [framing.mask or 0]}
+        framing, rows = self.framing, len(limits)
+        special = {Slot.SEP: framing.separator, Slot.LABEL: [] if framing.mask is None else [framing.mask]}
         pieces = [tokenised[p].ids if isinstance(p, _Run) else Ragged.repeat(special[p], rows) for p in prompt]
         frame = len(framing.opening) + len(framing.closing)
-        excess = frame + np.sum([piece.lengths for piece in pieces], axis=0) - self.limit
+        excess = frame + np.sum([piece.lengths for piece in pieces], axis=0) - limits
         if (excess > 0).any():
             self._shorten(prompt, pieces, tokenised, excess)
         pieces = [Ragged.repeat(framing.opening, rows), *pieces, Ragged.repeat(framing.closing, rows)]
         ends = np.cumsum([piece.lengths for piece in pieces], axis=0)
         second = ends[prompt.index(Slot.SEP) + 1] if framing.typed and Slot.SEP in prompt else ends[-1]
-        picks = ends[prompt.index(Slot.LABEL)] if Slot.LABEL in prompt else np.zeros(rows, np.int64)
-        return Sequences(Ragged.join(pieces), second, picks), excess > 0, ends[-1] > self.limit
+        # The slot's last token: the mask, or for a causal model the token before the answer.
+        picks = ends[prompt.index(Slot.LABEL) + 1] - 1 if Slot.LABEL in prompt else np.zeros(rows, np.int64)
+        return Sequences(Ragged.join(pieces), second, picks[:, None]), excess > 0, ends[-1] > limits
 
     @staticmethod
     def _shorten(
@@ -166,9 +182,9 @@ class Renderer:
     ) -> None:
         over = np.flatnonzero(excess > 0)
         stretches = {at: tokenised[run].stretches(over) for at, run in enumerate(prompt) if isinstance(run, _Run)}
-        fields = [field for run in stretches.values() for field in run[1::2]]
-        lengths = np.stack([field.lengths[over] for field in fields], axis=1)
-        for field, kept in zip(fields, share_out(lengths, lengths.sum(axis=1) - excess[over]).T, strict=True):
-            field.lengths[over] = kept
+        fields = [stretch for run in stretches.values() for stretch in run[1::2]]
+        lengths = np.stack([stretch.lengths[over] for stretch in fields], axis=1)
+        for stretch, kept in zip(fields, share_out(lengths, lengths.sum(axis=1) - excess[over]).T, strict=True):
+            stretch.lengths[over] = kept
         for at, run in stretches.items():
             pieces[at] = Ragged.join(run)

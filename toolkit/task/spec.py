@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.task.template import Field, Part, Slot, Soft, escape, merge_text, parse
+from toolkit.task.template import Field, Part, Slot, Soft, escape, field_names, merge_text, parse
 
 DEFAULT_MODEL = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 
 Words = dict[str, str | list[str]]
 Calibration = Literal["content-free", "batch", "none"]
+Decoding = Literal["max-first", "left-to-right", "one-pass"]
 
 
 class OwnWords(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,6 +22,31 @@ class OwnWords(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     text: str
     labels: Words = {}
+
+
+class Demonstrations(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Labelled examples to show the model beside each row."""
+
+    examples: str
+    select: Literal["sample", "nearest", "random", "fixed"] = "sample"
+    per_class: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
+    sets: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    gold: str = "label"
+
+    def __post_init__(self) -> None:
+        if self.select in ("nearest", "fixed") and (self.sets or 1) > 1:
+            raise ToolkitError(f'With select = "{self.select}", every set would be the same. Remove `sets`.')
+        if self.select == "fixed" and self.per_class > 1:
+            raise ToolkitError('With select = "fixed", every example in the file is shown. Remove `per_class`.')
+
+    @property
+    def retrieves(self) -> bool:
+        return self.select in ("sample", "nearest")
+
+    @property
+    def set_count(self) -> int:
+        return self.sets or (16 if self.select == "sample" else 1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +57,10 @@ class Pattern:
     parts: tuple[Part, ...]
     words: dict[str, list[tuple[Part, ...]]]
 
+    @property
+    def candidates(self) -> list[tuple[Part, ...]]:
+        return [word for words in self.words.values() for word in words]
+
     def filled(self, word: tuple[Part, ...]) -> tuple[Part, ...]:
         """The template with a word in the label's slot."""
         return merge_text(piece for part in self.parts for piece in (word if part is Slot.LABEL else (part,)))
@@ -40,7 +70,9 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     """The keys of a task file."""
 
     model: str = DEFAULT_MODEL
-    template: str | list[str | OwnWords] | None = None
+    template: str | list[str | OwnWords] | dict[str, str] | None = None
+    template_by: str | None = None
+    instruction: str | None = None
     labels: list[str] | Words = []
     calibration: Calibration | None = None
     max_tokens: int | None = None
@@ -50,6 +82,9 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     prior: dict[str, float] | None = None
     entailment: str | int | None = None
     contradiction: str | int | None = None
+    decoding: Decoding = "max-first"
+    masks: Literal["own", "longest"] = "own"
+    demonstrations: Demonstrations | None = None
 
     def __post_init__(self) -> None:
         names = list(self.labels)
@@ -59,8 +94,14 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             raise ToolkitError("A label's name is empty. Name it, or remove it.")
         if self.none_label in names:
             raise ToolkitError(f"{self.none_label!r} is both a label and `none_label`. Remove it from the labels.")
-        if self.template == []:
-            raise ToolkitError("`template` is an empty list. Give at least one, or leave the key out.")
+        if self.template is not None and not self.template:
+            raise ToolkitError("`template` is empty. Give at least one, or leave the key out.")
+        if bool(self.template_by) != isinstance(self.template, dict):
+            raise ToolkitError(
+                "`template_by` names a field, and [template] has one for each of its values. Give both or neither."
+            )
+        if self.demonstrations and (self.template_by or not names):
+            raise ToolkitError("[demonstrations] needs `labels`, and cannot be combined with `template_by`.")
         if self.range and not -math.inf < self.range[0] < self.range[1] < math.inf:
             raise ToolkitError(f"`range` is {list(self.range)}. Give the lowest value, then the highest.")
         if self.range and (self.multi_label or self.none_label):
@@ -69,21 +110,43 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             )
         if self.prior and not all(0 < share < math.inf for share in self.prior.values()):
             raise ToolkitError("Every share in `prior` must be above zero.")
-        self.patterns("{text} {label}" if names else "{text}")
+        if self.template_by in self.fields[:-1]:
+            raise ToolkitError(
+                f"{self.template_by!r} picks the template, so write its value in place of {{{self.template_by}}}."
+            )
 
-    def patterns(self, default_template: str) -> list[Pattern]:
+    @property
+    def given(self) -> list[str]:
+        """The keys that differ from their defaults."""
+        return [key.name for key in msgspec.structs.fields(self) if getattr(self, key.name) not in (key.default, [])]
+
+    @property
+    def choices(self) -> list[str]:
+        return list(self.template) if isinstance(self.template, dict) else []
+
+    def _all_patterns(self) -> list[Pattern]:
+        return [pattern for group in self.patterns("{text} {label}") for pattern in group]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """What is read from each row. The field that picks the template comes last."""
+        return fields_of(self._all_patterns()) + ((self.template_by,) if self.template_by else ())
+
+    @property
+    def has_row_words(self) -> bool:
+        return any(field_names(pattern.candidates) for pattern in self._all_patterns())
+
+    def patterns(self, default_template: str) -> list[list[Pattern]]:
+        """For each value of `template_by`, or else just once: the templates whose logits are averaged."""
+        if isinstance(self.template, dict):
+            return [[self._pattern(OwnWords(text))] for text in self.template.values()]
         templates = self.template if isinstance(self.template, list) else [self.template or default_template]
-        return [self._pattern(item if isinstance(item, OwnWords) else OwnWords(item)) for item in templates]
+        return [[self._pattern(item if isinstance(item, OwnWords) else OwnWords(item)) for item in templates]]
 
     def _pattern(self, template: OwnWords) -> Pattern:
         parts = parse(template.text)
-        slots = parts.count(Slot.LABEL)
-        if self.labels and not slots:
+        if self.labels and Slot.LABEL not in parts:
             raise ToolkitError(f"The template {template.text!r} has no {{label}}. Put it where the answer belongs.")
-        if slots and not self.labels:
-            raise ToolkitError(
-                f"The template {template.text!r} has a {{label}}, but the task has no `labels`. Add them."
-            )
         if not any(isinstance(part, Field) for part in parts):
             raise ToolkitError(
                 f"The template {template.text!r} reads nothing from the row. Add a field, such as {{text}}."
@@ -98,6 +161,10 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         shared = self.labels if isinstance(self.labels, dict) else {name: as_word(name) for name in self.labels}
         words = {name: _parse_words(name, given) for name, given in (shared | template.labels).items()}
         return Pattern(template.text, parts, words)
+
+
+def fields_of(patterns: list[Pattern]) -> tuple[str, ...]:
+    return field_names(parts for pattern in patterns for parts in (pattern.parts, *pattern.candidates))
 
 
 def as_word(name: str) -> str:

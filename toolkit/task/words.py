@@ -1,21 +1,28 @@
-"""Tokenise a label word as it stands in its prompt."""
+"""Tokenise label words as they stand in their prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
 
 from toolkit.task.template import Part, Slot
 
 
-def text_before_label(parts: Sequence[Part]) -> str:
-    """The text between the start of the segment and the label, with a full stop standing for each field."""
-    text = ""
+def absorbed_blanks(tokenizer: Tokenizer) -> str | None:
+    """What a label's word takes along from before the slot, for `rstrip`. A line break stays if it is a token."""
+    broken, spaced = (tokenizer.encode(text, add_special_tokens=False).ids for text in ("a\nb", "a b"))
+    return None if broken == spaced else " "
+
+
+def word_ids(parts: Sequence[Part], words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """The tokens that each word adds to the text before the slot. A word typed with a leading space keeps one."""
+    before = ""
     for part in parts[: parts.index(Slot.LABEL)]:
-        text = "" if part is Slot.SEP else text + (part if isinstance(part, str) else ".")
-    return text
-
-
-def word_ids(before: str, word: str, encode: Callable[[str], list[int]]) -> list[int]:
-    """The tokens that the word adds to the text before it. A word typed with a leading space keeps one space."""
-    stem = before.rstrip()
-    spaced = " " * ((stem != before and not before.endswith("\n")) or word.startswith(" ")) + word.strip()
-    stem_ids, ids = encode(stem), encode(stem + spaced)
-    return ids[len(stem_ids) :] if ids[: len(stem_ids)] == stem_ids else encode(spaced)
+        before = "" if part is Slot.SEP else before + (part if isinstance(part, str) else ".")  # "." for any field
+    stem = before.rstrip(absorbed_blanks(tokenizer))
+    spaced = [" " * (stem != before or word.startswith(" ")) + word.strip() if word.strip() else "" for word in words]
+    texts = [stem, *(stem + word for word in spaced)]
+    start, *whole = (encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+    return [
+        ids[len(start) :] if ids[: len(start)] == start else tokenizer.encode(word, add_special_tokens=False).ids
+        for word, ids in zip(spaced, whole, strict=True)
+    ]

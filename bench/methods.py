@@ -1,0 +1,90 @@
+"""Multi-mask decoding, `fill` and in-context learning beside torch bf16, file to file, with agreement.
+
+python -m bench.methods masks examples/requests.jsonl
+python -m bench.methods fill lama_trex/test.jsonl --task lama.toml --rows 6000
+python -m bench.methods causal sst2/test.jsonl --examples sst2/train.jsonl
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import typer
+
+from bench import method_peers
+from bench.common import agreement, labels_in, print_table, read_rows, timed, write_rows
+from toolkit import Demonstrations, Filler, Labeler, Task
+from toolkit.task.files import read_task
+
+PHRASES = ["weather", "lost luggage", "cooking a recipe", "flight status", "my credit score", "playing some music"]
+
+
+def main(
+    method: str, corpus: Path, task: Path | None = None, examples: Path | None = None, rows: int = 2000, rounds: int = 3
+) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        scratch, everything = Path(name), read_rows(corpus, rows)
+        source, output = write_rows(scratch / "in.jsonl", everything), scratch / "out.jsonl"
+        if method == "fill" and task:
+            settings = read_task(task)
+            peer = method_peers.fill(settings.model, settings.template, settings.template_by)
+        elif method == "causal" and examples:
+            shown, template = read_rows(examples, 8), "Review: {text}\nSentiment: {label}"
+            fixed = Demonstrations(str(write_rows(scratch / "shown.jsonl", shown)), "fixed")
+            labels, model = sorted({row["label"] for row in shown}), "HuggingFaceTB/SmolLM2-135M-Instruct"
+            settings = Task(model=model, template=template, labels=labels, calibration="none", demonstrations=fixed)
+            prefix = "".join(template.format(**row) + "\n\n" for row in shown)
+            peer = method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)
+        elif method == "masks":
+            template = "{text}. This is about {label}."
+            settings = Task(model="FacebookAI/roberta-base", template=template, labels=PHRASES, calibration="none")
+            peer = method_peers.max_first(settings.model, template, PHRASES)
+        else:
+            raise typer.BadParameter("Give masks, fill with --task, or causal with --examples.")
+
+        def ours(exact: bool) -> partial[object]:
+            loaded = (Filler if method == "fill" else Labeler).from_task(settings, device="cpu", exact=exact)
+            loaded.fit(everything[:200])
+            return partial(loaded.fill_file if method == "fill" else loaded.label_file, source, output, overwrite=True)
+
+        def theirs() -> None:
+            found = read_rows(source)
+            texts = [{key: value for key, value in row.items() if key != "label"} for row in found]
+            write_rows(
+                output, (row | {"pred_label": label} for row, label in zip(found, peer(texts, budget), strict=True))
+            )
+
+        trial = [
+            {key: value for key, value in row.items() if key != "label"} for row in everything[: len(everything) // 12]
+        ]
+        peer(trial[:4], 256)
+        budget = min((256, 512, 1024, 2048), key=partial(timed, peer, trial))
+        seconds = {"toolkit --exact": [timed(ours(True))]}
+        reference = labels_in(output)
+        agreed, jobs = {"toolkit --exact": 1.0}, {"torch bf16": theirs, "toolkit": ours(False)}
+        if method == "fill":
+            print(f"Mean P@1 over relations, --exact: {mean_precision(read_rows(output)):.2%}")
+        for _ in range(rounds):
+            for runner, job in jobs.items():
+                seconds.setdefault(runner, []).append(timed(job))
+                agreed[runner] = agreement(labels_in(output), reference)
+    rates = {runner: len(everything) / median(times) for runner, times in seconds.items()}
+    print_table(
+        [f"{method}, {len(everything)} rows", "rows/s", "labels equal to fp32's", "against torch bf16"],
+        [
+            [runner, f"{rate:.1f}", f"{agreed[runner]:.2%}", f"{rate / rates['torch bf16']:.2f}x"]
+            for runner, rate in rates.items()
+        ],
+    )
+
+
+def mean_precision(rows: list[dict[str, str]]) -> float:
+    hits: dict[str, list[bool]] = {}
+    for row in rows:
+        hits.setdefault(row["relation"], []).append(row["pred_label"] == row["object"])
+    return sum(sum(own) / len(own) for own in hits.values()) / len(hits)
+
+
+if __name__ == "__main__":
+    typer.run(main)

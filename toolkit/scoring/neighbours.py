@@ -1,0 +1,68 @@
+"""Find the nearest vectors by cosine: exactly, or through an HNSW index where there are enough for it to win.
+
+Vectors are unit length times 2048, rounded. Their products are then whole numbers that fp32 holds exactly, so no
+order of summing, and no batch, can change who is nearest.
+"""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.errors import ToolkitError
+from toolkit.tokens import Array
+
+HNSW_FROM = 10_000  # vectors; docs/benchmarks.md has the crossover
+EF = 128
+_SCALE = 2048
+_BLOCK = 4_000_000  # similarities held at once
+
+
+def has_hnswlib() -> bool:
+    return importlib.util.find_spec("hnswlib") is not None
+
+
+def rounded(vectors: Array) -> Array:
+    lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
+    return np.rint(vectors / np.maximum(lengths, 1e-12) * _SCALE).astype(np.int16)
+
+
+class Exact:
+    def __init__(self, vectors: Array) -> None:
+        self._vectors = vectors.astype(np.float32)
+
+    def nearest(self, queries: Array, count: int) -> Array:
+        """Queries by `count` positions, nearest first."""
+        size, found = len(self._vectors), []
+        for block in np.array_split(queries, -(-len(queries) * size // max(_BLOCK, 16 * size))):
+            distances = -block.astype(np.float32) @ self._vectors.T
+            best = np.argpartition(distances, count - 1, axis=1)[:, :count]
+            found.append(np.take_along_axis(best, np.lexsort((best, np.take_along_axis(distances, best, 1))), 1))
+        return np.concatenate(found)
+
+
+class Hnsw:
+    def __init__(self, path: Path, dimensions: int, ef: int) -> None:
+        self._index = _index(dimensions)
+        self._index.load_index(str(path))
+        self._index.set_ef(ef)  # Loading forgets it.
+
+    def nearest(self, queries: Array, count: int) -> Array:
+        return self._index.knn_query(queries.astype(np.float32) / _SCALE, count)[0].astype(np.int64)
+
+
+def _index(dimensions: int) -> Any:
+    import hnswlib
+
+    return hnswlib.Index("ip", dimensions)
+
+
+def write_hnsw(vectors: Array, path: Path, threads: int = 1) -> None:
+    """With one thread, the same vectors give the same index."""
+    index = _index(vectors.shape[1])
+    index.init_index(len(vectors), M=16, ef_construction=100, random_seed=0)
+    index.add_items(vectors.astype(np.float32) / _SCALE, num_threads=threads)
+    index.save_index(str(path))
+    if not path.exists() or path.stat().st_size != index.index_file_size():  # Saving reports no errors.
+        raise ToolkitError(f"The index {path} could not be written whole. Free some disk space.")

@@ -1,0 +1,109 @@
+"""The stored examples that demonstrations are drawn from, with their vectors and the encoder that made them."""
+
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from toolkit.runtime.devices import Device
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import MANIFEST, REMEDY, Export
+from toolkit.runtime.workers import Workers
+from toolkit.scoring import neighbours
+from toolkit.storage import checksums, read_record, verify, write_record
+from toolkit.task.fields import Values
+from toolkit.task.render import Renderer
+from toolkit.task.spec import Demonstrations
+from toolkit.task.template import Field
+from toolkit.tokens import Array, Sequences
+
+FORMAT = 1
+INDEX = "pool.json"
+_VECTORS, _ENCODER = "vectors.bin", "encoder"
+_ENCODER_TOKENS = 256
+_TOKENS_AT_ONCE = 200_000
+
+
+class Example(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    line: int
+    label: int
+    values: Values
+
+
+class _Index(msgspec.Struct, frozen=True):
+    format: int
+    examples: list[Example]
+    ef: int
+    checksums: dict[str, str]
+
+
+def embed(engine: Engine, rows: Sequence[Values]) -> Array:
+    """A rounded unit vector for each row's texts, joined by spaces."""
+    export = engine.export
+    limit = min(export.manifest.max_tokens, _ENCODER_TOKENS)
+    renderer = Renderer([(Field("text"),)], ("text",), export.tokenizer, export.manifest.framing, limit)
+    sequences = renderer.render([(" ".join(row),) for row in rows]).sequences
+    lengths, vectors = sequences.ids.lengths, []
+    order = np.argsort(lengths, kind="stable")
+    with Workers(engine) as workers:
+        for group in np.array_split(order, min(-(-lengths.sum() // _TOKENS_AT_ONCE), len(order))):
+            part = sequences.take(group)
+            counts = lengths[group] if export.manifest.pooling == "mean" else np.ones(len(group), int)
+            places = np.arange(counts.max())
+            picked = Sequences(part.ids, part.second, np.where(places < counts[:, None], places, -1))
+            states = workers.run(picked, precision="fp32")
+            vectors.append(neighbours.rounded(np.add.reduceat(states, np.cumsum(counts) - counts)))
+    return np.concatenate(vectors)[np.argsort(order)]
+
+
+def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) -> None:
+    if encoder is not None:
+        shutil.copytree(encoder.export.folder, folder / _ENCODER)
+        vectors = embed(encoder, [example.values for example in examples])
+        vectors.astype("<i2").tofile(folder / _VECTORS)
+        labels = np.array([example.label for example in examples])
+        for label, size in enumerate(np.bincount(labels)):
+            if size >= neighbours.HNSW_FROM and neighbours.has_hnswlib():
+                neighbours.write_hnsw(vectors[labels == label], folder / f"{label}.hnsw")
+    names = [path.name if path.is_file() else f"{_ENCODER}/{MANIFEST}" for path in folder.iterdir()]
+    write_record(folder / INDEX, _Index(FORMAT, examples, neighbours.EF, checksums(folder, names)))
+
+
+class Pool:
+    def __init__(self, folder: Path, settings: Demonstrations) -> None:
+        """Read a pool and verify every file in it."""
+        self._index = read_record(folder / INDEX, _Index, FORMAT, REMEDY)
+        verify(folder, self._index.checksums, REMEDY)
+        self.folder, self.settings, self.examples = folder, settings, self._index.examples
+        labels = np.array([example.label for example in self.examples])
+        self.labels, self.members = labels, [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
+        self._encoder = Export.open(folder / _ENCODER) if settings.retrieves else None
+        self._indexed = [
+            f"{label}.hnsw" in self._index.checksums and neighbours.has_hnswlib() for label in range(len(self.members))
+        ]
+        self.identity = [checksums(folder, [INDEX])[INDEX], any(self._indexed)]
+
+    def load_encoder(self, device: Device) -> None:
+        if self._encoder is not None:
+            self._engine = Engine(self._encoder, device)
+
+    @cached_property
+    def _searches(self) -> list[neighbours.Exact | neighbours.Hnsw]:
+        vectors = np.fromfile(self.folder / _VECTORS, "<i2").reshape(len(self.examples), -1)
+        return [
+            neighbours.Hnsw(self.folder / f"{label}.hnsw", vectors.shape[1], self._index.ef)
+            if self._indexed[label]
+            else neighbours.Exact(vectors[members])
+            for label, members in enumerate(self.members)
+        ]
+
+    def nearest(self, rows: Sequence[Values], counts: Sequence[int]) -> list[Array]:
+        """For each label, rows by examples, nearest first."""
+        queries = embed(self._engine, rows)
+        return [
+            members[search.nearest(queries, min(count, len(members)))]
+            for members, search, count in zip(self.members, self._searches, counts, strict=True)
+        ]

@@ -1,0 +1,78 @@
+"""The labels' words as tokens, for a language model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from toolkit.errors import ToolkitError
+from toolkit.scoring.prompts import Prompts
+from toolkit.task.fields import Values
+from toolkit.task.spec import Pattern
+from toolkit.task.template import field_names
+from toolkit.task.words import word_ids
+from toolkit.tokens import Array, Ragged
+
+
+class Verbalizer:
+    """A candidate is one word of one label. Where words name fields, each row has its own."""
+
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts, patterns = prompts, [pattern for group in prompts.patterns for pattern in group]
+        self.per_row = bool(field_names(word for pattern in patterns for word in pattern.candidates))
+        # All choices have the same labels and words; the templates within one may differ.
+        self.owners = [
+            np.repeat(np.arange(len(p.words)), [len(w) for w in p.words.values()]) for p in prompts.patterns[0]
+        ]
+        sample = ("a few words of its own",) * len(prompts.fields)
+        self.fixed = [[self._tokens(pattern, [sample])[0] for pattern in group] for group in prompts.patterns]
+        self.longest = max(tokens.shape[1] for group in self.fixed for tokens in group)
+        for pattern, tokens in zip(patterns, (tokens for group in self.fixed for tokens in group), strict=True):
+            if not self.per_row:
+                self._check(pattern, tokens)
+
+    def _tokens(self, pattern: Pattern, rows: Sequence[Values]) -> Array:
+        """Rows by candidates by tokens, with -1 past a word's end."""
+        fields, words = self._prompts.fields, pattern.candidates
+        texts = [
+            "".join(part if isinstance(part, str) else part.apply(row[fields.index(part.name)]) for part in word)  # type: ignore[union-attr]
+            for row in rows
+            for word in words
+        ]
+        ids = Ragged.from_lists(word_ids(pattern.parts, texts, self._prompts.tokenizer))
+        return ids.padded(self._prompts.limit).reshape(len(rows), len(words), -1)
+
+    def _check(self, pattern: Pattern, tokens: Array) -> None:
+        seen: dict[frozenset[bytes], str] = {}
+        candidates = iter(tokens)
+        for name, words in pattern.words.items():
+            own = [next(candidates) for _ in words]
+            for word, ids in zip(words, own, strict=True):
+                if ids[0] < 0 or self._prompts.framing.unknown in ids:
+                    raise ToolkitError(
+                        f"The word {word[0]!r} of the label {name!r} has characters that the model's tokenizer does "
+                        "not know. Give the label another word under [labels]."
+                    )
+            if (twin := seen.setdefault(frozenset(ids.tobytes() for ids in own), name)) != name:
+                raise ToolkitError(f"The labels {twin!r} and {name!r} have the same tokens. Give them different words.")
+
+    def candidates(self, rows: Sequence[Values]) -> list[Array]:
+        """For each template: rows by candidates by tokens."""
+        choice, found = self._prompts.choices(rows), []
+        for template, owners in enumerate(self.owners):
+            groups = {own: np.flatnonzero(choice == own) for own in np.unique(choice)}
+            parts = [
+                self._tokens(self._prompts.patterns[own][template], [rows[at] for at in group.tolist()])
+                if self.per_row
+                else self.fixed[own][template]
+                for own, group in groups.items()
+            ]
+            tokens = np.full((len(rows), len(owners), max(part.shape[-1] for part in parts)), -1, np.int32)
+            for group, part in zip(groups.values(), parts, strict=True):
+                tokens[group, :, : part.shape[-1]] = part
+            found.append(tokens)
+        return found
+
+    def by_label(self, template: int, scores: Array) -> Array:
+        """Rows by candidates to rows by labels: the mean over each label's words."""
+        counts = np.bincount(self.owners[template])
+        return np.add.reduceat(scores, np.cumsum(counts) - counts, axis=1) / counts
