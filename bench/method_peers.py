@@ -1,6 +1,7 @@
 """Multi-mask decoding, filling and in-context learning in torch bf16, written with care.
 
-Each batches all its rows by length, runs the head only where it is needed, and shares whatever passes it can.
+Each batches all its rows by length, runs the head only where it is needed, and shares whatever passes it can. With
+`stock`, a masked LM is called as it comes, which runs its head at every position.
 """
 
 import copy
@@ -17,9 +18,9 @@ Rows = list[dict[str, Any]]
 Peer = Callable[[Rows, int], list[str]]  # rows and a token budget to labels
 
 
-def _load(name: str, kind: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def _load(name: str, kind: Any) -> tuple[Any, Any]:
     folder = locate(name)
-    return transformers.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder, dtype=dtype).eval()
+    return transformers.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder, dtype=torch.bfloat16).eval()
 
 
 def _batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
@@ -32,17 +33,20 @@ def _batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], tor
         start += len(rows)
 
 
-def _at_masks(model: Any, mask_id: int, ids: list[list[int]], budget: int) -> Iterator[tuple[int, torch.Tensor]]:
+def _at_masks(
+    model: Any, mask_id: int, ids: list[list[int]], budget: int, stock: bool
+) -> Iterator[tuple[int, torch.Tensor]]:
     """Each sequence's log-probabilities at its masks."""
     head = getattr(model, "lm_head", None) or model.cls
     for rows, batch, attention in _batches(ids, budget):
         masks = batch == mask_id
-        logs = head(model.base_model(batch, attention)[0][masks]).float().log_softmax(-1)
+        logits = model(batch, attention).logits[masks] if stock else head(model.base_model(batch, attention)[0][masks])
+        logs = logits.float().log_softmax(-1)
         yield from zip(rows, logs.split(masks.sum(1).tolist()), strict=True)
 
 
-def max_first(name: str, template: str, labels: list[str], dtype: torch.dtype = torch.bfloat16) -> Peer:
-    tokenizer, model = _load(name, transformers.AutoModelForMaskedLM, dtype)
+def max_first(name: str, template: str, labels: list[str], stock: bool) -> Peer:
+    tokenizer, model = _load(name, transformers.AutoModelForMaskedLM)
     mask, words = tokenizer.mask_token_id, [tokenizer.encode(" " + word, add_special_tokens=False) for word in labels]
 
     @torch.inference_mode()
@@ -56,7 +60,7 @@ def max_first(name: str, template: str, labels: list[str], dtype: torch.dtype = 
                 sharing.setdefault((row, slot), []).append(word)
             states, todo = list(sharing), {}
             ids = [[*prompts[r][: (at := prompts[r].index(mask))], *slot, *prompts[r][at + 1 :]] for r, slot in states]
-            for state, logs in _at_masks(model, mask, ids, budget):
+            for state, logs in _at_masks(model, mask, ids, budget, stock):
                 row, slot = states[state]
                 places, logs = [at for at, token in enumerate(slot) if token == mask], logs.numpy()
                 for word in sharing[row, slot]:
@@ -69,23 +73,23 @@ def max_first(name: str, template: str, labels: list[str], dtype: torch.dtype = 
     return label
 
 
-def fill(name: str, templates: dict[str, str], by: str, dtype: torch.dtype = torch.bfloat16) -> Peer:
-    tokenizer, model = _load(name, transformers.AutoModelForMaskedLM, dtype)
+def fill(name: str, templates: dict[str, str], by: str, stock: bool) -> Peer:
+    tokenizer, model = _load(name, transformers.AutoModelForMaskedLM)
 
     @torch.inference_mode()
     def label(rows: Rows, budget: int) -> list[str]:
         ids = tokenizer([templates[row[by]].format(**row, label=tokenizer.mask_token) for row in rows])["input_ids"]
         best = {
             row: logs[0].topk(5).indices.tolist()
-            for row, logs in _at_masks(model, tokenizer.mask_token_id, ids, budget)
+            for row, logs in _at_masks(model, tokenizer.mask_token_id, ids, budget, stock)
         }
         return [tokenizer.convert_ids_to_tokens(best[row])[0] for row in range(len(rows))]
 
     return label
 
 
-def in_context(name: str, prefix: str, query: str, labels: list[str], dtype: torch.dtype = torch.bfloat16) -> Peer:
-    tokenizer, model = _load(name, transformers.AutoModelForCausalLM, dtype)
+def in_context(name: str, prefix: str, query: str, labels: list[str]) -> Peer:
+    tokenizer, model = _load(name, transformers.AutoModelForCausalLM)
     words = model.lm_head.weight[[tokenizer.encode(" " + word, add_special_tokens=False)[0] for word in labels]].float()
 
     @torch.inference_mode()

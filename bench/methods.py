@@ -6,6 +6,7 @@ python -m bench.methods causal sst2/test.jsonl --examples sst2/train.jsonl
 """
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,10 @@ from toolkit.task.files import read_task
 PHRASES = ["weather", "lost luggage", "cooking a recipe", "flight status", "my credit score", "playing some music"]
 
 
+def both(make: Callable[[bool], method_peers.Peer]) -> dict[str, method_peers.Peer]:
+    return {"torch bf16": make(False), "torch bf16, head at every position": make(True)}
+
+
 def main(
     method: str, corpus: Path, task: Path | None = None, examples: Path | None = None, rows: int = 2000, rounds: int = 3
 ) -> None:
@@ -28,18 +33,18 @@ def main(
         source, output = write_rows(scratch / "in.jsonl", everything), scratch / "out.jsonl"
         if method == "fill" and task:
             settings = read_task(task)
-            peer = method_peers.fill(settings.model, settings.template, settings.template_by)
+            peers = both(partial(method_peers.fill, settings.model, settings.template, settings.template_by))
         elif method == "causal" and examples:
             shown, template = read_rows(examples, 8), "Review: {text}\nSentiment: {label}"
             fixed = Demonstrations(str(write_rows(scratch / "shown.jsonl", shown)), "fixed")
             labels, model = sorted({row["label"] for row in shown}), "HuggingFaceTB/SmolLM2-135M-Instruct"
             settings = Task(model=model, template=template, labels=labels, calibration="none", demonstrations=fixed)
             prefix = "".join(template.format(**row) + "\n\n" for row in shown)
-            peer = method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)
+            peers = {"torch bf16": method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)}
         elif method == "masks":
             template = "{text}. This is about {label}."
             settings = Task(model="FacebookAI/roberta-base", template=template, labels=PHRASES, calibration="none")
-            peer = method_peers.max_first(settings.model, template, PHRASES)
+            peers = both(partial(method_peers.max_first, settings.model, template, PHRASES))
         else:
             raise typer.BadParameter("Give masks, fill with --task, or causal with --examples.")
 
@@ -48,7 +53,7 @@ def main(
             loaded.fit(everything[:200])
             return partial(loaded.fill_file if method == "fill" else loaded.label_file, source, output, overwrite=True)
 
-        def theirs() -> None:
+        def theirs(peer: method_peers.Peer, budget: int) -> None:
             found = read_rows(source)
             texts = [{key: value for key, value in row.items() if key != "label"} for row in found]
             write_rows(
@@ -58,11 +63,13 @@ def main(
         trial = [
             {key: value for key, value in row.items() if key != "label"} for row in everything[: len(everything) // 12]
         ]
-        peer(trial[:4], 256)
-        budget = min((256, 512, 1024, 2048), key=partial(timed, peer, trial))
+        jobs: dict[str, Callable[[], object]] = {}
+        for runner, peer in peers.items():
+            peer(trial[:4], 256)
+            jobs[runner] = partial(theirs, peer, min((512, 1024, 2048), key=partial(timed, peer, trial)))
         seconds = {"toolkit --exact": [timed(ours(True))]}
         reference = labels_in(output)
-        agreed, jobs = {"toolkit --exact": 1.0}, {"torch bf16": theirs, "toolkit": ours(False)}
+        agreed, jobs["toolkit"] = {"toolkit --exact": 1.0}, ours(False)
         if method == "fill":
             print(f"Mean P@1 over relations, --exact: {mean_precision(read_rows(output)):.2%}")
         for _ in range(rounds):
