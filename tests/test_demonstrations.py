@@ -4,9 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec import structs
 from numpy.testing import assert_allclose
 
-from tests import oracle
+from tests import oracle, tiny
 from tests.conftest import cli, texts, write_corpus
 from tests.oracle import scores, softmax
 from toolkit import Demonstrations, Labeler, Task, ToolkitError, export
@@ -156,3 +157,32 @@ def test_faulty_examples_are_refused(make_task, tmp_path, lines, message):
     (tmp_path / "pool.jsonl").write_text(lines)
     with pytest.raises(ToolkitError, match=message):
         Labeler.from_task(task)
+
+
+@pytest.mark.parametrize("family", ["roberta", "gpt2"])
+def test_short_of_room_the_nearest_stay_and_no_label_always_loses(make_task, family, caplog):
+    pool, rows = (
+        ["good", "bad", "okay", "great", "sports", "slow"],
+        ["good " * count + word for word in tiny.WORDS.split() for count in (3, 6)],
+    )
+    nearest = run(make_task(family, pool, select="nearest"), rows)
+    tight = run(make_task(family, pool, max_tokens=19, select="nearest", per_class=3), rows)
+    assert "only some of them" in caplog.text
+    shown = [p.demonstrations[0] for p in tight]
+    assert all(set(lines) <= set(best.demonstrations[0]) for lines, best in zip(shown, nearest, strict=True))
+    assert {gold(lines[0]) for lines in shown if len(lines) == 1} == set(WORDS)
+    with pytest.raises(ToolkitError, match="6 demonstrations take about"):
+        run(make_task(family, pool, max_tokens=19, select="fixed"), rows)
+
+
+def test_calibration_keeps_the_fixed_examples_and_a_word_its_one_space(make_task, tmp_path):
+    words = {"negative": " terrible", "positive": " great"}
+    task = make_task("gpt2", POOL[:2], words, select="fixed")
+    task = structs.replace(task, calibration=None, demonstrations=Demonstrations(tmp_path / "pool.jsonl", "fixed"))
+
+    def plain(text):
+        prompt = f"{POOL[0]} It was terrible.\n\n{POOL[1]} It was great.\n\n{text} It was"
+        return np.array([oracle.continuation_score(task.model, prompt, word) for word in words.values()])
+
+    bias = np.logaddexp.reduce([plain(text) for text in ("N/A", "[MASK]")] + [plain("")])
+    assert_allclose(scores(run(task, ROWS[:1]))[0], softmax(plain(ROWS[0]) - bias), atol=1e-3)

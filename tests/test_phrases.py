@@ -149,3 +149,12 @@ def test_default_settings_keep_the_answers_whatever_the_neighbours(checkpoint, f
 def test_tasks_that_cannot_work(checkpoint, family, task, message):
     with pytest.raises(ToolkitError, match=message):
         label(TEXTS, model=checkpoint(family), **task)
+
+
+def test_a_row_needs_only_the_fields_of_its_own_template(mlm):
+    task = {"model": mlm, "labels": ["good", "bad"], "template": {"p": "{a} {label}", "q": "{b} {label}"}}
+    first, second, neither = label(
+        [{"k": "p", "a": "ok"}, {"k": "q", "b": "ok"}, {"k": "q", "a": "ok"}], template_by="k", **task
+    )
+    assert first == second
+    assert "no field 'b'" in neither.error

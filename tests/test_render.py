@@ -117,5 +117,4 @@ def test_a_word_has_a_leading_space_where_the_prompt_gives_it_one(mlm, template,
 def test_a_word_after_a_line_break_is_the_token_that_the_whole_prompt_has(kit):
     template = "{text} It was\n{label}."
     ids, ((word,),) = kit.ids(template, "ok"), word_ids(parse(template), ["good"], kit.export.tokenizer)
-    ids[ids.index(kit.original.mask_token_id)] = word
-    assert ids[:-2] == kit.original.encode("ok It was\ngood")[: len(ids) - 2]
+    assert [*ids[: ids.index(kit.original.mask_token_id)], word] == kit.original.encode("ok It was\ngood")[:-1]

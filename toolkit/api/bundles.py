@@ -38,16 +38,21 @@ def _examples(task: Task, task_file: Path | None) -> list[Example]:
     return examples
 
 
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # numpy's and pandas' arrays, strings and numbers
+        return value.tolist()
+    raise ToolkitError(f"A task holds texts, numbers, lists and dicts, and {value!r} is none of those.")
+
+
 def load_task(source: Task | StrPath, device: str = "auto") -> Parts:
     """A task, with its model's export and its demonstrations from the cache."""
     from toolkit_export.cache import cached_export
 
+    task_file = None if isinstance(source, Task) else Path(source)
     # A Task's constructor checks values, but not their types.
-    task, task_file = (
-        (task_from(msgspec.to_builtins(source)), None)
-        if isinstance(source, Task)
-        else (read_task(Path(source)), Path(source))
-    )
+    task = read_task(task_file) if task_file else task_from(msgspec.to_builtins(source, enc_hook=_plain))
     examples, exported = _examples(task, task_file), cached_export(model_of(task.model, task_file))
     if (settings := task.demonstrations) is None or exported.manifest.head == "classifier":
         return Parts(task, exported)

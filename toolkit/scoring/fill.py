@@ -104,7 +104,7 @@ class Fill(Scorer):
             )
         self.runs_per_pass = 1 + 2 * phrases
 
-    def render(self, rows: Sequence[Values]) -> Rendered:
+    def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         return self.prompts.render(rows, self.longest - 1)
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from toolkit.errors import ToolkitError
 from toolkit.scoring.branches import score_continuations
 from toolkit.scoring.masks import score_answers
 from toolkit.scoring.prompts import Prompts
@@ -14,6 +15,8 @@ from toolkit.task.fields import Values
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
 from toolkit.tokens import Array
+
+_MOST_BRANCH_TOKENS = 1024  # All share one pass, whose memory grows with their square.
 
 
 class Phrases(Scorer):
@@ -25,16 +28,22 @@ class Phrases(Scorer):
         self.default_calibration = "none" if verbalizer.per_row else "content-free"
         tokens = verbalizer.fixed[0][0] >= 0
         if prompts.causal:
-            self.runs_per_pass = 1 + (tokens.sum() - len(tokens)) / 32
+            branches = max(int((own[:, 1:] >= 0).sum()) for group in verbalizer.fixed for own in group)
+            if branches > _MOST_BRANCH_TOKENS:
+                raise ToolkitError(
+                    f"The label words have {branches:,} tokens beyond their first ones, and a causal model takes "
+                    f"{_MOST_BRANCH_TOKENS:,}. Give the labels shorter words, or use an NLI model."
+                )
+            self.runs_per_pass = 1 + branches / 32
         elif task.decoding == "one-pass":
             self.runs_per_pass = len(set(tokens.sum(axis=1)))
         else:
             self.separable, self.steps, self.runs_per_pass = True, verbalizer.longest, tokens.sum()
 
-    def render(self, rows: Sequence[Values]) -> Rendered:
+    def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         candidates = self._verbalizer.candidates(rows)
         lengths = np.hstack([(tokens >= 0).sum(axis=2) for tokens in candidates])
-        rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0))
+        rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0), like)
         return replace(rendered, candidates=candidates, unfit=rendered.unfit | (lengths.min(axis=1) == 0))
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:

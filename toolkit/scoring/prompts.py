@@ -12,7 +12,7 @@ from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import Pool
 from toolkit.task.fields import FieldReader, Values
 from toolkit.task.render import Rendered, Renderer
-from toolkit.task.spec import Pattern, Task
+from toolkit.task.spec import Pattern, Task, fields_of
 from toolkit.task.template import Part, Slot, field_names
 from toolkit.tokens import Array, Sequences
 
@@ -63,10 +63,12 @@ class Prompts:
         whole = max(renderer.template_tokens for renderer in self._renderers) + (
             self.demonstrator.typical_tokens if self.demonstrator else 0
         )
-        self._overhead = max(whole - max(map(len, self.prefixes), default=0), 1)
+        # A prefix costs the model almost nothing, but each row holds a copy of its ids.
+        self._overhead = max(whole - max(map(len, self.prefixes), default=0) * 15 // 16, 1)
 
     def reader(self, text_field: str | None) -> FieldReader:
-        return FieldReader(self.fields, text_field, self._chooser, self._choices)
+        needs = {value: fields_of(self.patterns[at]) for value, at in self._choices.items()}
+        return FieldReader(self.fields, text_field, needs)
 
     def tokens(self, values: Values) -> int:
         """Roughly how many tokens one of the row's prompts costs."""
@@ -81,11 +83,15 @@ class Prompts:
             return [(text,) * len(self.fields) for text in texts]
         return [(*[text] * (len(self.fields) - 1), choice) for choice in self._choices for text in texts]
 
-    def render(self, rows: Sequence[Values], reserve: Array | int = 0) -> Rendered:
-        """`reserve` is the room to leave in each row for an answer of several tokens."""
+    def render(self, rows: Sequence[Values], reserve: Array | int = 0, like: Values | None = None) -> Rendered:
+        """`reserve` is the room to leave for an answer of several tokens. `like` lends all rows its demonstrations."""
         reserve = np.broadcast_to(reserve, len(rows))
         rendered = self._render_queries(rows, reserve)
-        return self.demonstrator.add(rendered, rows, reserve) if self.demonstrator else rendered
+        return (
+            self.demonstrator.add(rendered, [like] * len(rows) if like else rows, reserve)
+            if self.demonstrator
+            else rendered
+        )
 
     def _render_queries(self, rows: Sequence[Values], reserve: Array) -> Rendered:
         choice = self.choices(rows)

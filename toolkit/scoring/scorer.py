@@ -52,8 +52,8 @@ class Scorer:
         """About how many sequences a row needs."""
         return self.prompts.passes * self.runs_per_pass
 
-    def render(self, rows: Sequence[Values]) -> Rendered:
-        return self.prompts.render(rows)
+    def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
+        return self.prompts.render(rows, like=like)
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
         """A logit for each row and label, for at least those that are `wanted`. The others may be NaN."""
@@ -65,7 +65,9 @@ class Scorer:
         For each prompt, the labels' probabilities are averaged over the empty inputs first, and normalised after.
         """
         texts = ("N/A", "", "[MASK]") if self.prompts.causal else ("N/A", "")
-        logs = self._log_probabilities(self.render(self.prompts.rows_of(texts)), run)
+        rows, demonstrator = self.prompts.rows_of(texts), self.prompts.demonstrator
+        stand_ins: Sequence[Values | None] = (demonstrator.stand_ins() if demonstrator else []) or [None]
+        logs = np.concatenate([self._log_probabilities(self.render(rows, like), run) for like in stand_ins])
         return log_softmax(log_sum_exp(logs.reshape(len(logs), -1, len(texts), len(self.names)), axis=2)).mean(axis=0)
 
     def _log_probabilities(self, rendered: Rendered, run: Run) -> Array:

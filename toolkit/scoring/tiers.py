@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from toolkit.runtime.workers import Workers
 from toolkit.scoring.decisions import Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
+from toolkit.scoring.scorer import Logits
 from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
@@ -43,6 +45,8 @@ class Evidence:
         self.rendered = self._scorer.render(list(rows.values()))
         self.everything = np.repeat(~self.rendered.unfit[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
+        work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
+        self._rows_at_once = int(4 * workers.engine.device.window_tokens / work) + 1
         self._known: dict[Precision, tuple[Array, Array]] = {}
 
     def offsets(self, flat: Sequence[float] | Array) -> Array:
@@ -56,25 +60,34 @@ class Evidence:
     def logits(self, precision: Precision, wanted: Array, on_batch: Callable[[float], object] | None = None) -> Array:
         """Rows by labels, with NaN where they are not wanted or not finite."""
         logits, known = self._known.setdefault(precision, (np.zeros(wanted.shape), np.zeros(wanted.shape, bool)))
-        if (missing := wanted & ~known).any():
-            left = 1.0
-
-            def report(share: float) -> None:
-                nonlocal left
-                if on_batch:
-                    on_batch(step := min(share / self._scorer.steps, left))
-                    left -= step
-
-            with np.errstate(invalid="ignore"):
-                found = self._scorer.logits(
-                    self.rendered, missing, partial(self._run, precision=precision, on_batch=report)
-                )
-            report(np.inf)
-            logits[missing] = found.values[missing]
+        missing = wanted & ~known
+        # A sample for fitting can be far more work than a window, and is then taken a few windows' worth at a time.
+        parts = np.cumsum(missing.any(axis=1)) // self._rows_at_once
+        for part in np.unique(parts[missing.any(axis=1)]):
+            chunk = missing & (parts == part)[:, None]
+            found = self._score(precision, chunk, on_batch, chunk.sum() / missing.sum())
+            logits[chunk] = found.values[chunk]
             if precision != "fp32":
-                np.copyto(self.order_margins, found.order_margins, where=missing)
-            known |= missing
+                np.copyto(self.order_margins, found.order_margins, where=chunk)
+        known |= missing
         return np.where(wanted & np.isfinite(logits), logits, np.nan)
+
+    def _score(
+        self, precision: Precision, wanted: Array, on_batch: Callable[[float], object] | None, worth: float
+    ) -> Logits:
+        """Reports progress that adds up to `worth`, however many steps the scorer takes."""
+        left = worth
+
+        def report(share: float) -> None:
+            nonlocal left
+            if on_batch:
+                on_batch(step := min(share * worth / self._scorer.steps, left))
+                left -= step
+
+        with np.errstate(invalid="ignore"):
+            found = self._scorer.logits(self.rendered, wanted, partial(self._run, precision=precision, on_batch=report))
+        report(np.inf)
+        return found
 
 
 class Cascade:

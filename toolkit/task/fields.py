@@ -1,7 +1,7 @@
 """Take from a row the texts that a task reads."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from toolkit.errors import UsageError, suggest
@@ -26,15 +26,11 @@ class MissingField(Unusable):
 
 class FieldReader:
     def __init__(
-        self,
-        fields: tuple[str, ...],
-        text_field: str | None = None,
-        chooser: str | None = None,
-        choices: Collection[str] = (),
+        self, fields: tuple[str, ...], text_field: str | None = None, needs: Mapping[str, Collection[str]] | None = None
     ) -> None:
-        """`chooser` is the last of the fields, and its value must be one of `choices`."""
-        self._chooser, self._choices = chooser, choices
-        texts = fields[:-1] if chooser else fields
+        """With `needs`, the last field picks a template, and only the fields that this one needs are read."""
+        self._needs = {value: [name in own for name in fields[:-1]] for value, own in (needs or {}).items()}
+        texts = fields[:-1] if needs else fields
         text = texts[0] if len(texts) == 1 else "text"
         if text_field is not None and text not in texts:
             raise UsageError(f"--text-field renames {{text}}, but the template reads {', '.join(texts)}.")
@@ -47,21 +43,27 @@ class FieldReader:
             else:
                 kind = "text or a mapping" if len(self._keys) == 1 else f"a mapping with {', '.join(self._keys)}"
                 return Unusable(f"the row is of type {type(row).__name__}, and must be {kind}")
+        keys: Sequence[str | None] = self._keys
+        chosen: Values = ()
+        if self._needs:
+            if isinstance(choice := self._as_text(row, self._keys[-1]), Unusable):
+                return choice
+            if choice not in self._needs:
+                shown = choice[:80]
+                return Unusable(f"there is no template for {self._keys[-1]} {shown!r}. {suggest(shown, self._needs)}")
+            keys = [key if needed else None for key, needed in zip(self._keys, self._needs[choice], strict=False)]
+            chosen = (choice,)
         values = []
-        for key in self._keys:
-            value = row.get(key)
-            if type(value) is not str or not value.isascii():
+        for key in keys:
+            value = "" if key is None else row.get(key)
+            if key is not None and (type(value) is not str or not value.isascii()):
                 value = self._as_text(row, key)
                 if isinstance(value, Unusable):
                     return value
-            values.append(value)
-        if self._chooser and values[-1] not in self._choices:
-            shown = values[-1][:80]
-            return Unusable(f"there is no template for {self._chooser} {shown!r}. {suggest(shown, self._choices)}")
-        texts = slice(-1 if self._chooser else None)
-        if "".join(values[texts]).strip():
-            return tuple(values)
-        return Unusable(f"{' and '.join(map(repr, self._keys[texts]))} holds no text")
+            values.append(str(value))
+        if "".join(values).strip():
+            return (*values, *chosen)
+        return Unusable(f"{' and '.join(map(repr, filter(None, keys)))} holds no text")
 
     def _as_text(self, row: Mapping[Any, Any], key: str) -> str:
         matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]

@@ -31,6 +31,7 @@ class Demonstrations(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     select: Literal["sample", "nearest", "random", "fixed"] = "sample"
     per_class: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1
     sets: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
+    candidates: Annotated[int, msgspec.Meta(ge=1)] = 64
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     gold: str = "label"
 
@@ -63,7 +64,13 @@ class Pattern:
 
     def filled(self, word: tuple[Part, ...]) -> tuple[Part, ...]:
         """The template with a word in the label's slot."""
-        return merge_text(piece for part in self.parts for piece in (word if part is Slot.LABEL else (part,)))
+        spaced = isinstance(word[0], str) and word[0].startswith(" ")
+        pieces: list[Part] = []
+        for part in self.parts:
+            if part is Slot.LABEL and spaced and pieces and isinstance(pieces[-1], str):
+                pieces[-1] = pieces[-1].removesuffix(" ")
+            pieces += word if part is Slot.LABEL else (part,)
+        return merge_text(pieces)
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
