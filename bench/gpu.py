@@ -55,7 +55,9 @@ class Step:
         problem, labeler = self.problem(), Labeler.from_bundle(self.folder / "bundle", device=self.device)
         texts = [row["text"] for kind in LENGTHS for row in read_rows(self.folder / f"{kind}.jsonl", PARITY_ROWS // 2)]
         expected = peers.torch_sorted(problem, torch.float32, self.device)(texts, 4096)
-        for precision, allowed in (("fp32", 1e-3), ("int8" if self.rehearse else "fp16", 0.03)):
+        # Random weights give all rows nearly the same scores, so the error must also be small beside their spread.
+        spread, fast = np.ptp(expected, axis=0).max(), "int8" if self.rehearse else "fp16"
+        for precision, allowed in (("fp32", min(1e-3, spread / 20)), (fast, min(0.03, spread / 2))):
             found = labeler.label(texts, plan=Plan([0.0] * len(problem.names), precision))
             error = np.abs([list(p.scores.values()) for p in found] - expected).max()
             typer.echo(f"{self.name} {precision}: scores differ from torch's fp32 by at most {error:.2g}", err=True)
