@@ -12,7 +12,7 @@ _UNKNOWN = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}]"
 
 class Progress:
     def __init__(self, total: int | None, done: int, shown: bool) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._done = threading.Lock(), float(done)
         self._bar = tqdm(
             total=total,
             initial=done,
@@ -34,4 +34,5 @@ class Progress:
 
     def advance(self, rows: float) -> None:
         with self._lock:
-            self._bar.update(min(rows, self._bar.total - self._bar.n) if self._bar.total else rows)
+            self._done += rows
+            self._bar.update(min(round(self._done), self._bar.total or sys.maxsize) - self._bar.n)
