@@ -119,6 +119,15 @@ def rows_done(output):
         return 0
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored, and children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("piped", [False, True])
 def test_real_kills_end_in_the_rows_of_an_unbroken_run(bundle, tmp_path, piped):
     corpus, output = write_corpus(tmp_path / "in.jsonl", texts(40_000)), tmp_path / "out.jsonl"
