@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+from msgspec.structs import replace
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.devices import Cpu
@@ -48,33 +49,31 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     layout = _write_graphs(checkpoint, samples, folder)
     (folder / TOKENIZER).write_text(checkpoint.tokenizer_definition(), encoding="utf-8")
 
-    def manifest(fast_tolerance: float) -> Manifest:
-        text_ids = samples.encode(_TOKENIZER_TEXT)
-        return Manifest(
-            model_type=checkpoint.model.config.model_type,
-            head=checkpoint.head,
-            classes=checkpoint.classes,
-            problem=checkpoint.problem,
-            pooling=checkpoint.pooling,
-            max_tokens=checkpoint.max_tokens,
-            vocabulary_size=checkpoint.model.config.vocab_size,
-            past_shape=checkpoint.past_shape,
-            framing=checkpoint.framing,
-            cuda_layout=layout,
-            replay=Replay(_TOKENIZER_TEXT, text_ids, samples.words, cases[-1], 2 * tolerance, fast_tolerance),
-            checksums=checksums(folder, (path.name for path in folder.iterdir())) if fast_tolerance else {},
-        )
-
-    draft = manifest(0)
+    replay = Replay(_TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0)
+    manifest = Manifest(
+        model_type=checkpoint.model.config.model_type,
+        head=checkpoint.head,
+        classes=checkpoint.classes,
+        problem=checkpoint.problem,
+        pooling=checkpoint.pooling,
+        max_tokens=checkpoint.max_tokens,
+        vocabulary_size=checkpoint.model.config.vocab_size,
+        past_shape=checkpoint.past_shape,
+        framing=checkpoint.framing,
+        cuda_layout=layout,
+        replay=replay,
+        checksums=checksums(folder, (path.name for path in folder.iterdir())),
+    )
 
     def load(precision: Precision, ending: Ending = "words") -> Loaded:
-        return Loaded(folder, draft, Cpu(1), precision, ending)
+        return Loaded(folder, manifest, Cpu(1), precision, ending)
 
     _check_parity(load("fp32"), cases, tolerance)
     if samples.words:
         _check_parity(load("fp32", "vocabulary"), cases[-1:], tolerance)
     int8_error = 0.0 if encoder else load("int8").error(cases[-1])
-    write_record(folder / MANIFEST, manifest(20 * tolerance + (3 * int8_error if math.isfinite(int8_error) else 0)))
+    fast_tolerance = 20 * tolerance + (3 * int8_error if math.isfinite(int8_error) else 0)
+    write_record(folder / MANIFEST, replace(manifest, replay=replace(replay, fast_tolerance=fast_tolerance)))
 
 
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cuda.Layout:

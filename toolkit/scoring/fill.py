@@ -12,7 +12,7 @@ from toolkit.errors import ToolkitError, UsageError
 from toolkit.runtime.export import Export
 from toolkit.scoring.masks import ask, most_confident, score_answers
 from toolkit.scoring.prompts import Prompts, up_to_label
-from toolkit.scoring.scorer import Logits, Run, Scorer
+from toolkit.scoring.scorer import ORDER_JUMP, Logits, Run, Scorer
 from toolkit.task.fields import Values
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
@@ -21,7 +21,6 @@ from toolkit.tokens import Array, Ragged, Sequences
 
 _SPARE = 3  # answers kept beyond those asked for: two may read the same, and tiers are compared on the runner-up
 _ABSENT = -1e4
-_NEAR = 3.0  # How far behind the best an answer may be and still win if its masks were filled in another order.
 _MOST_PHRASES = 1000
 
 
@@ -114,7 +113,7 @@ class Fill(Scorer):
         logs, tokens = np.full((len(wanted), self.kept), _ABSENT), np.full((len(wanted), self.kept, self.longest), -1)
         logs[best.rows, ranks], tokens[best.rows, ranks] = best.logs, best.tokens
         logs[found.rows[~np.isfinite(found.logs)]] = np.nan
-        margins, near = np.full(len(wanted), np.inf), found.logs > logs[found.rows, 0] - _NEAR
+        margins, near = np.full(len(wanted), np.inf), found.logs > logs[found.rows, 0] - ORDER_JUMP
         np.minimum.at(margins, found.rows[near], found.margins[near])
         return Logits(np.hstack([logs, tokens.reshape(len(wanted), -1)]), margins[:, None])
 

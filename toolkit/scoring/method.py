@@ -68,7 +68,7 @@ def _scorer(task: Task, export: Export, pool: Pool | None) -> Scorer:
             f"{task.model} is a language model with no labels of its own. Give it labels, or use `toolkit fill`."
         )
     prompts = Prompts(task, export, task.patterns(DEFAULT_TEMPLATES[head]), up_to_label(export), pool)
-    verbalizer = Verbalizer(prompts)
+    verbalizer = Verbalizer(prompts, task.has_row_words)
     if verbalizer.longest > 1 or verbalizer.per_row:
         return Phrases(prompts, verbalizer, task)
     return Cloze(prompts, verbalizer, export.manifest.vocabulary_size)

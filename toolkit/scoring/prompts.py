@@ -20,6 +20,10 @@ from toolkit.tokens import Array, Sequences
 _DEFAULT_LIMIT = 2048
 
 
+def rows_by_choice(choice: Array) -> dict[int, Array]:
+    return {own: np.flatnonzero(choice == own) for own in np.unique(choice).tolist()}
+
+
 class Prompts:
     """Renders every pass of every row. A row's `choice` is the one that `template_by` picks, or else the only one."""
 
@@ -97,7 +101,7 @@ class Prompts:
         choice = self.choices(rows)
         if not self._chooser:
             return replace(self._renderers[0].render(rows, reserve), choice=choice)
-        groups = {own: np.flatnonzero(choice == own) for own in np.unique(choice)}
+        groups = rows_by_choice(choice)
         parts = [
             self._renderers[own].render([rows[at] for at in group.tolist()], reserve[group])
             for own, group in groups.items()

@@ -13,6 +13,8 @@ from toolkit.task.render import Rendered
 from toolkit.task.spec import Calibration
 from toolkit.tokens import Array, Sequences
 
+ORDER_JUMP = 3.0  # how far a score may move when its masks are filled in another order
+
 
 class Run(Protocol):
     def __call__(self, sequences: Sequences, words: Array | None = None, top: int = 1) -> Array:

@@ -12,13 +12,12 @@ from toolkit.runtime.workers import Workers
 from toolkit.scoring.decisions import Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
-from toolkit.scoring.scorer import Logits
+from toolkit.scoring.scorer import ORDER_JUMP, Logits
 from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
 _AUDIT_BELOW = (2**16 // 100).to_bytes(2)  # one key in a hundred
 _MEMO_BYTES = 4_000_000
-_JUMP = 3.0  # how far a label's score may move when its masks are filled in another order
 
 
 class Outcome(IntEnum):
@@ -33,7 +32,7 @@ def close_calls(decision: Decision, logits: Array, order_margins: Array, thresho
     """Rows by labels: the logits whose error could change the answer."""
     margins, shaky = decision.margins(logits, logits), order_margins < threshold
     close = decision.involved(margins < threshold, logits)
-    return close | shaky & decision.involved(margins < threshold + _JUMP, logits) if shaky.any() else close
+    return close | shaky & decision.involved(margins < threshold + ORDER_JUMP, logits) if shaky.any() else close
 
 
 class Evidence:

@@ -1,14 +1,14 @@
 """The labels' words as tokens, for a language model."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from toolkit.errors import ToolkitError
-from toolkit.scoring.prompts import Prompts
+from toolkit.scoring.prompts import Prompts, rows_by_choice
 from toolkit.task.fields import Values
 from toolkit.task.spec import Pattern
-from toolkit.task.template import field_names
 from toolkit.task.words import word_ids
 from toolkit.tokens import Array, Ragged
 
@@ -16,9 +16,8 @@ from toolkit.tokens import Array, Ragged
 class Verbalizer:
     """A candidate is one word of one label. Where words name fields, each row has its own."""
 
-    def __init__(self, prompts: Prompts) -> None:
-        self._prompts, patterns = prompts, [pattern for group in prompts.patterns for pattern in group]
-        self.per_row = bool(field_names(word for pattern in patterns for word in pattern.candidates))
+    def __init__(self, prompts: Prompts, per_row: bool) -> None:
+        self._prompts, self.per_row = prompts, per_row
         # All choices have the same labels and words; the templates within one may differ.
         self.owners = [
             np.repeat(np.arange(len(p.words)), [len(w) for w in p.words.values()]) for p in prompts.patterns[0]
@@ -26,8 +25,8 @@ class Verbalizer:
         sample = ("a few words of its own",) * len(prompts.fields)
         self.fixed = [[self._tokens(pattern, [sample])[0] for pattern in group] for group in prompts.patterns]
         self.longest = max(tokens.shape[1] for group in self.fixed for tokens in group)
-        for pattern, tokens in zip(patterns, (tokens for group in self.fixed for tokens in group), strict=True):
-            if not self.per_row:
+        if not per_row:
+            for pattern, tokens in zip(chain(*prompts.patterns), chain(*self.fixed), strict=True):
                 self._check(pattern, tokens)
 
     def _tokens(self, pattern: Pattern, rows: Sequence[Values]) -> Array:
@@ -57,9 +56,8 @@ class Verbalizer:
 
     def candidates(self, rows: Sequence[Values]) -> list[Array]:
         """For each template: rows by candidates by tokens."""
-        choice, found = self._prompts.choices(rows), []
+        groups, found = rows_by_choice(self._prompts.choices(rows)), []
         for template, owners in enumerate(self.owners):
-            groups = {own: np.flatnonzero(choice == own) for own in np.unique(choice)}
             parts = [
                 self._tokens(self._prompts.patterns[own][template], [rows[at] for at in group.tolist()])
                 if self.per_row
