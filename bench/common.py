@@ -10,6 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+OUT = Path(__file__).parent / "out"
+SEEDS = (13, 21, 42)
+TEST_ROWS = 1000
+
 
 def read_rows(path: Path, limit: int | None = None) -> list[dict[str, Any]]:
     with path.open("rb") as file:
@@ -26,6 +30,16 @@ def timed(job: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     job(*arguments)
     return time.perf_counter() - started
+
+
+def remembered(name: str, job: Callable[..., Any], *arguments: object) -> Any:
+    """A long job's result, which is kept in bench/out. Delete its file there to measure it again."""
+    path = OUT / f"{name}.json"
+    if not path.exists():
+        result = job(*arguments)
+        OUT.mkdir(exist_ok=True)
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())
 
 
 def labels_in(path: Path) -> list[Any]:

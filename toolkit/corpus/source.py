@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,6 +59,10 @@ class Source:
             yield from jsonl.records(file)
         if self._stat() != self._state:
             raise ToolkitError(f"{self.name} changed while it was being labelled. Run again with --overwrite.")
+
+    def rows(self) -> Iterator[jsonl.Row]:
+        """Every row in order: how each command that does not label a corpus reads one."""
+        return starmap(jsonl.parse, self.records())
 
     def records_at(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
         with self._open() as file:

@@ -1,10 +1,8 @@
 """Read labelled examples, and prepare them as a pool of demonstrations."""
 
 import logging
-from itertools import starmap
 from pathlib import Path
 
-from toolkit.corpus import jsonl
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, suggest
 from toolkit.runtime.engine import Engine
@@ -35,7 +33,7 @@ def read_examples(path: Path, task: Task, gold: str) -> list[Example]:
     """Every example once, in the file's order."""
     read, read_gold = FieldReader(task.fields), FieldReader((gold,))
     examples: dict[tuple[str, int], Example] = {}
-    for row in starmap(jsonl.parse, Source(path).records()):
+    for row in Source(path).rows():
         try:
             if row.fields is None:
                 raise ValueError(f"{row.problem}. Correct or remove it.")
