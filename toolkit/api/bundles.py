@@ -12,6 +12,7 @@ from toolkit.jobs.examples import cached_pool, check_count, read_examples
 from toolkit.runtime.bundle import Bundle, check_replaceable, write_bundle
 from toolkit.runtime.export import Export
 from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.learned import Learned
 from toolkit.scoring.method import Method
 from toolkit.scoring.pool import INDEX, Example, Pool
 from toolkit.storage import digest
@@ -27,6 +28,7 @@ class Parts(NamedTuple):
     task: Task
     export: Export
     pool: Pool | None = None
+    learned: Learned | None = None
 
 
 def _examples(task: Task, task_file: Path | None) -> list[Example]:
@@ -86,7 +88,7 @@ def export(task: Task | StrPath = "task.toml", output: StrPath = "bundle", *, ov
     """
     folder = Path(output).resolve()
     check_replaceable(Path(output), overwrite)
-    settings, exported, pool = load_task(task)
+    settings, exported, pool, _ = load_task(task)
     if exported.manifest.head == "masked-lm" and settings.template and not settings.labels:
         Method.filling(settings, exported, FillOptions())
     else:

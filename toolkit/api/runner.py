@@ -13,9 +13,11 @@ from toolkit.jobs.model import Model
 from toolkit.jobs.summary import Summary
 from toolkit.runtime.engine import Engine
 from toolkit.scoring.decisions import Prediction
+from toolkit.scoring.learned import fingerprint
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
 from toolkit.storage import digest
+from toolkit.task.fields import Values
 
 Row = str | Mapping[str, Any]
 
@@ -52,17 +54,22 @@ class Runner:
         exact: bool = False,
         min_score: float | None = None,
     ) -> None:
-        self.task, export, pool = parts
+        self.task, export, pool, self._learned = parts
         engine = Engine.open(export, device, threads, method.scorer.ending, method.scorer.prompts.prefixes)
         identity = {"model": export.digest, "task": digest(self.task), "minimum score": min_score, **identity}
         if pool:
             pool.load_encoder(engine.device)
             identity["demonstrations"] = pool.identity
+        if self._learned:
+            identity["learned offsets"] = self._learned.offsets
         self._model = Model(method, engine, exact, identity)
 
     @property
     def device(self) -> str:
         return str(self._model.engine.device)
+
+    def _was_trained_on(self, values: Values) -> bool:
+        return self._learned is not None and fingerprint(values) in self._learned.seen
 
     def _answer(
         self, rows: Iterable[Row], *, text_field: str | None = None, plan: Plan | None = None

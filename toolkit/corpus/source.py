@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from itertools import accumulate, starmap
+from itertools import accumulate, islice, starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -63,6 +63,12 @@ class Source:
     def rows(self) -> Iterator[jsonl.Row]:
         """Every row in order: how each command that does not label a corpus reads one."""
         return starmap(jsonl.parse, self.records())
+
+    def sample(self, size: int) -> list[jsonl.Row]:
+        """A seeded uniform sample in shuffled order. Of a stream, its first rows."""
+        if not self.is_file:
+            return list(islice(self.rows(), size))
+        return list(starmap(jsonl.parse, self.records_at(self.survey(size, b"\0", lambda _: None).sample)))
 
     def records_at(self, places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, bytes]]:
         with self._open() as file:

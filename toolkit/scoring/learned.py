@@ -1,0 +1,30 @@
+"""What training leaves in a bundle beside the model's weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from toolkit.scoring.demonstrations import same_text
+from toolkit.storage import digest
+from toolkit.task.fields import Values
+
+FORMAT = 1
+
+
+def fingerprint(values: Values) -> str:
+    """Recognises a row whatever its letter case and spacing, and does not hold its text."""
+    return digest(same_text(values).encode("utf-8", "surrogatepass"))[:16]
+
+
+def fingerprints(rows: Iterable[Values]) -> frozenset[str]:
+    return frozenset(map(fingerprint, rows))
+
+
+class Learned(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    method: str
+    settings: dict[str, Any]  # for the reader; nothing depends on them
+    source_task: str  # a digest of the task that training began with
+    offsets: list[float] | None = None  # They turn a masked LM's scores into a yes-or-no for each label.
+    seen: frozenset[str] = frozenset()  # fingerprints of the labelled rows, dev included
