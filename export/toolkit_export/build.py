@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.devices import Cpu
@@ -51,15 +51,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
 
     replay = Replay(_TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0)
     manifest = Manifest(
-        model_type=checkpoint.model.config.model_type,
-        head=checkpoint.head,
-        classes=checkpoint.classes,
-        problem=checkpoint.problem,
-        pooling=checkpoint.pooling,
-        max_tokens=checkpoint.max_tokens,
-        vocabulary_size=checkpoint.model.config.vocab_size,
-        past_shape=checkpoint.past_shape,
-        framing=checkpoint.framing,
+        **asdict(checkpoint.facts),
         cuda_layout=layout,
         replay=replay,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Export
-from toolkit.storage import cached, checksums, digest
+from toolkit.storage import cached, digest
 from toolkit_export import source
 
 log = logging.getLogger("toolkit.export")
@@ -18,16 +18,19 @@ log = logging.getLogger("toolkit.export")
 EXPORTER_VERSION = 1
 
 
-def cached_export(model: str, encoder: bool = False) -> Export:
-    """The export of a hub model or a checkpoint folder, made now if the cache lacks a sound one."""
+def require_libraries(job: str, otherwise: str = "") -> None:
     if missing := [name for name in ("torch", "transformers", "optimum", "onnx") if not importlib.util.find_spec(name)]:
         raise ToolkitError(
-            f"Exporting {model} needs {', '.join(missing)}. Run `pip install '.[export]'` in toolkit's checkout, "
-            "or label with a bundle made elsewhere."
+            f"{job} needs {', '.join(missing)}. Run `pip install '.[export]'` in toolkit's checkout{otherwise}."
         )
+
+
+def cached_export(model: str, encoder: bool = False) -> Export:
+    """The export of a hub model or a checkpoint folder, made now if the cache lacks a sound one."""
+    require_libraries(f"Exporting {model}", ", or label with a bundle made elsewhere")
     checkpoint = source.locate(model)
     source.read_config(checkpoint)
-    key = digest([EXPORTER_VERSION, encoder, checksums(checkpoint, source.checkpoint_files(checkpoint))])
+    key = digest([EXPORTER_VERSION, encoder, source.fingerprint(checkpoint)])
 
     def make(scratch: Path) -> None:
         log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)

@@ -1,6 +1,7 @@
 """Load a checkpoint in fp32, refusing one that would compute with weights it does not have."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import transformers
 from optimum.exporters.tasks import TasksManager
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import Head, Problem
+from toolkit.runtime.export import Facts, Head, Problem
 from toolkit.tokens import Framing
 from toolkit_export import decoder, source
 
@@ -35,6 +36,20 @@ class Checkpoint:
     tokenizer: Any
     head: Head
     pooling: Literal["mean", "first"]
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(
+            model_type=self.model.config.model_type,
+            head=self.head,
+            classes=self.classes,
+            problem=self.problem,
+            pooling=self.pooling,
+            max_tokens=self.max_tokens,
+            vocabulary_size=self.model.config.vocab_size,
+            past_shape=self.past_shape,
+            framing=self.framing,
+        )
 
     @property
     def past_shape(self) -> list[int]:
@@ -87,19 +102,23 @@ class Checkpoint:
         )
 
     def tokenizer_definition(self) -> str:
-        """The tokenizer, changed so that no text can spell a special token."""
-        definition = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        definition["post_processor"] = None
-        special = set(self.tokenizer.all_special_ids)
+        return definition_of(self.tokenizer)
+
+
+def definition_of(tokenizer: Any) -> str:
+    """The tokenizer, changed so that no text can spell a special token."""
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    definition["post_processor"] = None
+    special = set(tokenizer.all_special_ids)
+    for token in definition["added_tokens"]:
+        token["special"] |= token["id"] in special
+    if definition["model"]["type"] == "Unigram":
+        # Here special tokens are also ordinary pieces. This score makes any other split the likelier one.
+        pieces = definition["model"]["vocab"]
         for token in definition["added_tokens"]:
-            token["special"] |= token["id"] in special
-        if definition["model"]["type"] == "Unigram":
-            # Here special tokens are also ordinary pieces. This score makes any other split the likelier one.
-            pieces = definition["model"]["vocab"]
-            for token in definition["added_tokens"]:
-                if token["special"] and token["id"] < len(pieces):
-                    pieces[token["id"]][1] = -1e4
-        return json.dumps(definition, ensure_ascii=False)
+            if token["special"] and token["id"] < len(pieces):
+                pieces[token["id"]][1] = -1e4
+    return json.dumps(definition, ensure_ascii=False)
 
 
 def _head_of(model_type: str, architectures: list[str]) -> Head:
@@ -125,34 +144,36 @@ def _pooling(folder: Path) -> Literal["mean", "first"]:
     return "first" if "pooling_mode_cls_token" in modes else "mean"
 
 
-def load_checkpoint(folder: Path, encoder: bool = False) -> Checkpoint:
-    settings = source.read_config(folder)
-    model_type = settings.pop("model_type")
-    head = "sentence-encoder" if encoder else _head_of(model_type, settings.get("architectures") or [])
-    task, auto_class = _HEADS[head]
-    try:
-        tasks = TasksManager.get_supported_tasks_for_model_type(model_type, "onnx", library_name="transformers")
-    except KeyError:
-        tasks = {}
-    if task not in tasks:
-        raise ToolkitError(f"Optimum has no {task} export for models of type {model_type!r}. {_SUITABLE}")
+def _with_classes(classes: Sequence[str], multi_label: bool) -> dict[str, Any]:
+    return {
+        "architectures": ["ForSequenceClassification"],
+        "num_labels": len(classes),
+        "id2label": dict(enumerate(classes)),
+        "label2id": {name: at for at, name in enumerate(classes)},
+        "problem_type": "multi_label_classification" if multi_label else "single_label_classification",
+    }
+
+
+def load_pretrained(
+    folder: Path, settings: dict[str, Any], auto_class: Any, part: str, new: Sequence[str] = ()
+) -> tuple[Any, Any]:
+    """A frozen model and its tokenizer. Only weights whose names hold one of `new` may be absent or of another size."""
     if (folder / "adapter_config.json").exists():
         raise ToolkitError("it holds a PEFT adapter. Merge the adapter into its model, and save that.")
-
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(**settings)
     if hasattr(config, "reference_compile"):
         config.reference_compile = False
     options = {"config": config, "local_files_only": True, "trust_remote_code": False}
     how = {"attn_implementation": "eager", "dtype": torch.float32, "weights_only": True, "output_loading_info": True}
     try:
-        model, loading = auto_class.from_pretrained(folder, **how, **options)
+        model, loading = auto_class.from_pretrained(folder, ignore_mismatched_sizes=bool(new), **how, **options)
     except Exception as error:  # Each reader of weights has its own types.
         raise ToolkitError(
             f"its weights do not load as plain tensors that fit its config ({str(error)[:200]}). "
             "Download the model again, or save it as safetensors."
         ) from None
-    if missing := sorted(key for key in loading["missing_keys"] if not (encoder and "pooler" in key)):
-        part = {"masked-lm": "masked-LM head", "classifier": "classification head"}.get(head, "set of weights")
+    absent = [*loading["missing_keys"], *loading["mismatched_keys"]]
+    if missing := sorted(key for key in absent if not any(word in key for word in new)):
         raise ToolkitError(
             f"it has no complete {part}: the weights {', '.join(missing[:3])}{' and more' * (len(missing) > 3)} are "
             f"missing, so its scores would be random. {_SUITABLE}"
@@ -161,13 +182,33 @@ def load_checkpoint(folder: Path, encoder: bool = False) -> Checkpoint:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     except Exception as error:  # A missing file surfaces as almost any type.
         raise ToolkitError(f"its tokenizer does not load ({error}). Save the tokenizer beside the model.") from None
-    if not tokenizer.is_fast or (head == "masked-lm" and tokenizer.mask_token_id is None):
-        raise ToolkitError(f"it needs a fast tokenizer (tokenizer.json), with a mask token for cloze. {_SUITABLE}")
+    if not tokenizer.is_fast:
+        raise ToolkitError(f"it needs a fast tokenizer (tokenizer.json). {_SUITABLE}")
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise ToolkitError("its tokenizer has tokens that the model lacks. Save the model's own tokenizer beside it.")
-    checkpoint = Checkpoint(
-        model.eval().requires_grad_(False), tokenizer, head, _pooling(folder) if encoder else "mean"
-    )
+    return model.eval().requires_grad_(False), tokenizer
+
+
+def load_checkpoint(
+    folder: Path, encoder: bool = False, classes: Sequence[str] = (), multi_label: bool = False
+) -> Checkpoint:
+    """With `classes`, the model gets a classification head for them, which is yet to be trained."""
+    settings = source.read_config(folder) | (_with_classes(classes, multi_label) if classes else {})
+    model_type = settings["model_type"]
+    head = "sentence-encoder" if encoder else _head_of(model_type, settings.get("architectures") or [])
+    task, auto_class = _HEADS[head]
+    try:
+        tasks = TasksManager.get_supported_tasks_for_model_type(model_type, "onnx", library_name="transformers")
+    except KeyError:
+        tasks = {}
+    if task not in tasks:
+        raise ToolkitError(f"Optimum has no {task} export for models of type {model_type!r}. {_SUITABLE}")
+    part = {"masked-lm": "masked-LM head", "classifier": "classification head"}.get(head, "set of weights")
+    new = ("pooler", "classif", "head.") if classes else ("pooler",) * encoder
+    model, tokenizer = load_pretrained(folder, settings, auto_class, part, new)
+    if head == "masked-lm" and tokenizer.mask_token_id is None:
+        raise ToolkitError(f"its tokenizer has no mask token, which cloze needs. {_SUITABLE}")
+    checkpoint = Checkpoint(model, tokenizer, head, _pooling(folder) if encoder else "mean")
     if checkpoint.problem == "regression" and len(checkpoint.classes) > 1:
         raise ToolkitError(f"it predicts several numbers for a row, which is not a label. {_SUITABLE}")
     return checkpoint

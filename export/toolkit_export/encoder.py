@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
+from toolkit.runtime.export import Head
 from toolkit_export.families import Family
 
 if TYPE_CHECKING:
@@ -37,6 +39,14 @@ class _Attention(torch.autograd.Function):
 def pick(hidden: Tensor, picks: Tensor) -> Tensor:
     """The states at flat positions, each as a sequence of one token."""
     return hidden.flatten(0, 1).index_select(0, picks).unsqueeze(1)
+
+
+def as_base_output(model: Any, head: Head, states: Tensor) -> Any:
+    """Picked states in the form in which a model's own head expects its base's output."""
+    base, pooled = model.base_model, None
+    if head == "classifier" and (pooler := getattr(base, "pooler", None)) is not None:
+        pooled = base.pooler_activation(pooler(states[:, 0])) if isinstance(pooler, nn.Linear) else pooler(states)
+    return BaseModelOutputWithPooling(states, pooled)
 
 
 class _RelativeScores(nn.Module):
@@ -104,28 +114,40 @@ class _Layer(nn.Module):
         return self.norm(self.down(self.activation(self.up(hidden))) + hidden)
 
 
+class Embeddings(nn.Module):
+    """Token ids to what the first layer reads."""
+
+    def __init__(self, checkpoint: "Checkpoint", family: Family) -> None:
+        super().__init__()
+        base = checkpoint.model.base_model
+        self.tables, self.first_position = base.embeddings, checkpoint.first_position
+        self.typed = checkpoint.framing.typed
+        self.projection = dict(base.named_modules()).get(family.projection, nn.Identity())
+
+    def forward(self, ids: Tensor, types: Tensor, places: Tensor) -> Tensor:
+        tables = self.tables
+        hidden = tables.word_embeddings(ids)
+        if (by_type := getattr(tables, "token_type_embeddings", None)) is not None:
+            hidden = hidden + (by_type(types) if self.typed else by_type.weight[0])
+        if tables.position_embeddings is not None:
+            hidden = hidden + tables.position_embeddings(places + self.first_position)
+        return self.projection(tables.dropout(tables.LayerNorm(hidden)))
+
+
 class Encoder(nn.Module):
     """Token ids to the final states at `picks`. The last layer goes on from attention at those positions alone."""
 
     def __init__(self, checkpoint: "Checkpoint", family: Family) -> None:
         super().__init__()
         base, config = checkpoint.model.base_model, checkpoint.model.config
-        self.embeddings, self.first_position = base.embeddings, checkpoint.first_position
-        self.typed = checkpoint.framing.typed
-        self.projection = dict(base.named_modules()).get(family.projection, nn.Identity())
+        self.embeddings = Embeddings(checkpoint, family)
         layers = list(base.get_submodule(family.layers))
         relative = base.encoder.get_rel_embedding() if config.model_type == "deberta-v2" else None
         own = [_Layer(layer, family, config.num_attention_heads, relative, checkpoint.max_tokens) for layer in layers]
         self.layers = nn.ModuleList(own * (config.num_hidden_layers // len(own)))  # ALBERT repeats one layer.
 
     def forward(self, ids: Tensor, types: Tensor, places: Tensor, picks: Tensor) -> Tensor:
-        tables = self.embeddings
-        hidden = tables.word_embeddings(ids)
-        if (by_type := getattr(tables, "token_type_embeddings", None)) is not None:
-            hidden = hidden + (by_type(types) if self.typed else by_type.weight[0])
-        if tables.position_embeddings is not None:
-            hidden = hidden + tables.position_embeddings(places + self.first_position)
-        hidden = self.projection(tables.LayerNorm(hidden))
+        hidden = self.embeddings(ids, types, places)
         for depth, layer in enumerate(self.layers, 1):
             hidden = layer(hidden, picks if depth == len(self.layers) else None)
         return hidden

@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from toolkit.errors import ToolkitError
+from toolkit.storage import checksums
 
 SENTENCE_FILES = ("modules.json", "1_Pooling/config.json")
 _SETTINGS = (
@@ -32,9 +33,9 @@ def weight_files(folder: Path) -> list[str]:
     return _matching(folder, _SAFETENSORS) or _matching(folder, _TORCH_WEIGHTS)
 
 
-def checkpoint_files(folder: Path) -> list[str]:
-    """The files that decide what the model computes."""
-    return _matching(folder, _SETTINGS) + weight_files(folder)
+def fingerprint(folder: Path) -> dict[str, str]:
+    """Checksums of the files that decide what the model computes."""
+    return checksums(folder, _matching(folder, _SETTINGS) + weight_files(folder))
 
 
 def locate(model: str) -> Path:

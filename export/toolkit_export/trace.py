@@ -11,11 +11,10 @@ import torch
 from optimum.exporters.onnx import OnnxConfig, export
 from optimum.utils import NormalizedTextConfig
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.decoder import Decoder
-from toolkit_export.encoder import Encoder, pick
+from toolkit_export.encoder import Encoder, as_base_output, pick
 from toolkit_export.families import family_of
 
 OPSET = 20
@@ -48,7 +47,7 @@ class Exportable(nn.Module):
         base = self.model.base_model
         with ExitStack() as changes:
             if self.encoder is not None:
-                states = self._pooled(self.encoder(ids, types, places, picks))
+                states = as_base_output(self.model, self.head, self.encoder(ids, types, places, picks))
                 changes.enter_context(patch.object(base, "forward", lambda *_, **__: states))
             elif self.head != "classifier":
                 hook = base.register_forward_hook(lambda _, __, out: type(out)(pick(out[0], picks)))
@@ -67,13 +66,6 @@ class Exportable(nn.Module):
             else:
                 logits = self.model(**inputs)[0]
         return {"logits": logits.flatten(1)}
-
-    def _pooled(self, states: Tensor) -> Any:
-        base = self.model.base_model
-        pooled = None
-        if self.head == "classifier" and (pooler := getattr(base, "pooler", None)) is not None:
-            pooled = base.pooler_activation(pooler(states[:, 0])) if isinstance(pooler, nn.Linear) else pooler(states)
-        return BaseModelOutputWithPooling(states, pooled)
 
 
 def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:

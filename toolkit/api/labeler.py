@@ -24,9 +24,9 @@ class Labeler(Runner):
         shown = options.pop("show_demonstrations", False)
         if shown and parts.pool is None:
             raise UsageError("The task has no [demonstrations] to show.")
-        method = replace(
-            Method.of(parts.task, parts.export, options.get("min_score"), parts.pool), shows_demonstrations=shown
-        )
+        offsets = parts.learned.offsets if parts.learned else None
+        method = Method.of(parts.task, parts.export, options.get("min_score"), parts.pool, offsets)
+        method = replace(method, shows_demonstrations=shown)
         super().__init__(parts, method, {"--show-demonstrations setting": shown}, **cast(RunOptions, options))
 
     @classmethod

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def export(
     task: Annotated[Path, Argument(help="The task file.")] = Path("task.toml"),
     output: Annotated[Path, Option("--output", "-o", help="The bundle's folder.")] = Path("bundle"),
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a bundle that this release cannot read.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a trained or an unreadable bundle.")] = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Write a task and its model as a self-contained bundle.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Protocol, Self
 
 import msgspec
 import numpy as np
@@ -59,8 +59,7 @@ class Replay(msgspec.Struct, frozen=True):
     fast_tolerance: float
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+class Facts(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     head: Head
     classes: list[str]
@@ -70,6 +69,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     vocabulary_size: int
     past_shape: list[int]  # of one token's keys and values, in a causal model
     framing: Framing
+
+
+class Described(Protocol):
+    """What it takes to render a model's prompts: an export has it, and so has a model in training."""
+
+    @property
+    def manifest(self) -> Facts: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+
+class Manifest(Facts, frozen=True, kw_only=True):
+    format: int = FORMAT
     cuda_layout: Layout
     replay: Replay
     checksums: dict[str, str]

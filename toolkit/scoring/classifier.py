@@ -1,7 +1,7 @@
 """Scoring by a tuned sequence classifier, with its own labels."""
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import Described
 from toolkit.scoring.prompts import Prompts
 from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
 from toolkit.task.render import Rendered
@@ -9,10 +9,12 @@ from toolkit.task.spec import Task
 from toolkit.task.template import Slot
 from toolkit.tokens import Array
 
+DEFAULT_TEMPLATE = "{text}"
+
 
 class Classifier(Scorer):
-    def __init__(self, task: Task, export: Export) -> None:
-        patterns = task.patterns("{text}")
+    def __init__(self, task: Task, export: Described) -> None:
+        patterns = task.patterns(DEFAULT_TEMPLATE)
         if any(Slot.LABEL in pattern.parts for group in patterns for pattern in group):
             raise ToolkitError("The template has a {label}, but the task has no `labels`. Add them.")
         self.prompts = Prompts(task, export, patterns, lambda pattern: [pattern.parts])

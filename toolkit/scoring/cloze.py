@@ -15,7 +15,7 @@ class Cloze(Scorer):
     default_calibration = "content-free"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, vocabulary_size: int) -> None:
-        self.prompts, self._verbalizer, self._vocabulary_size = prompts, verbalizer, vocabulary_size
+        self.prompts, self.verbalizer, self._vocabulary_size = prompts, verbalizer, vocabulary_size
         self.names = list(prompts.patterns[0][0].words)
         by_template = [np.array(tokens)[..., 0] for tokens in zip(*verbalizer.fixed, strict=True)]
         self._words = np.unique(np.concatenate([tokens.ravel() for tokens in by_template]))
@@ -26,7 +26,7 @@ class Cloze(Scorer):
         templates = [at % len(self._columns) for at in range(len(grid))]
         return np.array(
             [
-                self._verbalizer.by_label(template, np.take_along_axis(logits, self._columns[template][choice], axis=1))
+                self.verbalizer.by_label(template, np.take_along_axis(logits, self._columns[template][choice], axis=1))
                 for template, logits in zip(templates, grid, strict=True)
             ]
         )

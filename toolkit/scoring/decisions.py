@@ -113,7 +113,7 @@ class Best(Decision):
         return labels
 
 
-def _with_none(logits: Array) -> Array:
+def with_none(logits: Array) -> Array:
     """Independent logits, and after them that of "none": as unlikely as the best label is likely."""
     return np.column_stack([logits, -logits.max(axis=1)])
 
@@ -122,7 +122,7 @@ class BestOrNone(Best):
     """The likeliest of independent labels if it is above one half, and else the last name, which means none."""
 
     def scores(self, logits: Array) -> Array:
-        return _sigmoid(_with_none(logits))
+        return _sigmoid(with_none(logits))
 
     def _best(self, logits: Array) -> Array:
         return np.where(logits.max(axis=1) > 0, logits.argmax(axis=1), logits.shape[1])
@@ -142,7 +142,7 @@ class Several(Decision):
         return len(self.names) > logits.shape[1]
 
     def scores(self, logits: Array) -> Array:
-        return _sigmoid(_with_none(logits) if self._has_none(logits) else logits)
+        return _sigmoid(with_none(logits) if self._has_none(logits) else logits)
 
     def _distances(self, logits: Array) -> Array:
         labels = logits - (self.cut if self.cut > -math.inf else 0)

@@ -38,6 +38,8 @@ def _seeds(rows: Sequence[Values]) -> Array:
 
 
 class Demonstrator:
+    salt = 0  # Training changes it, to draw afresh each time that it uses a row.
+
     def __init__(self, pool: Pool, patterns: list[Pattern], tokenizer: Tokenizer, framing: Framing, limit: int) -> None:
         self._pool, self._framing, self._limit, settings = pool, framing, limit, pool.settings
         self.fixed, self.sets = settings.select == "fixed", settings.set_count
@@ -82,7 +84,7 @@ class Demonstrator:
         own = np.array([self._texts.get(same_text(row), -1) for row in rows])[:, None]
         if self.fixed:
             return np.where(self._text_of == own, -1, np.arange(self.slots))[None]
-        seeds = _seeds(rows)
+        seeds = _seeds(rows) ^ np.uint64(self.salt)
         most = settings.per_class if settings.select == "nearest" else max(settings.candidates, settings.per_class)
         if settings.retrieves:
             ranked = pool.nearest(rows, [most + 1] * len(pool.members))
@@ -117,7 +119,7 @@ class Demonstrator:
         slots, per_round = np.arange(self.slots), 1 if self.fixed else len(self._pool.members)
         rounds = (slots[::-1] if self._causal else slots) // per_round
         tickets = np.arange(self.sets * self._templates * self.slots, dtype=np.uint64).reshape(-1, 1, self.slots)
-        lots = _scramble(_seeds(rows) + _scramble(tickets)).reshape(-1, self.slots)
+        lots = _scramble((_seeds(rows) ^ np.uint64(self.salt)) + _scramble(tickets)).reshape(-1, self.slots)
         return np.lexsort((lots, np.broadcast_to(rounds, lots.shape)))
 
     def lines(self, shown: Array) -> list[list[int]]:

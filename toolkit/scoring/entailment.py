@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import Described
 from toolkit.scoring.prompts import Prompts
 from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
 from toolkit.task.render import Rendered
@@ -38,15 +38,15 @@ def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
 class Entailment(Scorer):
     separable = True
 
-    def __init__(self, task: Task, export: Export) -> None:
+    def __init__(self, task: Task, export: Described) -> None:
         self.names = list(task.labels)
         self.independent = task.multi_label or task.none_label is not None
-        self._yes, self._no = self._columns(task, export.manifest.classes)
+        self.yes, self.no = self._columns(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
         self.prompts = Prompts(task, export, patterns, _hypotheses)
         counts = [len(words) for pattern in patterns[0] for words in pattern.words.values()]
         self._owners = np.repeat(np.arange(len(counts)) % len(self.names), counts)
-        self._first_words = np.cumsum(counts) - counts
+        self.word_counts, self.first_words = np.array(counts), np.cumsum(counts) - counts  # templates by labels
 
     def _columns(self, task: Task, classes: list[str]) -> tuple[int, int]:
         yes = _column(classes, "entailment", task.entailment, "entail")
@@ -68,6 +68,6 @@ class Entailment(Scorer):
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
         grid = self._run_passes(rendered, wanted.T[self._owners], run)
-        support = grid[..., self._yes] - (grid[..., self._no] if self.independent else 0)
-        best_words = np.maximum.reduceat(support, self._first_words, axis=0)
+        support = grid[..., self.yes] - (grid[..., self.no] if self.independent else 0)
+        best_words = np.maximum.reduceat(support, self.first_words, axis=0)
         return Logits(mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import Described
 from toolkit.scoring.masks import ask, most_confident, score_answers
 from toolkit.scoring.prompts import Prompts, up_to_label
 from toolkit.scoring.scorer import ORDER_JUMP, Logits, Run, Scorer
@@ -19,6 +19,7 @@ from toolkit.task.spec import Task
 from toolkit.task.words import word_ids
 from toolkit.tokens import Array, Ragged, Sequences
 
+DEFAULT_TEMPLATE = "{text} {label}."
 _SPARE = 3  # answers kept beyond those asked for: two may read the same, and tiers are compared on the runner-up
 _ABSENT = -1e4
 _MOST_PHRASES = 1000
@@ -61,7 +62,7 @@ class _Answers:
 class Fill(Scorer):
     ending = "vocabulary"
 
-    def __init__(self, task: Task, export: Export, options: FillOptions) -> None:
+    def __init__(self, task: Task, export: Described, options: FillOptions) -> None:
         mask = export.manifest.framing.mask
         if export.manifest.head != "masked-lm" or mask is None:
             raise ToolkitError(
@@ -69,7 +70,7 @@ class Fill(Scorer):
             )
         if unused := [key for key in task.given if key not in ("model", "template", "template_by", "max_tokens")]:
             raise ToolkitError(f"`{unused[0]}` does not apply to filling. Remove it, or use `toolkit label`.")
-        patterns = task.patterns("{text} {label}.")
+        patterns = task.patterns(DEFAULT_TEMPLATE)
         if len(patterns[0]) > 1:
             raise ToolkitError("Filling takes one template for a row. Give one, or choose by `template_by`.")
         self.prompts, self._mask = Prompts(task, export, patterns, up_to_label(export)), mask

@@ -26,5 +26,5 @@ class Learned(msgspec.Struct, frozen=True, kw_only=True):
     method: str
     settings: dict[str, Any]  # for the reader; nothing depends on them
     source_task: str  # a digest of the task that training began with
-    offsets: list[float] | None = None  # They turn a masked LM's scores into a yes-or-no for each label.
+    offsets: list[float] | None = None  # added to a masked LM's logits, in training as in labelling
     seen: frozenset[str] = frozenset()  # fingerprints of the labelled rows, dev included

@@ -1,12 +1,14 @@
 """Match a task with a model: the model decides how `{label}` is scored, and the task how to decide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from toolkit.errors import ToolkitError, UsageError, suggest
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import Described, Facts
+from toolkit.scoring import classifier, entailment, fill
 from toolkit.scoring.classifier import Classifier
 from toolkit.scoring.cloze import Cloze
 from toolkit.scoring.decisions import Best, BestOrNone, Decision, Number, Several
@@ -33,13 +35,22 @@ class Method:
     shows_demonstrations: bool = False
 
     @classmethod
-    def filling(cls, task: Task, export: Export, options: FillOptions, min_score: float | None = None) -> Self:
+    def filling(cls, task: Task, export: Described, options: FillOptions, min_score: float | None = None) -> Self:
         scorer = Fill(task, export, options)
         return cls(scorer, TopAnswers(scorer, options.top_k, min_score), "none", np.zeros(len(scorer.names)))
 
     @classmethod
-    def of(cls, task: Task, export: Export, min_score: float | None = None, pool: Pool | None = None) -> Self:
+    def of(
+        cls,
+        task: Task,
+        export: Described,
+        min_score: float | None = None,
+        pool: Pool | None = None,
+        offsets: Sequence[float] | None = None,
+    ) -> Self:
+        """`offsets` are learned, and added to the logits. With them a masked LM can judge each label on its own."""
         scorer = _scorer(task, export, pool)
+        scorer.independent |= offsets is not None and (task.multi_label or task.none_label is not None)
         calibration = task.calibration or scorer.default_calibration
         decision = _decision(task, export, scorer, min_score)
         if calibration != "none" and task.has_row_words:
@@ -53,10 +64,16 @@ class Method:
                 "`calibration` and `prior` weigh labels against each other, and here each is judged on its own. "
                 "Remove them."
             )
-        return cls(scorer, decision, calibration, _log_prior(task, scorer.names))
+        return cls(scorer, decision, calibration, _log_prior(task, scorer.names) + np.array(offsets or 0))
 
 
-def _scorer(task: Task, export: Export, pool: Pool | None) -> Scorer:
+def default_template(task: Task, facts: Facts) -> str:
+    if facts.head == "classifier":
+        return entailment.DEFAULT_TEMPLATE if task.labels else classifier.DEFAULT_TEMPLATE
+    return DEFAULT_TEMPLATES[facts.head] if task.labels else fill.DEFAULT_TEMPLATE
+
+
+def _scorer(task: Task, export: Described, pool: Pool | None) -> Scorer:
     head = export.manifest.head
     for key in ("decoding", "masks", *["demonstrations"] * (head == "classifier")):
         if key in task.given and head != "masked-lm":
@@ -74,7 +91,7 @@ def _scorer(task: Task, export: Export, pool: Pool | None) -> Scorer:
     return Cloze(prompts, verbalizer, export.manifest.vocabulary_size)
 
 
-def _decision(task: Task, export: Export, scorer: Scorer, min_score: float | None) -> Decision:
+def _decision(task: Task, export: Described, scorer: Scorer, min_score: float | None) -> Decision:
     names = scorer.names
     own_number = isinstance(scorer, Classifier) and export.manifest.problem == "regression"
     if task.range or own_number:
@@ -87,7 +104,7 @@ def _decision(task: Task, export: Export, scorer: Scorer, min_score: float | Non
         if task.multi_label or task.none_label:
             raise ToolkitError(
                 f"{task.model} only ranks labels against each other, so it cannot say that several apply, or none. "
-                "Use an NLI model for `multi_label` and `none_label`."
+                "For `multi_label` and `none_label`, use an NLI model, or tune this one with `toolkit train`."
             )
         if len(names) < 2:
             raise ToolkitError(

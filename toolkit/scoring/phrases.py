@@ -23,7 +23,7 @@ class Phrases(Scorer):
     ending = "vocabulary"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, task: Task) -> None:
-        self.prompts, self._verbalizer, self._task, self.names = prompts, verbalizer, task, list(task.labels)
+        self.prompts, self.verbalizer, self._task, self.names = prompts, verbalizer, task, list(task.labels)
         # Content-free calibration takes out each label's own rarity, and with it the cost of being long.
         self.default_calibration = "none" if verbalizer.per_row else "content-free"
         tokens = verbalizer.fixed[0][0] >= 0
@@ -41,7 +41,7 @@ class Phrases(Scorer):
             self.separable, self.steps, self.runs_per_pass = True, verbalizer.longest, tokens.sum()
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
-        candidates = self._verbalizer.candidates(rows)
+        candidates = self.verbalizer.candidates(rows)
         lengths = np.hstack([(tokens >= 0).sum(axis=2) for tokens in candidates])
         rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0), like)
         return replace(rendered, candidates=candidates, unfit=rendered.unfit | (lengths.min(axis=1) == 0))
@@ -55,7 +55,7 @@ class Phrases(Scorer):
 
     def _score(self, rendered: Rendered, wanted: Array, run: Run) -> tuple[Array, Array]:
         """Passes by rows by labels, and the order margins by rows and labels."""
-        verbalizer, rows, passes = self._verbalizer, len(wanted), self.prompts.passes
+        verbalizer, rows, passes = self.verbalizer, len(wanted), self.prompts.passes
         templates = [at % len(verbalizer.owners) for at in range(passes)]
         shape = np.max([tokens.shape for tokens in rendered.candidates], axis=0)
         tokens, labels = np.full((passes, *shape), -1, np.int32), np.zeros((passes, shape[1]), int)

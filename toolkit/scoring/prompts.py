@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import Described
 from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import Pool
-from toolkit.task.fields import FieldReader, Values
+from toolkit.task.fields import Values
 from toolkit.task.render import Rendered, Renderer
-from toolkit.task.spec import Pattern, Task, fields_of
+from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Part, Slot, field_names
 from toolkit.tokens import Array, Sequences
 
@@ -30,7 +30,7 @@ class Prompts:
     def __init__(
         self,
         task: Task,
-        export: Export,
+        export: Described,
         patterns: list[list[Pattern]],
         prompts_of: Callable[[Pattern], list[tuple[Part, ...]]],
         pool: Pool | None = None,
@@ -50,7 +50,7 @@ class Prompts:
                 self.framing, opening=self.framing.opening + instruction + self.framing.separator
             )
 
-        self.fields, self._chooser = task.fields, task.template_by
+        self.fields, self.reader, self._chooser = task.fields, task.reader, task.template_by
         self._choices = {value: at for at, value in enumerate(task.choices)}
         self._renderers = [
             Renderer(
@@ -69,10 +69,6 @@ class Prompts:
         )
         # A prefix costs the model almost nothing, but each row holds a copy of its ids.
         self._overhead = max(whole - max(map(len, self.prefixes), default=0) * 15 // 16, 1)
-
-    def reader(self, text_field: str | None) -> FieldReader:
-        needs = {value: fields_of(self.patterns[at]) for value, at in self._choices.items()}
-        return FieldReader(self.fields, text_field, needs)
 
     def tokens(self, values: Values) -> int:
         """Roughly how many tokens one of the row's prompts costs."""
@@ -128,7 +124,7 @@ class Prompts:
         return list(dict.fromkeys(found))
 
 
-def up_to_label(export: Export) -> Callable[[Pattern], list[tuple[Part, ...]]]:
+def up_to_label(export: Described) -> Callable[[Pattern], list[tuple[Part, ...]]]:
     """A language model's one prompt for a template. A causal model's ends at the slot."""
 
     def prompts_of(pattern: Pattern) -> list[tuple[Part, ...]]:

@@ -9,7 +9,8 @@ from toolkit.errors import ToolkitError
 from toolkit.scoring.prompts import Prompts, rows_by_choice
 from toolkit.task.fields import Values
 from toolkit.task.spec import Pattern
-from toolkit.task.words import word_ids
+from toolkit.task.template import Field, Soft
+from toolkit.task.words import soft_ids, word_ids
 from toolkit.tokens import Array, Ragged
 
 
@@ -32,12 +33,15 @@ class Verbalizer:
     def _tokens(self, pattern: Pattern, rows: Sequence[Values]) -> Array:
         """Rows by candidates by tokens, with -1 past a word's end."""
         fields, words = self._prompts.fields, pattern.candidates
+        tokenizer, every = self._prompts.tokenizer, [(row, word) for row in rows for word in words]
         texts = [
-            "".join(part if isinstance(part, str) else part.apply(row[fields.index(part.name)]) for part in word)  # type: ignore[union-attr]
-            for row in rows
-            for word in words
+            "".join(p.apply(row[fields.index(p.name)]) if isinstance(p, Field) else str(p) for p in word)
+            for row, word in every
         ]
-        ids = Ragged.from_lists(word_ids(pattern.parts, texts, self._prompts.tokenizer))
+        spelled = zip(every, word_ids(pattern.parts, texts, tokenizer), strict=True)
+        ids = Ragged.from_lists(
+            [soft_ids(word[0], tokenizer) if isinstance(word[0], Soft) else own for (_, word), own in spelled]
+        )
         return ids.padded(self._prompts.limit).reshape(len(rows), len(words), -1)
 
     def _check(self, pattern: Pattern, tokens: Array) -> None:

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
 from toolkit.task.fields import Values
-from toolkit.task.template import Field, Part, Slot
-from toolkit.task.words import absorbed_blanks
+from toolkit.task.template import Field, Part, Slot, Soft
+from toolkit.task.words import absorbed_blanks, soft_ids
 from toolkit.tokens import Array, Framing, Ragged, Sequences
 
 _CHARACTERS_PER_TOKEN = 12  # generous; only decides where to try cutting a huge text before tokenising it
@@ -26,7 +26,10 @@ _CHARACTERS_PER_TOKEN = 12  # generous; only decides where to try cutting a huge
 @dataclass(frozen=True)
 class _Run:
     parts: tuple[str | Field, ...]
-    before_mask: bool  # The mask stands for a word together with its leading space.
+    before_mask: bool  # A mask or a learned vector stands for a word together with its leading space.
+
+
+_Piece = _Run | Slot | Soft
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,16 @@ class Rendered:
     demonstrations: Array | None = None  # rows by passes by slots
 
 
-def _split(parts: Sequence[Part]) -> list[_Run | Slot]:
-    pieces: list[_Run | Slot] = []
+def _split(parts: Sequence[Part]) -> list[_Piece]:
+    pieces: list[_Piece] = []
     text: list[str | Field] = []
     for part in (*parts, None):
         if isinstance(part, str | Field):
             text.append(part)
             continue
         if text:
-            pieces.append(_Run(tuple(text), part is Slot.LABEL))
-        if isinstance(part, Slot):
+            pieces.append(_Run(tuple(text), part is Slot.LABEL or isinstance(part, Soft)))
+        if part is not None:
             pieces.append(part)
         text = []
     return pieces
@@ -127,6 +130,12 @@ class Renderer:
         self.prompts = [_split(parts) for parts in prompts]
         fixed = {part.name for parts in prompts for part in parts if isinstance(part, Field) and not part.shrinks}
         self._shrinkable = [name not in fixed for name in self.fields]
+        self._keep_end = {p.name for parts in prompts for p in parts if isinstance(p, Field) and p.keeps_end}
+        self._spliced: dict[Slot | Soft, list[int]] = {
+            Slot.SEP: framing.separator,
+            Slot.LABEL: [] if framing.mask is None else [framing.mask],
+            **{part: soft_ids(part, tokenizer) for parts in prompts for part in parts if isinstance(part, Soft)},
+        }
         bare = self.render([("",) * len(self.fields)])
         self.template_tokens = int(bare.sequences.ids.lengths.max())
         if bare.unfit[0] or self.template_tokens >= limit:
@@ -138,9 +147,9 @@ class Renderer:
     def render(self, rows: Sequence[Values], reserve: Array | int = 0) -> Rendered:
         """`reserve` tokens of each row's limit are left unused."""
         columns = {name: [row[at] for row in rows] for at, name in enumerate(self.fields)}
-        for column, shrinks in zip(columns.values(), self._shrinkable, strict=True):
+        for (name, column), shrinks in zip(columns.items(), self._shrinkable, strict=True):
             if shrinks and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
-                column[:] = map(self._enough_of, column)
+                column[:] = (self._enough_of(text, name in self._keep_end) for text in column)
         runs = dict.fromkeys(piece for prompt in self.prompts for piece in prompt if isinstance(piece, _Run))
         tokenised = {run: _Tokenised(run, columns, len(rows), self.tokenizer) for run in runs}
         groups, shortened, unfit = zip(
@@ -152,19 +161,20 @@ class Renderer:
         )
         return Rendered(Sequences.concatenate(groups), np.any(shortened, axis=0), np.any(unfit, axis=0))
 
-    def _enough_of(self, text: str) -> str:
-        """The start of a text, with well more tokens than can fit. Tokenising all of a book would be wasted."""
+    def _enough_of(self, text: str, end: bool) -> str:
+        """A text's start or end, with well more tokens than can fit. Tokenising all of a book would be wasted."""
         size = _CHARACTERS_PER_TOKEN * self.limit
-        while size < len(text) and len(self.tokenizer.encode(text[:size], add_special_tokens=False)) < self.limit + 64:
+        while True:
+            part = text[-size:] if end else text[:size]
+            if size >= len(text) or len(self.tokenizer.encode(part, add_special_tokens=False)) >= self.limit + 64:
+                return part
             size *= 4
-        return text[:size]
 
     def _assemble(
-        self, prompt: list[_Run | Slot], tokenised: dict[_Run, _Tokenised], limits: Array
+        self, prompt: list[_Piece], tokenised: dict[_Run, _Tokenised], limits: Array
     ) -> tuple[Sequences, Array, Array]:
         framing, rows = self.framing, len(limits)
-        special = {Slot.SEP: framing.separator, Slot.LABEL: [] if framing.mask is None else [framing.mask]}
-        pieces = [tokenised[p].ids if isinstance(p, _Run) else Ragged.repeat(special[p], rows) for p in prompt]
+        pieces = [tokenised[p].ids if isinstance(p, _Run) else Ragged.repeat(self._spliced[p], rows) for p in prompt]
         frame = len(framing.opening) + len(framing.closing)
         excess = frame + np.sum([piece.lengths for piece in pieces], axis=0) - limits
         if (excess > 0).any():
@@ -177,14 +187,16 @@ class Renderer:
         return Sequences(Ragged.join(pieces), second, picks[:, None]), excess > 0, ends[-1] > limits
 
     @staticmethod
-    def _shorten(
-        prompt: list[_Run | Slot], pieces: list[Ragged], tokenised: dict[_Run, _Tokenised], excess: Array
-    ) -> None:
+    def _shorten(prompt: list[_Piece], pieces: list[Ragged], tokenised: dict[_Run, _Tokenised], excess: Array) -> None:
         over = np.flatnonzero(excess > 0)
         stretches = {at: tokenised[run].stretches(over) for at, run in enumerate(prompt) if isinstance(run, _Run)}
         fields = [stretch for run in stretches.values() for stretch in run[1::2]]
         lengths = np.stack([stretch.lengths[over] for stretch in fields], axis=1)
-        for stretch, kept in zip(fields, share_out(lengths, lengths.sum(axis=1) - excess[over]).T, strict=True):
+        parts = [p for run in prompt if isinstance(run, _Run) for p in run.parts if isinstance(p, Field) and p.shrinks]
+        shares = share_out(lengths, lengths.sum(axis=1) - excess[over]).T
+        for part, stretch, kept in zip(parts, fields, shares, strict=True):
+            if part.keeps_end:
+                stretch.starts[over] += stretch.lengths[over] - kept
             stretch.lengths[over] = kept
         for at, run in stretches.items():
             pieces[at] = Ragged.join(run)

@@ -8,9 +8,14 @@ from typing import Annotated, Literal
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
+from toolkit.task.entities import EntityReader, around_entities
+from toolkit.task.fields import FieldReader
 from toolkit.task.template import Field, Part, Slot, Soft, escape, field_names, merge_text, parse
 
 DEFAULT_MODEL = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
+_RELATION_TEMPLATE = "{text}{sep}{head} {label} {tail}."
+_MOST_LABELS = 10_000
+_LONGEST_TEMPLATE = 100_000
 
 Words = dict[str, str | list[str]]
 Calibration = Literal["content-free", "batch", "none"]
@@ -92,9 +97,12 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     decoding: Decoding = "max-first"
     masks: Literal["own", "longest"] = "own"
     demonstrations: Demonstrations | None = None
+    spans: tuple[str, str] | None = None
 
     def __post_init__(self) -> None:
         names = list(self.labels)
+        if len(names) > _MOST_LABELS:
+            raise ToolkitError(f"There are {len(names):,} labels, and the limit is {_MOST_LABELS:,}. Merge some.")
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise ToolkitError(f"The label {repeated[0]!r} is given twice. Give each label once.")
         if not all(name.strip() for name in [*names, "x" if self.none_label is None else self.none_label]):
@@ -109,6 +117,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             )
         if self.demonstrations and (self.template_by or not names):
             raise ToolkitError("[demonstrations] needs `labels`, and cannot be combined with `template_by`.")
+        if self.spans and self.template_by:
+            raise ToolkitError("`spans` cannot be combined with `template_by`. Remove one of them.")
         if self.range and not -math.inf < self.range[0] < self.range[1] < math.inf:
             raise ToolkitError(f"`range` is {list(self.range)}. Give the lowest value, then the highest.")
         if self.range and (self.multi_label or self.none_label):
@@ -131,43 +141,61 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     def choices(self) -> list[str]:
         return list(self.template) if isinstance(self.template, dict) else []
 
-    def _all_patterns(self) -> list[Pattern]:
+    def all_patterns(self) -> list[Pattern]:
         return [pattern for group in self.patterns("{text} {label}") for pattern in group]
 
     @property
     def fields(self) -> tuple[str, ...]:
         """What is read from each row. The field that picks the template comes last."""
-        return fields_of(self._all_patterns()) + ((self.template_by,) if self.template_by else ())
+        return fields_of(self.all_patterns()) + ((self.template_by,) if self.template_by else ())
 
     @property
     def has_row_words(self) -> bool:
-        return any(field_names(pattern.candidates) for pattern in self._all_patterns())
+        return any(field_names(pattern.candidates) for pattern in self.all_patterns())
+
+    def reader(self, text_field: str | None = None) -> FieldReader:
+        if self.spans:
+            return EntityReader(self.fields, text_field, self.spans)
+        needs = zip(self.choices, map(fields_of, self.patterns("{text} {label}")), strict=False)
+        return FieldReader(self.fields, text_field, dict(needs))
 
     def patterns(self, default_template: str) -> list[list[Pattern]]:
         """For each value of `template_by`, or else just once: the templates whose logits are averaged."""
         if isinstance(self.template, dict):
-            return [[self._pattern(OwnWords(text))] for text in self.template.values()]
-        templates = self.template if isinstance(self.template, list) else [self.template or default_template]
-        return [[self._pattern(item if isinstance(item, OwnWords) else OwnWords(item)) for item in templates]]
+            return [[self._pattern(at, OwnWords(text))] for at, text in enumerate(self.template.values())]
+        return [[self._pattern(at, template) for at, template in enumerate(self.templates(default_template))]]
 
-    def _pattern(self, template: OwnWords) -> Pattern:
-        parts = parse(template.text)
+    def templates(self, default: str) -> list[OwnWords]:
+        """Those of a task that has no `template_by`."""
+        if isinstance(self.template, list):
+            return [OwnWords(item) if isinstance(item, str) else item for item in self.template]
+        return [OwnWords(str(self.template or (_RELATION_TEMPLATE if self.spans and self.labels else default)))]
+
+    def _pattern(self, number: int, template: OwnWords) -> Pattern:
+        if len(template.text) > _LONGEST_TEMPLATE:
+            raise ToolkitError(
+                f"A template has {len(template.text):,} characters, and the limit is {_LONGEST_TEMPLATE:,}. Shorten it."
+            )
+        parts = _placed(parse(template.text), str(number))
         if self.labels and Slot.LABEL not in parts:
             raise ToolkitError(f"The template {template.text!r} has no {{label}}. Put it where the answer belongs.")
         if not any(isinstance(part, Field) for part in parts):
             raise ToolkitError(
                 f"The template {template.text!r} reads nothing from the row. Add a field, such as {{text}}."
             )
-        if any(isinstance(part, Soft) for part in parts):
-            raise ToolkitError(f"The template {template.text!r} has {{soft}}, which needs learned vectors. Use words.")
         for name in template.labels:
             if name not in self.labels:
                 raise ToolkitError(
                     f"A template gives words to {name!r}, which is no label. {suggest(name, self.labels)}"
                 )
         shared = self.labels if isinstance(self.labels, dict) else {name: as_word(name) for name in self.labels}
-        words = {name: _parse_words(name, given) for name, given in (shared | template.labels).items()}
-        return Pattern(template.text, parts, words)
+        given = enumerate((shared | template.labels).items())
+        words = {name: _parse_words(name, own, f"label{at}") for at, (name, own) in given}
+        return Pattern(template.text, tuple(around_entities(parts)) if self.spans else parts, words)
+
+
+def _placed(parts: tuple[Part, ...], place: str) -> tuple[Part, ...]:
+    return tuple(replace(p, place=f"{place}.{at}") if isinstance(p, Soft) else p for at, p in enumerate(parts))
 
 
 def fields_of(patterns: list[Pattern]) -> tuple[str, ...]:
@@ -179,13 +207,16 @@ def as_word(name: str) -> str:
     return escape(name.replace("_", " ").strip())
 
 
-def _parse_words(label: str, given: str | list[str]) -> list[tuple[Part, ...]]:
+def _parse_words(label: str, given: str | list[str], place: str) -> list[tuple[Part, ...]]:
     words = [given] if isinstance(given, str) else given
     if not words or not all(word.strip() for word in words):
         raise ToolkitError(f"The label {label!r} has an empty word. Give it at least one word, and no blank ones.")
-    parsed = [parse(word) for word in dict.fromkeys(words)]
-    if any(isinstance(part, Slot | Soft) for word in parsed for part in word):
-        raise ToolkitError(f"A word of the label {label!r} holds {{label}}, {{sep}} or {{soft}}. Use text and fields.")
+    parsed = [_placed(parse(word), f"{place}.{at}") for at, word in enumerate(dict.fromkeys(words))]
+    if any(isinstance(part, Slot) or (isinstance(part, Soft) and len(word) > 1) for word in parsed for part in word):
+        raise ToolkitError(
+            f"A word of the label {label!r} holds {{label}}, {{sep}}, or {{soft}} beside something else. "
+            "Use text and fields, or {soft} alone."
+        )
     return [
         tuple(replace(part, shrinks=False) if isinstance(part, Field) else part for part in word) for word in parsed
     ]

@@ -39,6 +39,7 @@ class Field:
     name: str
     filters: tuple[str, ...] = ()
     shrinks: bool = True  # A field within a label word is never shortened.
+    keeps_end: bool = False  # when it is shortened
 
     def apply(self, text: str) -> str:
         for name in self.filters:
@@ -48,9 +49,13 @@ class Field:
 
 @dataclass(frozen=True)
 class Soft:
-    """One learned vector, or a run of them that starts from the given words."""
+    """One learned vector, or a run of them that starts from the given words. Each is a token of a trained model."""
 
     words: str | None
+    place: str = ""  # within its task
+
+    def token(self, number: int = 0) -> str:
+        return f"<soft:{self.place}.{number}>"
 
 
 Part = str | Slot | Field | Soft
@@ -74,6 +79,19 @@ def parse(template: str) -> tuple[Part, ...]:
         except ValueError as error:
             raise ToolkitError(f"In {template!r}, at character {match.start() + 1}: {error}") from None
     return merge_text(parts)
+
+
+def unparse(parts: Iterable[Part]) -> str:
+    """A template that parses to these parts."""
+
+    def written(part: Part) -> str:
+        if isinstance(part, Field):
+            return "{" + "|".join([part.name, *part.filters]) + "}"
+        if isinstance(part, Soft):
+            return f"{{soft:{part.words}}}" if part.words else "{soft}"
+        return escape(part) if isinstance(part, str) else f"{{{part.value}}}"
+
+    return "".join(map(written, parts))
 
 
 def merge_text(parts: Iterable[Part]) -> tuple[Part, ...]:

@@ -4,13 +4,26 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from toolkit.task.template import Part, Slot
+from toolkit.errors import ToolkitError
+from toolkit.task.template import Part, Slot, Soft
 
 
 def absorbed_blanks(tokenizer: Tokenizer) -> str | None:
     """What a label's word takes along from before the slot, for `rstrip`. A line break stays if it is a token."""
     broken, spaced = (tokenizer.encode(text, add_special_tokens=False).ids for text in ("a\nb", "a b"))
     return None if broken == spaced else " "
+
+
+def soft_ids(soft: Soft, tokenizer: Tokenizer) -> list[int]:
+    ids: list[int] = []
+    while (token := tokenizer.token_to_id(soft.token(len(ids)))) is not None:
+        ids.append(token)
+    if not ids:
+        raise ToolkitError(
+            "The task has {soft}, which needs learned vectors. Learn them with `toolkit train --method soft`, and use "
+            "the bundle that it writes."
+        )
+    return ids
 
 
 def word_ids(parts: Sequence[Part], words: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:

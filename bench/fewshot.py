@@ -1,0 +1,137 @@
+"""Few-shot accuracy through the exported bundle. Finished runs are kept, so the same command goes on.
+
+python -m bench.fewshot DATA [NAME ...]
+"""
+
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec import structs
+from sklearn.metrics import f1_score
+
+from bench.common import SEEDS, TEST_ROWS, agreement, print_table, read_rows, remembered, timed
+from toolkit import Filler, Labeler, Task
+from toolkit.api.bundles import load_bundle
+from toolkit.api.training import train_bundle
+from toolkit.task.files import read_task
+from toolkit.train.job import load_network
+from toolkit.train.learner import Learner
+
+TASKS, ROBERTA = Path(__file__).parent / "tasks", "FacebookAI/roberta-base"
+RELATIONS = ["P19", "P20", "P27", "P106", "P413", "P495"]
+Rows = list[dict[str, Any]]
+
+
+def task_named(name: str) -> Task:
+    return read_task(TASKS / f"{name}.toml")
+
+
+def score(found: Sequence[Any], rows: Rows) -> float:
+    if "object" in rows[0]:
+        hits = [(row["relation"], answer == row["object"]) for answer, row in zip(found, rows, strict=True)]
+        return float(np.mean([np.mean([hit for own, hit in hits if own == relation]) for relation in RELATIONS]))
+    gold = [row["label"] for row in rows]
+    if "head_span" in rows[0]:
+        return f1_score(gold, found, labels=sorted({*gold, *found} - {"Other"}), average="micro")
+    return float(np.corrcoef(found, gold)[0, 1]) if isinstance(gold[0], float) else agreement(found, gold)
+
+
+def answers(runner: Labeler | Filler, rows: Rows) -> list[Any]:
+    return list(runner.label(rows) if isinstance(runner, Labeler) else runner.fill(rows))
+
+
+def parity(bundle: Path, kind: Any, rows: Rows) -> float:
+    """How far the bundle's exact scores are from its checkpoint's, run by transformers in fp32."""
+    found, (task, _, pool, _) = answers(kind.from_bundle(bundle, exact=True), rows), load_bundle(bundle, False)
+    network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
+    network.packed, network.bf16 = None, False
+    if pool:
+        pool.load_encoder(Labeler.from_bundle(bundle)._model.engine.device)
+    learner = Learner(network, task, pool)
+    expected = learner.method.decision.predictions(learner.logits(list(map(task.reader(), rows))))
+    return max(abs(a.scores[name] - b.scores[name]) for a, b in zip(found, expected, strict=True) for name in b.scores)
+
+
+def trained(task: Task, examples: Any, test: Rows, **options: Any) -> dict[str, float]:
+    kind = Filler if "object" in test[0] else Labeler
+    with tempfile.TemporaryDirectory() as folder:
+        run = train_bundle(task, examples, bundle := Path(folder) / "bundle", progress=True, **options)
+        runner, found = kind.from_bundle(bundle), []
+        rate = len(test) / timed(lambda: found.extend(answers(runner, test)))
+        result = {"score": score([p.label for p in found], test), "seconds": run.seconds, "steps": run.steps}
+        return result | {"rate": rate, "parity": parity(bundle, kind, test[:3])}
+
+
+def untrained(tasks: Sequence[Task], test: Rows) -> dict[str, Any]:
+    scores, seconds = [], 0.0
+    for task in tasks:
+        runner, found = (Labeler if task.labels else Filler).from_task(task), []
+        seconds += timed(lambda runner=runner, found=found: found.extend(answers(runner, test)))
+        scores.append(score([p.label for p in found], test))
+    return {"score": float(np.mean(scores)), "each": scores, "rate": len(test) / seconds}
+
+
+def lama(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
+    templates = {
+        row["relation"]: row["template"].replace("[X]", "{subject}").replace("[Y]", "{label}")
+        for row in read_rows(data / "relations.jsonl")
+        if row["relation"] in RELATIONS
+    }
+    task = Task(model="google-bert/bert-base-cased", template=templates, template_by="relation")
+    train, test = ([r for r in read_rows(data / f"{n}.jsonl") if r["relation"] in RELATIONS] for n in ("train", "test"))
+    test, asked = test[:TEST_ROWS], {(row["subject"], row["relation"]) for row in test}
+    train = [row for row in train if (row["subject"], row["relation"]) not in asked]
+    counts = {own: Counter(row["object"] for row in train if row["relation"] == own) for own in RELATIONS}
+    return {
+        "lama-manual": partial(untrained, [task], test),
+        "lama-majority": lambda: {"score": score([counts[row["relation"]].most_common(1)[0][0] for row in test], test)},
+        "lama-soft": partial(trained, task, train, test, method="soft", gold="object"),
+    }
+
+
+def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
+    def on(name: str, task: Task | None = None, **options: Any) -> Callable[[], dict[str, Any]]:
+        examples = options.pop("examples", data / name / "train.jsonl")
+        test = read_rows(data / name / "test.jsonl", TEST_ROWS)
+        return partial(trained, task or task_named(f"roberta-{name}"), examples, test, **options)
+
+    def names(name: str) -> list[str]:
+        return sorted({row["label"] for row in read_rows(data / name / "train.jsonl")})
+
+    runs = {f"{name}-{seed}": on(name, shots=16, seed=seed) for seed in SEEDS for name in ("sst2", "agnews", "trec")}
+    runs |= {f"{name}-demonstrations": on(name, shots=16, demonstrations=True) for name in ("sst2", "trec")}
+    runs |= {name: on(name, shots=16) for name in ("snli", "stsb")}
+    runs["copa"] = on("copa", read_task(TASKS.parents[1] / "examples" / "copa.toml"), total=32)
+    intents = {name: f"{{soft:{name.replace('_', ' ').lower()}}}" for name in names("banking77")}
+    runs["banking77"] = on("banking77", Task(model=ROBERTA, template="{text} Topic: {label}.", labels=intents), shots=8)
+
+    pet, corpus = task_named("roberta-agnews-pet"), {"unlabeled": data / "agnews" / "train.jsonl"}
+    each = [structs.replace(pet, template=template) for template in pet.template]
+    runs["agnews-untrained"] = partial(untrained, each, read_rows(data / "agnews" / "test.jsonl", TEST_ROWS))
+    runs["agnews-10-finetune"] = on("agnews", pet, total=10)
+    runs["agnews-10-pet"] = on("agnews", pet, method="pet", total=10, **corpus)
+    minilm = "sentence-transformers/all-MiniLM-L6-v2"
+    runs["agnews-10-pet-minilm"] = on("agnews", pet, method="pet", total=10, student=minilm, **corpus)
+    runs["agnews-0-ipet"] = on("agnews", pet, method="ipet", examples=None, **corpus)
+
+    relations = Task(model=ROBERTA, labels=names("semeval2010"), spans=("head_span", "tail_span"))
+    runs["semeval-knowprompt"] = on("semeval2010", relations, method="knowprompt", shots=16)
+    runs["semeval-finetune"] = on("semeval2010", relations, shots=16)
+    return runs | lama(data / "lama_trex")
+
+
+if __name__ == "__main__":
+    every = experiments(Path(sys.argv[1]))
+    results = {name: remembered(name, every[name]) for name in sys.argv[2:] or every}
+    formats = {"score": ".1%", "steps": ",", "seconds": ".0f", "rate": ",.0f", "parity": ".0e"}
+    print_table(
+        ["Run", "Score", "Steps", "Training, seconds", "Labelling, rows/s", "Distance from torch"],
+        [[name, *(format(own[k], f) if k in own else "" for k, f in formats.items())] for name, own in results.items()],
+    )

@@ -1,0 +1,207 @@
+"""Search for a task's label words or its template."""
+
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+from msgspec import structs
+
+from toolkit.api import examples as reading
+from toolkit.api.bundles import StrPath, examples_path, given_task
+from toolkit.api.examples import Rows
+from toolkit.errors import ToolkitError, UsageError
+from toolkit.jobs.examples import Labelled
+from toolkit.jobs.progress import Progress
+from toolkit.runtime.devices import check_device_name
+from toolkit.task.answers import Answers
+from toolkit.task.files import model_of
+from toolkit.task.spec import Task
+from toolkit.train import measure, splits
+from toolkit.train.data import Data, split
+from toolkit.train.options import Options, Preset
+from toolkit.train.search.candidates import Candidate, ZeroShot
+from toolkit.train.search.verbalizers import label_words
+from toolkit.train.vectors import has_vectors
+from toolkit_export import cache, source
+
+if TYPE_CHECKING:
+    from toolkit.train.search.templates import Writer
+
+log = logging.getLogger(__name__)
+
+Target = Literal["verbalizer", "template"]
+_MOST_SHOTS = 64  # of each class; a search on more would take hours and find the same
+_WRITING_EXAMPLES = 48
+
+
+@dataclass(frozen=True)
+class Search:
+    """Prompts from best to worst."""
+
+    target: Target
+    candidates: list[Candidate]
+    measure: str
+
+    @property
+    def best(self) -> Task:
+        return self.candidates[0].task
+
+    def _prompt(self, task: Task) -> str:
+        if self.target == "template":
+            return " | ".join(template.text for template in task.templates("(the default)"))
+        words = [str(words[0][0]).strip() for words in task.all_patterns()[0].words.values()]
+        return " / ".join(words[:12]) + " / ..." * (len(words) > 12)
+
+    def __str__(self) -> str:
+        lines = [f"rank  zero-shot    dev  steps  {self.target} ({self.measure})"]
+        for rank, own in enumerate(self.candidates, 1):
+            tuned = f"{'':12}" if own.dev is None else f"{own.dev:5.3f}  {own.steps:5}"
+            lines.append(f"{rank:4}  {own.zero_shot:9.3f}  {tuned}  {self._prompt(own.task)}{'  (given)' * own.given}")
+        return "\n".join(lines)
+
+
+def _check_task(task: Task) -> None:
+    unsuited = [key for key in ("multi_label", "none_label", "template_by") if key in task.given]
+    if unsuited or len(task.labels) < 2 or task.has_row_words or has_vectors(task):
+        raise ToolkitError(
+            "A search needs a task that gives one of two or more labels, with fixed words and no {soft}"
+            f"{f'; this one has `{unsuited[0]}`' if unsuited else ''}. Change the task."
+        )
+
+
+def _data(known: list[Labelled], dev: list[Labelled] | None, task: Task, options: Options, reranks: bool) -> Data:
+    """Without dev examples, a rerank takes half of each class's."""
+    answers = Answers.of(task)
+    counts = Counter(answers.classes(example.answer)[0] for example in known)
+    if absent := [name for name in task.labels if not counts[name]]:
+        raise ToolkitError(f"There is no example of {absent[0]!r}. A search needs some of every label.")
+    halves = reranks and dev is None
+    shots = options.shots or min(max(min(counts.values()) // 2, 1) if halves else max(counts.values()), _MOST_SHOTS)
+    data = split(known, dev, task, answers, Options(shots=shots, seed=options.seed), notices=bool(options.shots))
+    if reranks and not data.dev:
+        raise ToolkitError("No examples are left for dev. Give more, or --dev FILE, or use --no-rerank.")
+    return data
+
+
+def _templates(
+    writer: "Writer", task: Task, data: Data, zero_shot: ZeroShot, options: Options, beam: int | None, progress: bool
+) -> list[Candidate]:
+    from toolkit.train.search.templates import positions
+
+    answers, examples, paper = Answers.of(task), data.train, options.preset == "paper"
+    classes, count = [answers.classes(example.answer) for example in examples], max(_WRITING_EXAMPLES, len(task.labels))
+    few = examples if paper else [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
+    log.info("Writing templates around %d examples.", len(few))
+    with Progress(len(few) * len(positions(task)), 0, progress) as bar:
+        written = dict.fromkeys(writer.templates(task, few, beam or (100 if paper else 30), bar.advance))
+    if not written:
+        raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
+    tasks = [structs.replace(task, template=template) for template in written]
+    log.info("Scoring %d templates zero-shot.", len(tasks))
+    scored = []
+    with Progress(len(tasks) * len(examples), 0, progress) as bar:
+        for own in tasks:
+            scored.append((zero_shot.judge(own, examples), own))
+            bar.advance(len(examples))
+    return [Candidate(own, score) for (score, _), own in sorted(scored, key=lambda pair: pair[0], reverse=True)]
+
+
+def _write_task(task: Task, task_file: Path | None, output: Path) -> None:
+    """Paths in a task are relative to its file."""
+    import tomli_w
+
+    def moved(path: str | Path) -> str:
+        return (
+            path
+            if isinstance(path, str) and not Path(path).is_dir()
+            else Path(os.path.relpath(path, output.parent)).as_posix()
+        )
+
+    keys: dict[str, Any] = {"model": "", **msgspec.to_builtins(task)} | {
+        "model": moved(model_of(task.model, task_file))
+    }
+    if settings := task.demonstrations:
+        keys["demonstrations"]["examples"] = moved(examples_path(settings, task_file))
+        keys["demonstrations"]["encoder"] = moved(model_of(settings.encoder, task_file))
+    output.write_text(tomli_w.dumps(keys), encoding="utf-8")
+
+
+def search_prompts(
+    target: Target,
+    task: Task | StrPath,
+    examples: Rows,
+    output: StrPath | None = None,
+    *,
+    dev: Rows | None = None,
+    shots: int | None = None,
+    seed: int = 13,
+    preset: Preset = "laptop",
+    candidates: int | None = None,
+    rerank: bool = True,
+    steps: int | None = None,
+    beam: int | None = None,
+    top_k: int = 100,
+    generator: str = "google-t5/t5-base",
+    gold: str = "label",
+    text_field: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Search:
+    """Find better label words ("verbalizer") or a better "template". With `output`, write the best as a task file."""
+    options = Options(preset=preset, seed=seed, shots=shots, steps=steps)
+    options.check()
+    check_device_name(device)
+    if target not in ("verbalizer", "template"):
+        raise UsageError(f"Cannot search for {target!r}. Choose verbalizer or template.")
+    if min(count for count in (candidates, beam, top_k) if count is not None) < 1:
+        raise UsageError("The numbers of candidates, beams and words must be at least 1.")
+    if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
+        raise ToolkitError(f"Cannot write {output}. Name a file in a folder that exists.")
+    if output is not None and Path(output).exists() and not overwrite:
+        raise ToolkitError(f"{output} already exists. Add --overwrite to replace it, or choose another with -o.")
+    given, task_file = given_task(task)
+    _check_task(given)
+    own, answers = structs.replace(given, demonstrations=None), Answers.of(given)
+    known, held_out = (
+        None if rows is None else reading.labelled(rows, own.reader(text_field), answers, gold)
+        for rows in map(reading.opened, (examples, dev))
+    )
+    data, model = _data(known or [], held_out, own, options, rerank), model_of(own.model, task_file)
+    zero_shot = ZeroShot(cache.cached_export(model), device, threads)
+    if zero_shot.export.manifest.head != "masked-lm":
+        raise ToolkitError(
+            f'A search needs a masked LM, and {own.model} is not one. Set `model = "FacebookAI/roberta-base"`.'
+        )
+    first = Candidate(own, zero_shot.judge(own, data.train)[0], given=True)
+
+    from toolkit.train import hardware
+    from toolkit.train.job import load_network
+    from toolkit.train.search import rerank as reranking
+    from toolkit.train.search.templates import Writer
+
+    processor, count = hardware.torch_device(device), candidates or (100 if preset == "paper" else 12)
+    with hardware.session(processor, threads, seed):
+        if target == "verbalizer":
+            found = label_words(own, data.train, zero_shot, top_k, count, beam)
+        else:
+            writer = Writer(generator, source.locate(model_of(generator, None)), processor)
+            found = _templates(writer, own, data, zero_shot, options, beam, progress)
+            del writer
+        found = [*[candidate for candidate in found[:count] if candidate.task != own], first]
+        if rerank:
+            found = reranking.rerank(
+                load_network(own.model, source.locate(model), processor), found, data, options, progress
+            )
+        else:
+            found.sort(key=lambda candidate: -candidate.zero_shot)
+    with_demonstrations = [replace(c, task=structs.replace(c.task, demonstrations=given.demonstrations)) for c in found]
+    result = Search(target, with_demonstrations, measure.NAMES[answers.kind])
+    if output is not None:
+        _write_task(result.best, task_file, Path(output))
+    return result

@@ -1,0 +1,180 @@
+"""From a task and a few examples to a trained bundle."""
+
+import logging
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import structs
+
+from toolkit.api import examples as reading
+from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, given_task, pool_of
+from toolkit.api.examples import Rows
+from toolkit.errors import ToolkitError, UsageError
+from toolkit.jobs.examples import as_demonstrations
+from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
+from toolkit.runtime.devices import check_device_name
+from toolkit.runtime.export import Export
+from toolkit.scoring.learned import Learned, fingerprints
+from toolkit.scoring.pool import INDEX, Pool
+from toolkit.storage import digest, read_record, sole_writer, write_record
+from toolkit.task.answers import Answers
+from toolkit.task.files import model_of
+from toolkit.task.spec import Demonstrations, Task
+from toolkit.train.data import Data, split, with_swapped_choices
+from toolkit.train.measure import NAMES
+from toolkit.train.options import Options
+from toolkit_export import cache, source
+
+if TYPE_CHECKING:
+    from toolkit.train.job import Job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a training run did."""
+
+    bundle: Path
+    examples: int
+    steps: int
+    seconds: float  # of training, without loading and export
+    dev_examples: int
+    dev_score: float | None  # The checkpoint was chosen by it, so it flatters.
+    measure: str
+
+    def __str__(self) -> str:
+        lines = {"bundle": str(self.bundle)}
+        lines["trained"] = f"{self.steps:,} steps on {self.examples:,} examples in {self.seconds:,.0f} s"
+        if self.dev_score is not None:
+            lines["dev"] = f"{self.measure} {self.dev_score:.3f} on {self.dev_examples:,} examples"
+        return "\n".join(f"{name:<10} {text}" for name, text in lines.items())
+
+
+class _Trained(msgspec.Struct):
+    """Marks trained weights as whole, so that a run which is interrupted while exporting need not train again."""
+
+    format: int
+    key: str
+    task: Task
+    steps: int
+    seconds: float
+    dev_score: float | None
+
+
+def _unlabelled_rows(options: Options, labels: int) -> int:
+    return options.unlabeled_rows or (10_000 * labels if options.preset == "paper" else max(2000, 100 * labels))
+
+
+def _pool(task: Task, task_file: Path | None, examples: object, data: Data, device: str) -> Pool | None:
+    """Demonstrations that come from the examples' own file are the drawn ones alone, so that none leaks in."""
+    if task.demonstrations is None:
+        return None
+    path = examples_path(task.demonstrations, task_file)
+    same = isinstance(examples, str | Path) and path.exists() and path.samefile(examples)
+    if same or not task.demonstrations.examples:
+        return pool_of(task, task_file, as_demonstrations(data.train, task, "The training split"), device)
+    return pool_of(task, task_file, demonstration_examples(task, task_file), device)
+
+
+def _train(job: "Job", source_task: str) -> _Trained:
+    from toolkit.train import finetune, knowprompt, pet
+
+    options, data, folder = job.options, job.data, job.scratch / "training"
+    key = digest([job.model_key, job.task, options, data, job.pool and job.pool.identity, source_task])
+    with suppress(ToolkitError):
+        if (earlier := read_record(job.scratch / "trained.json", _Trained, 1, "")).key == key:
+            log.info("Using the weights that an interrupted run had finished.")
+            return earlier
+    shutil.rmtree(job.scratch, ignore_errors=True)
+    folder.mkdir(parents=True)
+    trainers = {"pet": pet.pet, "ipet": pet.pet, "knowprompt": knowprompt.knowprompt}
+    started = time.perf_counter()
+    result = trainers.get(options.method, finetune.finetune)(job)
+    seconds = time.perf_counter() - started
+    result.network.save(folder / "checkpoint")
+    seen = Data([*data.train, *data.dev], []).rearranged(job.task, result.task).train
+    learned = Learned(
+        method=options.method,
+        settings={"model": job.task.model, "examples": len(data.train), **asdict(options), "steps": result.steps},
+        source_task=source_task,
+        offsets=result.offsets,
+        seen=fingerprints(example.values for example in seen),
+    )
+    write_record(folder / LEARNED, msgspec.to_builtins(learned, order="deterministic"))
+    write_record(
+        job.scratch / "trained.json", trained := _Trained(1, key, result.task, result.steps, seconds, result.dev_score)
+    )
+    return trained
+
+
+def train_bundle(
+    task: Task | StrPath = "task.toml",
+    examples: Rows | None = None,
+    output: StrPath = "bundle",
+    *,
+    dev: Rows | None = None,
+    unlabeled: Rows | None = None,
+    gold: str = "label",
+    text_field: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    overwrite: bool = False,
+    progress: bool = False,
+    **settings: Any,
+) -> Training:
+    """Train on a few examples, and write a bundle. `settings` are the other options of `toolkit train`."""
+    options, folder = Options(**settings), Path(output).resolve()
+    options.check(dev=dev, unlabeled=unlabeled)
+    check_device_name(device)
+    if (unlabeled if options.method in ("pet", "ipet") else examples) is None:
+        needed = "--unlabeled" if options.method in ("pet", "ipet") else "--examples"
+        raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
+    check_replaceable(Path(output), overwrite)
+    sources, (given, task_file) = list(map(reading.opened, (examples, dev, unlabeled))), given_task(task)
+    own = given
+    if options.demonstrations and not given.demonstrations:
+        own = structs.replace(given, demonstrations=Demonstrations(""))
+    cache.require_libraries("Training")
+
+    from toolkit.train import hardware
+    from toolkit.train.job import Job, load_network
+
+    checkpoint, processor = source.locate(model_of(own.model, task_file)), hardware.torch_device(device)
+    student = source.locate(model_of(options.student, None)) if options.student else checkpoint
+    scratch = folder.with_name(f".{folder.name}.training")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with sole_writer(scratch):
+        with hardware.session(processor, threads, options.seed):
+            network, read = load_network(own.model, checkpoint, processor), own.reader(text_field)
+            answers = Answers.of(own, network.manifest.classes, network.manifest.problem)
+            known, held_out = (None if s is None else reading.labelled(s, read, answers, gold) for s in sources[:2])
+            data = split(known or [], held_out, own, answers, options)
+            if sources[2] is not None:
+                data = Data(
+                    data.train, [], reading.unlabelled(sources[2], read, _unlabelled_rows(options, len(own.labels)))
+                )
+            pool, count = _pool(own, task_file, examples, data, device), len(data.train)
+            key = digest(source.fingerprint(checkpoint))
+            log.info("Training %s on %s%s.", own.model, processor, " in bf16" * network.bf16)
+            job = Job(own, network, with_swapped_choices(data, own), options, pool, progress, key, student, scratch)
+            try:
+                trained = _train(job, digest(given))
+            except BaseException:
+                shutil.rmtree(scratch, ignore_errors=True)
+                raise
+        del network, job
+        log.info("Exporting the trained model.")
+        shutil.rmtree(exported := scratch / "export", ignore_errors=True)
+        exported.mkdir()
+        cache.run_exporter(own.model, scratch / "training" / "checkpoint", exported, False)
+        index, learned = pool.folder / INDEX if pool else None, scratch / "training" / LEARNED
+        write_bundle(folder, Export.open(exported), trained.task, task_file, index, learned, overwrite=overwrite)
+        shutil.rmtree(scratch)
+    measure = NAMES[answers.kind]
+    return Training(Path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)

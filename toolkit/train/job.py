@@ -1,0 +1,68 @@
+"""What every training method is given, and what it gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from msgspec import structs
+
+from toolkit.errors import ToolkitError
+from toolkit.jobs.progress import Progress
+from toolkit.runtime.export import Facts
+from toolkit.scoring.pool import Pool
+from toolkit.task.spec import Task
+from toolkit.train.data import Data
+from toolkit.train.network import Network
+from toolkit.train.options import Options
+from toolkit_export.checkpoint import load_checkpoint
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    network: Network
+    data: Data
+    options: Options
+    pool: Pool | None
+    show_progress: bool
+    model_key: str  # a digest of the model's files
+    student: Path  # the checkpoint that distillation starts from
+    scratch: Path
+
+    def progress(self, rows: float) -> Progress:
+        return Progress(round(rows), 0, self.show_progress)
+
+
+@dataclass(frozen=True)
+class Result:
+    network: Network
+    task: Task
+    steps: int
+    dev_score: float | None = None
+    offsets: list[float] | None = None
+
+
+def load_network(name: str, folder: Path, device: torch.device, **head: object) -> Network:
+    transformers.logging.set_verbosity_error()  # Its notes on unused and new weights are checked on loading.
+    try:
+        checkpoint = load_checkpoint(folder, **head)  # type: ignore[arg-type]
+    except ToolkitError as error:
+        raise ToolkitError(f"Cannot train {name}: {error}") from None
+    if checkpoint.head == "causal-lm":
+        raise ToolkitError(
+            f"{name} is a causal model, and training takes a masked LM, an NLI model or a classifier. Choose one such "
+            "as FacebookAI/roberta-base, or show this model the examples as [demonstrations]."
+        )
+    return Network(checkpoint, device)
+
+
+def as_trained(task: Task, facts: Facts, options: Options) -> Task:
+    """The task as a tuned model should run it: uncalibrated, and with label words decoded as in training."""
+    if not task.labels:
+        return task
+    task = structs.replace(task, calibration=task.calibration or "none")
+    own_choice = {"decoding", "masks"} & set(task.given) or task.has_row_words or options.preset == "paper"
+    if facts.head == "masked-lm" and (task.multi_label or task.none_label or not own_choice):
+        return structs.replace(task, decoding="one-pass", masks="longest")
+    return task

@@ -1,0 +1,156 @@
+"""A network with a task: its loss on labelled rows, and how well it answers others."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from toolkit.errors import ToolkitError
+from toolkit.jobs.examples import Labelled
+from toolkit.runtime.batching import batches
+from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.method import Method
+from toolkit.scoring.phrases import Phrases
+from toolkit.scoring.pool import Pool
+from toolkit.task.answers import Answers
+from toolkit.task.fields import Values
+from toolkit.task.spec import Task
+from toolkit.task.words import word_ids
+from toolkit.tokens import Array, Ragged
+from toolkit.train import loop, losses, measure
+from toolkit.train.logits import label_logits, masked_logs
+from toolkit.train.measure import Advance, ignore, raw_logits
+from toolkit.train.network import Network
+from toolkit.train.options import Recipe
+
+_RIVALS = 3  # wrong labels drawn for a row, where each costs a pass
+
+
+class Learner:
+    def __init__(self, network: Network, task: Task, pool: Pool | None = None) -> None:
+        facts, self.network, self.task = network.manifest, network, task
+        self.answers = Answers.of(task, facts.classes, facts.problem)
+        if self.answers.kind == "text":
+            self.method = Method.filling(task, network, FillOptions(top_k=1))
+        else:
+            self.method = Method.of(
+                task, network, None, pool, [0.0] * len(task.labels) if facts.head == "masked-lm" else None
+            )
+        self.scorer = self.method.scorer
+        self.offsets = np.zeros(len(self.scorer.names))
+        # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
+        uneven = isinstance(self.scorer, Phrases) and not task.has_row_words and task.calibration == "none"
+        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
+
+    def logits(self, rows: Sequence[Values], advance: Advance = ignore) -> Array:
+        run = partial(self.network.run, ending=self.scorer.ending)
+        return raw_logits(self.scorer, rows, run, advance) + self.offsets
+
+    def score(self, examples: Sequence[Labelled]) -> float:
+        if demonstrator := self.scorer.prompts.demonstrator:
+            demonstrator.salt = 0
+        return measure.score(self.answers, self.method.decision, self.logits([e.values for e in examples]), examples)
+
+    def unfit(self, rows: Sequence[Values]) -> Array:
+        parts = [self.scorer.render(rows[start : start + 1024]).unfit for start in range(0, len(rows), 1024)]
+        return np.concatenate([np.zeros(0, bool), *parts])
+
+    def check_fit(self, examples: Sequence[Labelled]) -> None:
+        rows = [example.values for example in examples]
+        if self.answers.kind == "text":
+            tokens = self._answer_tokens(examples)
+            unfit = (tokens[:, 0] < 0) | (tokens == self.network.manifest.framing.unknown).any(axis=1)
+            unfit |= self.scorer.prompts.render(rows, (tokens >= 0).sum(axis=1) - 1).unfit
+        else:
+            unfit = self.unfit(rows)
+        if unfit.any():
+            raise ToolkitError(
+                f"The example in line {examples[int(unfit.argmax())].line} cannot be put to the model: its answer, "
+                "label words or entities are empty, too long, or unknown to the tokenizer. Correct or remove it."
+            )
+
+    def parts(self, rows: Sequence[Values], sequences_each: int = 1) -> Iterator[Array]:
+        """Groups of rows that are small enough for one backward pass."""
+        lengths = np.array([self.scorer.prompts.tokens(row) * sequences_each for row in rows])
+        return batches(lengths, "packed", self.network.batch_tokens)
+
+    def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
+        if self.answers.kind == "text":
+            return self._filling_loss(examples)
+        rows, targets = [example.values for example in examples], measure.targets(self.answers, examples)
+        if self.has_offsets:
+            shares = (targets.sum(axis=0) + 0.5) / (len(rows) + 1)
+            raw = self.logits(rows[:: -(-len(rows) // 128)]) - self.offsets
+            self.offsets = np.log(shares / (1 - shares)) * self.scorer.independent - raw.mean(axis=0)
+        return self.loss_towards(rows, targets)
+
+    def loss_towards(self, rows: Sequence[Values], targets: Array, temperature: float = 1.0) -> loop.Loss:
+        scorer, network, is_number = self.scorer, self.network, self.answers.kind == "number"
+        # Pushing down a label that no example has would only teach the model never to give it.
+        known = targets.any(axis=0) | (is_number or scorer.independent)
+        sampled = network.manifest.head == "classifier" and bool(self.task.labels)
+
+        def of(logits: Tensor, wanted: Tensor) -> Tensor:
+            if scorer.independent:
+                return losses.yes_or_no(logits, wanted, temperature)
+            if len(scorer.names) == 1:
+                return (logits - wanted).square().sum()
+            if isinstance(scorer, Phrases) and not is_number:
+                return losses.hinge(logits, wanted)
+            return losses.divergence(logits, wanted, temperature)
+
+        def loss(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
+            if scorer.prompts.demonstrator:
+                scorer.prompts.demonstrator.salt = int(random.integers(2**63))
+            wanted = np.tile(known, (len(batch), 1))
+            if sampled:
+                right = targets[batch] > 0
+                draws = np.where(wanted & ~right, random.random(wanted.shape), np.inf)
+                wanted &= right | (draws.argsort(axis=1).argsort(axis=1) < _RIVALS)
+            for part in self.parts([rows[at] for at in batch], wanted.sum(axis=1).max() if sampled else 1):
+                logits = label_logits(network, scorer, [rows[at] for at in batch[part]], wanted[part], random)
+                yield of(logits + network.tensor(self.offsets), network.tensor(targets[batch[part]])) / len(batch)
+
+        return loss
+
+    def _answer_tokens(self, examples: Sequence[Labelled]) -> Array:
+        prompts = self.scorer.prompts
+        choices = prompts.choices([example.values for example in examples])
+        ids = [
+            word_ids(prompts.patterns[choice][0].parts, [example.answer], prompts.tokenizer)[0]
+            for example, choice in zip(examples, choices, strict=True)
+        ]
+        return Ragged.from_lists(ids).padded(prompts.limit)
+
+    def _filling_loss(self, examples: Sequence[Labelled]) -> loop.Loss:
+        """Cross-entropy over the whole vocabulary, with a mask for each of the answer's tokens."""
+        tokens = self._answer_tokens(examples)
+
+        def loss(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
+            for part in self.parts([examples[at].values for at in batch]):
+                rows, own = [examples[at].values for at in batch[part]], tokens[batch[part]]
+                queries = self.scorer.prompts.render(rows, (own >= 0).sum(axis=1) - 1).sequences
+                yield -masked_logs(self.network, queries, own[:, None]).sum() / len(batch)
+
+        return loss
+
+    def fit(
+        self,
+        examples: Sequence[Labelled],
+        dev: Sequence[Labelled],
+        recipes: Sequence[Recipe],
+        seed: int,
+        advance: Advance,
+    ) -> float | None:
+        """Train by each recipe from the same start, keep the best on dev, and return its score."""
+        network, loss, judge = self.network, self.loss(examples), partial(self.score, dev) if dev else None
+        start = network.snapshot(everything=True) if len(recipes) > 1 else {}
+        best, kept = None, {}
+        for recipe in recipes:
+            network.restore(start)
+            score = loop.fit(network, recipe, loss, len(examples), seed, advance, judge)
+            if best is None or (score or 0) > best:
+                best, kept = score, network.snapshot() if start else {}
+        network.restore(kept)
+        return best

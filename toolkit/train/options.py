@@ -1,0 +1,121 @@
+"""What a user can choose about training, and the schedules that follow from it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from toolkit.errors import UsageError, suggest
+
+MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt"]
+Preset = Literal["laptop", "paper"]
+Stage = Literal["finetune", "soft", "pattern", "distill", "knowprompt"]
+
+_ONLY_FOR = {
+    "demonstrations": ("finetune", "soft"),
+    "dev": ("finetune", "soft", "knowprompt"),
+    "random_vectors": ("soft",),
+    "tune_model": ("soft",),
+    "generations": ("ipet",),
+    **dict.fromkeys(["unlabeled", "unlabeled_rows", "student", "repeats"], ("pet", "ipet")),
+}
+_COUNTS = ("shots", "total", "steps", "batch_size", "random_vectors", "unlabeled_rows", "generations", "repeats")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch: int
+    rate: float  # of the model's weights; 0 freezes them
+    vector_rate: float = 1e-3
+    warmup: float = 0.1  # a share of the steps
+    weight_decay: float = 0.01
+    word_embeddings: bool = False  # whether they are tuned too
+    bias_correction: bool = True  # in Adam
+    checks: tuple[float, ...] = (0.5, 0.75, 1.0)  # when to score the dev examples, as shares of the steps
+    unlabelled: int = 0  # rows a step for the auxiliary MLM loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    method: MethodName = "finetune"
+    preset: Preset = "laptop"
+    seed: int = 13
+    shots: int | None = None
+    total: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    rate: float | None = None
+    demonstrations: bool = False
+    random_vectors: int | None = None
+    tune_model: bool = False
+    unlabeled_rows: int | None = None
+    student: str | None = None
+    generations: int | None = None
+    repeats: int | None = None
+
+    def check(self, **files: object) -> None:
+        for value, kind in ((self.method, MethodName), (self.preset, Preset)):
+            if value not in get_args(kind):
+                raise UsageError(f"There is no method or preset {value!r}. {suggest(value, get_args(kind))}")
+        given = vars(self) | {name: file is not None for name, file in files.items()}
+        for name, methods in _ONLY_FOR.items():
+            if given.get(name) and self.method not in methods:
+                raise UsageError(f"{_flag(name)} goes with --method {' or '.join(methods)}. Remove it, or use that.")
+        for name in _COUNTS:
+            if given[name] is not None and given[name] < 1:
+                raise UsageError(f"{_flag(name)} is {given[name]}; it must be at least 1.")
+        if self.rate is not None and not 0 < self.rate < 1:
+            raise UsageError(f"--rate is {self.rate}. Give a small positive number, such as 2e-5.")
+        if self.shots and self.total:
+            raise UsageError("--shots counts examples for each class, and --total in all. Give one of them.")
+
+    def recipes(self, stage: Stage, examples: int, width: int) -> list[Recipe]:
+        """For so many examples and a model of this hidden size. If there are several, dev chooses among them."""
+        listed = _published(stage, examples, self.tune_model) if self.preset == "paper" else []
+        recipes = listed or [_for_a_laptop(stage, examples, width, self.tune_model)]
+        if stage == "distill":
+            return recipes
+        return list(dict.fromkeys(map(self._adjusted, recipes)))
+
+    def _adjusted(self, recipe: Recipe) -> Recipe:
+        if self.rate:
+            recipe = replace(recipe, rate=self.rate) if recipe.rate else replace(recipe, vector_rate=self.rate)
+        return replace(recipe, steps=self.steps or recipe.steps, batch=self.batch_size or recipe.batch)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> Recipe:
+    """More examples get more steps and fewer passes. A narrower model bears a higher rate."""
+    rate = 3e-5 * 768 / width
+    if stage == "distill":
+        return Recipe(max(2 * examples // 16, 100), 16, 4e-5 * (768 / width) ** 1.5)
+    if stage == "soft" and not tune_model:
+        return Recipe(
+            int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)
+        )
+    batch, epochs = 8 if examples < 200 else 16, min(max(150 / math.sqrt(examples), 2), 15)
+    if stage == "pattern":
+        return Recipe(max(round(epochs * examples / batch / 2), 30), batch, rate, unlabelled=batch // 2)
+    return Recipe(max(round(epochs * examples / batch), 40), batch, rate)
+
+
+def _published(stage: Stage, examples: int, tune_model: bool) -> list[Recipe]:
+    def epochs(count: int, batch: int) -> int:
+        return math.ceil(count * examples / batch)
+
+    def evenly(count: int, first: int = 1) -> tuple[float, ...]:
+        return tuple(at / count for at in range(first, count + 1))
+
+    whole = Recipe(1000, 8, 1e-5, warmup=0, word_embeddings=True)
+    if stage == "finetune":
+        grid = [(batch, rate) for batch in (8, 4, 2) for rate in (1e-5, 2e-5, 5e-5)]
+        return [replace(whole, batch=batch, rate=rate, weight_decay=0, checks=evenly(10)) for batch, rate in grid]
+    if stage == "soft":
+        batch, rate = (2, 2e-6) if tune_model else (16, 0)
+        return [Recipe(epochs(10, batch), batch, rate, 3e-3, 0.1, 0, tune_model, False, evenly(30, 0))]
+    if stage == "knowprompt":
+        return [Recipe(epochs(10, 64), 64, 3e-5, 3e-5, word_embeddings=True, checks=evenly(10))]
+    return [replace(whole, batch=4, unlabelled=12) if stage == "pattern" else replace(whole, steps=5000, batch=16)]

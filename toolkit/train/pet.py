@@ -1,0 +1,181 @@
+"""PET and iPET: a model for each template labels the corpus, and a plain classifier learns from them all.
+
+A finished model leaves only its scores, in the cache, under a digest of all that decides them. So an interrupted run
+goes on from there, and one model's weights are held at a time.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress, cycle
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from toolkit.errors import ToolkitError
+from toolkit.jobs.examples import Labelled
+from toolkit.scoring.method import default_template
+from toolkit.storage import cached, digest, read_record, write_record
+from toolkit.task.spec import Task
+from toolkit.tokens import Array
+from toolkit.train import ensemble, loop, routes
+from toolkit.train.auxiliary import with_language_modelling
+from toolkit.train.data import Data
+from toolkit.train.distill import distill, load_student
+from toolkit.train.job import Job, Result, as_trained
+from toolkit.train.learner import Learner
+from toolkit.train.measure import Advance
+from toolkit.train.options import Recipe
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1  # Raise it whenever a change gives different scores for the same stage.
+_LARGEST_PUBLISHED_SET = 1000
+
+
+class _Scores(msgspec.Struct):
+    format: int
+    logits: list[list[float]]
+
+
+def _each_template(job: Job) -> list[Task]:
+    task = as_trained(job.task, job.network.manifest, job.options)
+    if task.template_by:
+        return [task]
+    listed = task.templates(default_template(task, job.network.manifest))
+    return [structs.replace(task, template=[template]) for template in listed]
+
+
+class _Run:
+    def __init__(self, job: Job) -> None:
+        self.job, options = job, job.options
+        self.learners = [Learner(job.network, task) for task in _each_template(job)]
+        self.repeats = options.repeats or (3 if options.preset == "paper" else 1)
+        if options.method == "ipet" and len(self.learners) * self.repeats < 2:
+            raise ToolkitError("In iPET, models label data for each other. Give several templates, or --repeats 2.")
+        self.models = [learner for learner in self.learners for _ in range(self.repeats)]
+        fits = np.ones(len(job.data.unlabelled), bool)
+        for learner in self.learners:
+            data = job.data.rearranged(job.task, learner.task)
+            learner.check_fit(data.train)
+            fits &= ~learner.unfit(data.unlabelled)
+        self.rows = list(compress(job.data.unlabelled, fits))
+        self.counts = np.array([sum(e.answer == name for e in job.data.train) for name in job.task.labels])
+        self.generations = self._generations() if options.method == "ipet" else 1
+        self.pretrained = job.network.snapshot(everything=True)
+        self.key = digest([_VERSION, job.model_key, self.rows, job.network.device.type, job.network.bf16])
+        self.steps = 0
+
+    def _begin(self, learner: Learner, examples: list[Labelled]) -> Data:
+        """Go back to the pretrained model, and give the data as the learner's template reads it."""
+        self.job.network.restore(self.pretrained)
+        learner.offsets[:] = 0
+        return Data(examples, [], self.rows).rearranged(self.job.task, learner.task)
+
+    def _generations(self) -> int:
+        options, count = self.job.options, 3
+        while options.preset == "paper" and self.size(count - 1) < _LARGEST_PUBLISHED_SET:
+            count += 1
+        return options.generations or count
+
+    def size(self, generation: int) -> int:
+        return len(self.job.data.train) + (int(ensemble.additions(self.counts, generation).sum()) if generation else 0)
+
+    def recipe(self, examples: int) -> Recipe:
+        return self.job.options.recipes("pattern", examples, self.job.network.width)[0]
+
+    def _train(self, learner: Learner, data: Data, recipe: Recipe, seed: int, advance: Advance) -> None:
+        loss = with_language_modelling(learner.loss(data.train), learner, data.unlabelled, recipe.unlabelled)
+        loop.fit(self.job.network, recipe, loss, len(data.train), seed, advance)
+
+    def announce(self, student: Learner) -> None:
+        """Time a few steps, and scale that to the whole run."""
+        job, learner = self.job, self.learners[0]
+        made_up = [Labelled(0, row, name) for row, name in zip(self.rows[:32], cycle(job.task.labels))]
+        data, started = self._begin(learner, job.data.train or made_up), time.perf_counter()
+        timed_rows = len(learner.logits(data.unlabelled[:32]))
+        scoring = (time.perf_counter() - started) * len(self.rows) / timed_rows
+        stamps: list[float] = []
+        probe = replace(self.recipe(1), steps=4)
+        self._train(learner, data, probe, 0, lambda _: stamps.append(time.perf_counter()))
+        a_row = min(np.diff(stamps)) / (probe.batch + probe.unlabelled)
+        recipes = [self.recipe(size) for size in map(self.size, range(self.generations)) if size]
+        (last,) = job.options.recipes("distill", len(self.rows), student.network.width)
+        scale = _layer_work(student) / _layer_work(learner)
+        trained = len(self.models) * sum(r.steps * (r.batch + r.unlabelled) for r in recipes)
+        seconds = a_row * (trained + scale * last.steps * last.batch) + scoring * len(self.models) * self.generations
+        log.info(
+            "Training %d models, the final classifier included, on %s unlabelled rows: about %s minutes. "
+            "If it is interrupted, the same command goes on.",
+            *(len(self.models) * len(recipes) + 1, f"{len(self.rows):,}", f"{math.ceil(seconds / 60):,}"),
+        )
+
+    def weights(self) -> list[float]:
+        """Each model's is its template's accuracy on the examples, before any training."""
+        examples = self.job.data.train
+        scores = [max(own.score(self._begin(own, examples).train), 0) if examples else 1.0 for own in self.learners]
+        return np.repeat(scores, self.repeats).tolist()
+
+    def scores(self, generation: int, model: int, examples: list[Labelled]) -> Array:
+        """Train a model from the pretrained weights, and return its logits for the unlabelled rows."""
+        job, learner = self.job, self.models[model]
+        recipe = self.recipe(len(examples)) if examples else None
+        seed = job.options.seed + generation * len(self.models) + model if examples else 0
+        self.steps += recipe.steps if recipe else 0
+
+        def make(folder: Path) -> None:
+            log.info(
+                "Generation %d, model %d of %d: %s examples.", generation, model + 1, len(self.models), len(examples)
+            )
+            data = self._begin(learner, examples)
+            # Scoring a row is about a quarter of the work of training on one.
+            with job.progress(len(self.rows) / 4 + (recipe.steps * recipe.batch if recipe else 0)) as progress:
+                if recipe:
+                    self._train(learner, data, recipe, seed, progress.advance)
+                logits = routes.score_rows(
+                    learner, data.unlabelled, job.scratch, lambda rows: progress.advance(rows / 4)
+                )
+            write_record(folder / "scores.json", _Scores(1, logits.tolist()))
+
+        def read(folder: Path) -> Array:
+            return np.array(read_record(folder / "scores.json", _Scores, 1, "").logits)
+
+        return cached("stages", digest([self.key, learner.task, examples, recipe, seed]), make, read)
+
+    def labelled_for(self, generation: int, model: int, last: Sequence[Array], weights: list[float]) -> list[Labelled]:
+        random = np.random.default_rng([self.job.options.seed, generation, model])
+        others = ensemble.teachers(model, len(self.models), random)
+        logits = ensemble.merge([last[other] for other in others], [weights[other] for other in others])
+        by_rank, names = generation == 1 and not self.counts.any(), list(self.job.task.labels)
+        drawn = ensemble.draw(logits, ensemble.additions(self.counts, generation), by_rank, random)
+        return [*self.job.data.train, *(Labelled(0, self.rows[row], names[label]) for row, label in drawn)]
+
+
+def _layer_work(learner: Learner) -> float:
+    return learner.network.model.config.num_hidden_layers * learner.network.width**2
+
+
+def pet(job: Job) -> Result:
+    task = job.task
+    if not task.labels or task.demonstrations:
+        raise ToolkitError("PET needs a task with `labels`, and without [demonstrations].")
+    independent = task.multi_label or task.none_label
+    if (job.options.method == "ipet" and (independent or task.range)) or (
+        not job.data.train and (independent or task.range)
+    ):
+        raise ToolkitError(
+            "With `multi_label`, `none_label` or `range`, use --method pet, and give it at least a few examples."
+        )
+    run, student = _Run(job), load_student(job)
+    run.announce(student)
+    weights, models = run.weights(), range(len(run.models))
+    logits = [run.scores(0, model, job.data.train) for model in models]
+    for generation in range(1, run.generations):
+        logits = [run.scores(generation, m, run.labelled_for(generation, m, logits, weights)) for m in models]
+    log.info("Distilling into %s.", student.task.model)
+    result = distill(job, student, run.rows, ensemble.merge(logits, weights))
+    return replace(result, steps=result.steps + run.steps)

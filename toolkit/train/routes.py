@@ -1,0 +1,37 @@
+"""Score unlabelled rows with a model that is still in torch, by the route that is fastest for so many."""
+
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import Export
+from toolkit.runtime.workers import Workers
+from toolkit.task.fields import Values
+from toolkit.tokens import Array
+from toolkit.train.learner import Learner
+from toolkit.train.measure import Advance, raw_logits
+from toolkit_export import cache
+
+# Tokens from which int8 repays an export, against torch in bf16 and in fp32. Both costs grow with the model alike.
+_EXPORT_FROM = {True: 500_000, False: 150_000}
+
+
+def tokens_to_score(learner: Learner, rows: Sequence[Values]) -> float:
+    return sum(map(learner.scorer.prompts.tokens, rows)) * learner.scorer.cost
+
+
+def score_rows(learner: Learner, rows: Sequence[Values], scratch: Path, advance: Advance) -> Array:
+    network = learner.network
+    if network.device.type == "cuda" or tokens_to_score(learner, rows) < _EXPORT_FROM[network.bf16]:
+        return learner.logits(rows, advance)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        checkpoint, exported = Path(folder) / "checkpoint", Path(folder) / "export"
+        network.save(checkpoint)
+        exported.mkdir()
+        cache.run_exporter(learner.task.model, checkpoint, exported, False)
+        engine = Engine.open(Export.open(exported), "cpu", ending=learner.scorer.ending)
+        with Workers(engine) as workers:
+            run = partial(workers.run, precision="int8" if engine.graph("int8") else "fp32")
+            return raw_logits(learner.scorer, rows, run, advance) + learner.offsets

@@ -1,0 +1,1 @@
+"""Search for label words and templates, as in LM-BFF."""

@@ -1,0 +1,43 @@
+"""Prompts under trial, and their zero-shot scores on ONNX Runtime's fast tier."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+
+from toolkit.jobs.examples import Labelled
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import Ending, Export
+from toolkit.runtime.workers import Workers
+from toolkit.scoring.method import Method
+from toolkit.scoring.scorer import Run
+from toolkit.task.answers import Answers
+from toolkit.task.spec import Task
+from toolkit.train import measure
+
+
+@dataclass(frozen=True)
+class Candidate:
+    task: Task
+    zero_shot: float  # on the training examples, uncalibrated
+    dev: float | None = None  # after its longest fine-tuning
+    steps: int = 0  # of that fine-tuning
+    given: bool = False  # whether it is the prompt that the search began with
+
+
+class ZeroShot:
+    def __init__(self, export: Export, device: str, threads: int | None) -> None:
+        self.export, self._engine = export, cache(partial(Engine.open, export, device, threads))
+
+    @contextmanager
+    def running(self, ending: Ending) -> Iterator[Run]:
+        engine = self._engine(ending)
+        with Workers(engine) as workers:
+            yield partial(workers.run, precision=engine.device.fast if engine.graph(engine.device.fast) else "fp32")
+
+    def judge(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
+        """The score, and the likelihood that breaks its ties."""
+        method, answers = Method.of(task, self.export), Answers.of(task)
+        with self.running(method.scorer.ending) as run:
+            logits = measure.raw_logits(method.scorer, [example.values for example in examples], run)
+        return measure.score(answers, method.decision, logits, examples), measure.likelihood(answers, logits, examples)

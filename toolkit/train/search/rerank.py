@@ -1,0 +1,59 @@
+"""Rank prompts by how well the model does on dev once it is fine-tuned with them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from toolkit.jobs.progress import Progress
+from toolkit.train import loop, measure
+from toolkit.train.data import Data
+from toolkit.train.job import as_trained
+from toolkit.train.learner import Learner
+from toolkit.train.network import Network
+from toolkit.train.options import Options
+from toolkit.train.search.candidates import Candidate
+
+log = logging.getLogger(__name__)
+
+_KEPT = 3  # One in so many goes on to a run that is twice as long.
+
+
+def rounds(candidates: int, steps: int, halving: bool) -> list[tuple[int, int]]:
+    """How many candidates are trained in each round, and for how many steps. The last has them all."""
+    counts = [candidates]
+    while halving and counts[-1] > 2 and len(counts) < 3:
+        counts.append(max(counts[-1] // _KEPT, 2))
+    return [(count, max(steps >> (len(counts) - 1 - at), 1)) for at, count in enumerate(counts)]
+
+
+def rerank(
+    network: Network, candidates: Sequence[Candidate], data: Data, options: Options, show_progress: bool
+) -> list[Candidate]:
+    """Best first. A candidate that was dropped early ranks below all that went on."""
+    recipe, ranked = options.recipes("finetune", len(data.train), network.width)[0], list(candidates)
+    plan = rounds(len(ranked), recipe.steps, halving=options.preset != "paper")
+    pretrained, dev_rows = network.snapshot(everything=True), [example.values for example in data.dev]
+
+    def trial(candidate: Candidate, steps: int) -> tuple[tuple[float, float], Candidate]:
+        network.restore(pretrained)
+        learner = Learner(network, as_trained(candidate.task, network.manifest, options))
+        loop.fit(
+            network,
+            replace(recipe, steps=steps),
+            learner.loss(data.train),
+            len(data.train),
+            options.seed,
+            progress.advance,
+        )
+        logits = learner.logits(dev_rows)
+        score = measure.score(learner.answers, learner.method.decision, logits, data.dev)
+        return (score, measure.likelihood(learner.answers, logits, data.dev)), replace(
+            candidate, dev=score, steps=steps
+        )
+
+    log.info("Fine-tuning: %s.", ", then ".join(f"{count} prompts for {steps} steps" for count, steps in plan))
+    with Progress(sum(count * steps for count, steps in plan) * recipe.batch, 0, show_progress) as progress:
+        for count, steps in plan:
+            trials = sorted((trial(candidate, steps) for candidate in ranked[:count]), key=lambda t: t[0], reverse=True)
+            ranked[:count] = [candidate for _, candidate in trials]
+    return ranked

@@ -1,0 +1,85 @@
+"""Candidate templates for fixed label words, written by T5 around each example's own word."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from toolkit.errors import ToolkitError
+from toolkit.jobs.examples import Labelled
+from toolkit.task.answers import Answers
+from toolkit.task.spec import Task
+from toolkit.task.template import Field, Slot, merge_text, unparse
+from toolkit.tokens import plain_tokenizer
+from toolkit.train.hardware import has_bf16
+from toolkit.train.measure import Advance
+from toolkit.train.search.beams import Grammar, shared_beam_search
+from toolkit_export import checkpoint, source
+
+_LONGEST_TEMPLATE = 18
+_LONGEST_TEXT = 256
+Position = tuple[Field | None, Field | None]  # the fields before and after what is generated
+
+
+def positions(task: Task) -> list[Position]:
+    fields = task.fields
+    if len(fields) > 2 or task.spans:
+        raise ToolkitError(
+            "Templates are searched for one text or a pair. Give a template that reads one or two fields."
+        )
+    if len(fields) == 2:
+        return [(Field(fields[0], ("trim_end",)), Field(fields[1], ("lower_first",)))]
+    return [(Field(fields[0]), None), (None, Field(fields[0]))]
+
+
+class Writer:
+    def __init__(self, name: str, folder: Path, device: torch.device) -> None:
+        settings = source.read_config(folder)
+        if settings["model_type"] != "t5":
+            raise ToolkitError(f"{name} is no T5 model, so it cannot write templates. Use google-t5/t5-base.")
+        try:
+            model, tokenizer = checkpoint.load_pretrained(
+                folder, settings, transformers.AutoModelForSeq2SeqLM, "decoder"
+            )
+        except ToolkitError as error:
+            raise ToolkitError(f"Cannot load {name}: {error}") from None
+        self.model: Any = model.to(device)
+        self.tokenizer, self.closing = plain_tokenizer(checkpoint.definition_of(tokenizer)), tokenizer.eos_token_id
+        first, second, third = tokenizer.convert_tokens_to_ids([f"<extra_id_{n}>" for n in range(3)])
+        pieces = self.tokenizer.get_vocab()
+        unwanted = {token for piece, token in pieces.items() if piece == "▁" or ".." in piece}
+        banned = {*tokenizer.all_special_ids, *unwanted, *range(len(pieces), model.config.vocab_size)}
+        ends = [third, self.closing]
+        self.grammar = Grammar(first, second, ends, sorted(banned - {second, *ends}), pieces["."])
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def _input(self, task: Task, example: Labelled, position: Position, word: str) -> list[int]:
+        before, after = (field and field.apply(example.values[task.fields.index(field.name)]) for field in position)
+        size = 16 * _LONGEST_TEXT  # characters, so that a book is not tokenised whole
+        start = self._encode(before[-size:])[-_LONGEST_TEXT:] if before else [self.grammar.stop]
+        end = self._encode(after[:size])[:_LONGEST_TEXT] if after else []
+        return [*start, self.grammar.first, *self._encode(word), self.grammar.second, *end, self.closing]
+
+    def _template(self, tokens: list[int], position: Position) -> str:
+        middle, (before, after) = tokens.index(self.grammar.second), position
+        first, second = (
+            "".join(map(self.tokenizer.id_to_token, span)).replace("▁", " ")
+            for span in (tokens[1:middle], tokens[middle + 1 : -1])
+        )
+        parts = [*[before] * bool(before), first + " ", Slot.LABEL, second, *[" ", after] * bool(after)]
+        return unparse(merge_text(part for part in parts if part is not None)).strip()
+
+    def templates(self, task: Task, examples: Sequence[Labelled], beam: int, advance: Advance) -> Iterator[str]:
+        answers, words = Answers.of(task), task.all_patterns()[0].words
+        spoken = [str(words[answers.classes(example.answer)[0]][0][0]).strip() for example in examples]
+        for position in positions(task):
+            inputs = [
+                self._input(task, example, position, word) for example, word in zip(examples, spoken, strict=True)
+            ]
+            with torch.autocast(self.model.device.type, torch.bfloat16, has_bf16(self.model.device)):
+                found = shared_beam_search(self.model, inputs, self.grammar, beam, _LONGEST_TEMPLATE, advance)
+            yield from (self._template(tokens, position) for _, tokens in found)
