@@ -95,7 +95,7 @@ def test_losses_by_hand():
 def test_the_loop_takes_plain_adamw_steps_with_clipping(checkpoint):
     folder = checkpoint("roberta", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     learner = Learner(network := network_of(folder), Task(**SENTIMENT))
-    recipe = Recipe(3, len(EXAMPLES), 1e-3, warmup=0, weight_decay=0, word_embeddings=True)
+    recipe = Recipe(3, len(EXAMPLES), 1e-3, warmup=0, weight_decay=0, frozen=0)
     loop.fit(network, recipe, learner.loss(EXAMPLES), len(EXAMPLES), 0, ignore)
 
     tokenizer, model = oracle.load.__wrapped__(folder, oracle.transformers.AutoModelForMaskedLM)
@@ -117,7 +117,7 @@ def test_small_parts_of_a_batch_add_up_to_its_gradient(checkpoint):
     for tokens in (10_000, 20):
         network = network_of(folder)
         network.batch_tokens = tokens
-        network.tunable(True, True)
+        network.tunable(True, 0)
         terms = list(Learner(network, Task(**SENTIMENT)).loss(EXAMPLES)(np.arange(8), np.random.default_rng(0)))
         sum(terms).backward()
         gradients.append((len(terms), network.model.get_input_embeddings().weight.grad))
@@ -158,3 +158,11 @@ def test_the_paper_preset_has_the_published_settings():
     (soft,), (pattern,), (student,) = (paper.recipes(stage, 800, 768) for stage in ("soft", "pattern", "distill"))
     assert (soft.steps, soft.batch, soft.rate, soft.vector_rate, soft.checks[0]) == (500, 16, 0, 3e-3, 0)
     assert (pattern.steps, pattern.batch, pattern.unlabelled, student.steps, student.batch) == (1000, 4, 12, 5000, 16)
+
+
+def test_by_default_the_embeddings_and_the_lowest_third_stay_as_they_are(checkpoint):
+    learner = Learner(network := network_of(checkpoint("roberta", num_hidden_layers=3)), Task(**SENTIMENT))
+    before = network.snapshot(everything=True)
+    loop.fit(network, Recipe(2, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, ignore)
+    changed = [name for name, weight in network.snapshot(everything=True).items() if not weight.equal(before[name])]
+    assert {name.split(".")[4] for name in changed if "lm_head" not in name} == {"1", "2"}

@@ -16,7 +16,7 @@ from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
 
-FEW, TEST = examples(40), examples(30, seed=1)
+FEW, TEST = examples(80), examples(30, seed=1)
 WORDS = [[" terrible"], [" great"]]
 
 
@@ -28,6 +28,10 @@ def assert_scores(predictions, expected):
     assert oracle.scores(predictions) == pytest.approx(np.array(expected), abs=1e-3)
 
 
+def offsets(bundle):
+    return np.array(load_bundle(bundle, False).learned.offsets)
+
+
 def sigmoid(logits):
     return torch.tensor(logits).sigmoid().numpy()
 
@@ -36,7 +40,10 @@ def test_cloze(mlm, tmp_path):
     bundle, tuned = train(Task(model=mlm, **SENTIMENT), FEW, tmp_path)
     found = labelled(bundle, TEST)
     assert accuracy(found, TEST) >= 0.9
-    assert_scores(found, [oracle.softmax(oracle.cloze_logits(tuned, r["text"] + " It was _.", WORDS)) for r in TEST])
+    assert_scores(
+        found,
+        [oracle.softmax(oracle.cloze_logits(tuned, r["text"] + " It was _.", WORDS) + offsets(bundle)) for r in TEST],
+    )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bundle"]
     assert FEW[0]["text"] not in (bundle / "training" / "training.json").read_text()
 
@@ -89,7 +96,7 @@ def test_regression_on_pairs(mlm, tmp_path):
     found = [p.label for p in labelled(bundle, test)]
     assert np.abs(np.subtract(found, [row["label"] for row in test])).mean() < 0.5
     logits = [oracle.cloze_logits(tuned, f"This _,</s></s>{row['b']}", [[" No"], [" Yes"]]) for row in test]
-    assert found == pytest.approx([5 * oracle.softmax(own)[1] for own in logits], abs=1e-3)
+    assert found == pytest.approx([5 * oracle.softmax(own + offsets(bundle))[1] for own in logits], abs=1e-3)
 
 
 def test_a_masked_lm_learns_to_give_several_labels_or_none(mlm, tmp_path):
@@ -101,9 +108,11 @@ def test_a_masked_lm_learns_to_give_several_labels_or_none(mlm, tmp_path):
     bundle, tuned = train(
         Task(model=mlm, multi_label=True, none_label="other", **SENTIMENT), rows(0), tmp_path, steps=400
     )
-    found, offsets = labelled(bundle, test := rows(1)), load_bundle(bundle, False).learned.offsets
+    found = labelled(bundle, test := rows(1))
     assert accuracy(found, test) >= 0.9
-    expected = [sigmoid(oracle.cloze_logits(tuned, row["text"] + " It was _.", WORDS) + offsets) for row in test]
+    expected = [
+        sigmoid(oracle.cloze_logits(tuned, row["text"] + " It was _.", WORDS) + offsets(bundle)) for row in test
+    ]
     assert oracle.scores(found)[:, :2] == pytest.approx(np.array(expected), abs=1e-3)
 
 
@@ -119,7 +128,7 @@ def test_words_of_several_tokens(mlm, tmp_path):
         ]
         for row in TEST
     ]
-    assert_scores(found, oracle.softmax(np.add(scores, load_bundle(bundle, False).learned.offsets)))
+    assert_scores(found, oracle.softmax(scores + offsets(bundle)))
 
 
 def test_a_classifier_keeps_its_own_labels(checkpoint, tmp_path):
@@ -155,7 +164,10 @@ def test_demonstrations_come_from_the_drawn_split_and_change_with_each_use(mlm, 
         for lines in found.demonstrations
     ]
     assert len(prompts) == 2
-    assert_scores([found], [oracle.softmax(np.mean([oracle.cloze_logits(tuned, p, WORDS) for p in prompts], axis=0))])
+    assert_scores(
+        [found],
+        [oracle.softmax(np.mean([oracle.cloze_logits(tuned, p, WORDS) for p in prompts], axis=0) + offsets(bundle))],
+    )
 
 
 def changed_weights(before, after):
@@ -169,7 +181,9 @@ def test_soft_prompts_for_classes(mlm, tmp_path, tune_model):
     bundle, tuned = train(Task(model=mlm, **SENTIMENT), FEW, tmp_path, **options)
     assert bool(changed_weights(mlm, tuned)) == tune_model
     prompt = "<soft:0.1.0><soft:0.2.0><soft:0.3.0> _."
-    expected = [oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS)) for row in TEST]
+    expected = [
+        oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS) + offsets(bundle)) for row in TEST
+    ]
     assert_scores(labelled(bundle, TEST), expected)
     spelled = Labeler.from_bundle(bundle)._model.method.scorer.render([("<soft:0.1.0>",)]).sequences.ids.flat()
     assert (spelled == oracle.token(tuned, "<soft:0.1.0>")).sum() == 1

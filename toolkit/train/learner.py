@@ -28,7 +28,11 @@ _RIVALS = 3  # wrong labels drawn for a row, where each costs a pass
 
 
 class Learner:
-    def __init__(self, network: Network, task: Task, pool: Pool | None = None) -> None:
+    def __init__(self, network: Network, task: Task, pool: Pool | None = None, centred: bool = False) -> None:
+        """`centred` offsets a masked LM's logits so that no label leads at the start by having common or short words.
+
+        Steps spent on undoing that lead would damage the model. Labels that are judged on their own always need it.
+        """
         facts, self.network, self.task = network.manifest, network, task
         self.answers = Answers.of(task, facts.classes, facts.problem)
         if self.answers.kind == "text":
@@ -39,9 +43,8 @@ class Learner:
             )
         self.scorer = self.method.scorer
         self.offsets = np.zeros(len(self.scorer.names))
-        # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
-        uneven = isinstance(self.scorer, Phrases) and not task.has_row_words and task.calibration == "none"
-        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
+        centres = centred and task.calibration == "none" and not task.has_row_words
+        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or centres)
 
     def logits(self, rows: Sequence[Values], advance: Advance = ignore) -> Array:
         run = partial(self.network.run, ending=self.scorer.ending)

@@ -59,7 +59,7 @@ def fit(
     """
     torch.manual_seed(seed)
     random = np.random.default_rng(seed)
-    network.tunable(recipe.rate > 0, recipe.word_embeddings)
+    network.tunable(recipe.rate > 0, recipe.frozen)
     optimiser, batches = _optimiser(network, recipe), _batches(count, recipe.batch, random)
     weights = [weight for group in optimiser.param_groups for weight in group["params"]]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: _schedule(recipe, step))

@@ -152,11 +152,21 @@ class Network(nn.Module):
         best = logs[:, self.tensor([0] if words is None else words)].topk(top)
         return torch.cat([logs.gather(1, self.tensor(targets)), best.values, best.indices.float()], dim=1)
 
-    def tunable(self, model: bool, word_embeddings: bool) -> None:
+    def tunable(self, model: bool, frozen: float) -> None:
+        """Freeze the model, or else its embeddings and that share of its lower layers."""
         self.model.requires_grad_(model)
-        if not word_embeddings:
-            for table in filter(None, (self.model.get_input_embeddings(), self._decoder())):
-                table.weight.requires_grad_(False)
+        if frozen:
+            base, depth = self.model.base_model, self.model.config.num_hidden_layers
+            layers = next(
+                (m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), nn.ModuleList()
+            )
+            tables = [
+                getattr(base, "embeddings", None),
+                self.model.get_input_embeddings(),
+                *layers[: int(frozen * depth)],
+            ]
+            for module in filter(None, tables):
+                module.requires_grad_(False)
 
     def snapshot(self, everything: bool = False) -> dict[str, Tensor]:
         """The weights that training changes, for `restore`."""

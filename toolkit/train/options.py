@@ -29,7 +29,9 @@ class Recipe:
     vector_rate: float = 1e-3
     warmup: float = 0.1  # a share of the steps
     weight_decay: float = 0.01
-    word_embeddings: bool = False  # whether they are tuned too
+    frozen: float = (
+        1 / 3
+    )  # the share of the layers, from the bottom, that stay as they are; with any, the embeddings too
     bias_correction: bool = True  # in Adam
     checks: tuple[float, ...] = (0.5, 0.75, 1.0)  # when to score the dev examples, as shares of the steps
     unlabelled: int = 0  # rows a step for the auxiliary MLM loss
@@ -52,6 +54,10 @@ class Options:
     student: str | None = None
     generations: int | None = None
     repeats: int | None = None
+
+    @property
+    def centres(self) -> bool:
+        return self.preset == "laptop"
 
     def check(self, **files: object) -> None:
         for value, kind in ((self.method, MethodName), (self.preset, Preset)):
@@ -96,10 +102,10 @@ def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> 
         return Recipe(
             int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)
         )
-    batch, epochs = 8 if examples < 200 else 16, min(max(150 / math.sqrt(examples), 2), 15)
+    batch, epochs = 8 if examples < 200 else 16, min(max(180 / math.sqrt(examples), 2), 12, examples / 4)
     if stage == "pattern":
-        return Recipe(max(round(epochs * examples / batch / 2), 30), batch, rate, unlabelled=batch // 2)
-    return Recipe(max(round(epochs * examples / batch), 40), batch, rate)
+        return Recipe(max(round(epochs * examples / batch / 2), 20), batch, rate, unlabelled=batch // 2)
+    return Recipe(max(round(epochs * examples / batch), 30), batch, rate)
 
 
 def _published(stage: Stage, examples: int, tune_model: bool) -> list[Recipe]:
@@ -109,13 +115,24 @@ def _published(stage: Stage, examples: int, tune_model: bool) -> list[Recipe]:
     def evenly(count: int, first: int = 1) -> tuple[float, ...]:
         return tuple(at / count for at in range(first, count + 1))
 
-    whole = Recipe(1000, 8, 1e-5, warmup=0, word_embeddings=True)
+    whole = Recipe(1000, 8, 1e-5, warmup=0, frozen=0)
     if stage == "finetune":
         grid = [(batch, rate) for batch in (8, 4, 2) for rate in (1e-5, 2e-5, 5e-5)]
         return [replace(whole, batch=batch, rate=rate, weight_decay=0, checks=evenly(10)) for batch, rate in grid]
     if stage == "soft":
         batch, rate = (2, 2e-6) if tune_model else (16, 0)
-        return [Recipe(epochs(10, batch), batch, rate, 3e-3, 0.1, 0, tune_model, False, evenly(30, 0))]
+        return [
+            Recipe(
+                epochs(10, batch),
+                batch,
+                rate,
+                3e-3,
+                weight_decay=0,
+                frozen=0,
+                bias_correction=False,
+                checks=evenly(30, 0),
+            )
+        ]
     if stage == "knowprompt":
-        return [Recipe(epochs(10, 64), 64, 3e-5, 3e-5, word_embeddings=True, checks=evenly(10))]
+        return [Recipe(epochs(10, 64), 64, 3e-5, 3e-5, frozen=0, checks=evenly(10))]
     return [replace(whole, batch=4, unlabelled=12) if stage == "pattern" else replace(whole, steps=5000, batch=16)]

@@ -53,7 +53,7 @@ def _each_template(job: Job) -> list[Task]:
 class _Run:
     def __init__(self, job: Job) -> None:
         self.job, options = job, job.options
-        self.learners = [Learner(job.network, task) for task in _each_template(job)]
+        self.learners = [Learner(job.network, task, centred=options.centres) for task in _each_template(job)]
         self.repeats = options.repeats or (3 if options.preset == "paper" else 1)
         if options.method == "ipet" and len(self.learners) * self.repeats < 2:
             raise ToolkitError("In iPET, models label data for each other. Give several templates, or --repeats 2.")

@@ -36,7 +36,7 @@ def rerank(
 
     def trial(candidate: Candidate, steps: int) -> tuple[tuple[float, float], Candidate]:
         network.restore(pretrained)
-        learner = Learner(network, as_trained(candidate.task, network.manifest, options))
+        learner = Learner(network, as_trained(candidate.task, network.manifest, options), centred=options.centres)
         loop.fit(
             network,
             replace(recipe, steps=steps),
