@@ -10,19 +10,42 @@ from toolkit.errors import ToolkitError, UsageError
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
-    from toolkit.api import Demonstrations, Filler, Labeler, Plan, Prediction, Summary, Task, export
+    from toolkit.api import (
+        Demonstrations,
+        Diagnosis,
+        Estimate,
+        Evaluation,
+        Filler,
+        Labeler,
+        Plan,
+        Prediction,
+        Sample,
+        Summary,
+        Task,
+        diagnose,
+        evaluate,
+        export,
+        sample,
+    )
 
 __all__ = [
     "Demonstrations",
+    "Diagnosis",
+    "Estimate",
+    "Evaluation",
     "Filler",
     "Labeler",
     "Plan",
     "Prediction",
+    "Sample",
     "Summary",
     "Task",
     "ToolkitError",
     "UsageError",
+    "diagnose",
+    "evaluate",
     "export",
+    "sample",
 ]
 
 

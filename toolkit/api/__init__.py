@@ -1,11 +1,31 @@
 """The public entry points, which wire the other packages together."""
 
 from toolkit.api.bundles import export
+from toolkit.api.evaluation import diagnose, evaluate, sample
 from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
+from toolkit.evaluation.diagnosis import Diagnosis
+from toolkit.evaluation.results import Estimate, Evaluation
+from toolkit.evaluation.sampling import Sample
 from toolkit.jobs.summary import Summary
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.plan import Plan
 from toolkit.task.spec import Demonstrations, Task
 
-__all__ = ["Demonstrations", "Filler", "Labeler", "Plan", "Prediction", "Summary", "Task", "export"]
+__all__ = [
+    "Demonstrations",
+    "Diagnosis",
+    "Estimate",
+    "Evaluation",
+    "Filler",
+    "Labeler",
+    "Plan",
+    "Prediction",
+    "Sample",
+    "Summary",
+    "Task",
+    "diagnose",
+    "evaluate",
+    "export",
+    "sample",
+]

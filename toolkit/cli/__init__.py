@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from toolkit.cli import bench, export, fill, label
+from toolkit.cli import bench, diagnose, evaluate, export, fill, label, sample
 from toolkit.errors import ToolkitError
 
 app = typer.Typer(
@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (label.label, fill.fill, export.export, bench.bench):
+for command in (
+    label.label,
+    fill.fill,
+    export.export,
+    sample.sample,
+    evaluate.evaluate,
+    diagnose.diagnose,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -1,0 +1,227 @@
+"""Sample, evaluate and diagnose. scikit-learn and scipy are imported on first use, so labelling never loads them."""
+
+import logging
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from toolkit.api.bundles import StrPath
+from toolkit.api.evaluation_models import Loaded, scheme_of, seen_by, seen_in, text_by, unseen
+from toolkit.api.runner import Row, Runner, RunOptions, _many
+from toolkit.corpus.source import Source
+from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.evaluation.answers import Scheme
+from toolkit.evaluation.cells import cell, stored_prediction
+from toolkit.evaluation.diagnosis import Diagnosis
+from toolkit.evaluation.files import check_output
+from toolkit.evaluation.results import Evaluation, LeftOut
+from toolkit.evaluation.rows import Case, Line, excerpt, no_gold, numbered, read_cases, scored, text_fields
+from toolkit.evaluation.sampling import Sample, write_sample
+from toolkit.evaluation.variants import FACTORS, Rewriter
+from toolkit.jobs.progress import Progress
+from toolkit.scoring.decisions import Prediction
+from toolkit.task.spec import Task
+
+log = logging.getLogger(__name__)
+
+Rows = StrPath | Iterable[Row]
+
+
+def sample(
+    labelled: StrPath,
+    n: int = 200,
+    output: StrPath | None = None,
+    *,
+    seed: int = 0,
+    gold: str = "label",
+    prefix: str = "pred",
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Sample:
+    """Draw rows of a labelled file for a person to check. `evaluate` reads the output back."""
+    path = Path(labelled)
+    source = Source(path)
+    target = path.with_name(f"{path.stem}.sample.jsonl") if output is None else Path(output)
+    return write_sample(source, target, n, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress)
+
+
+@dataclass(kw_only=True)
+class _Job:
+    """Making one reads the rows, so that a fault in them does not wait for a model to load."""
+
+    rows: Rows
+    text_field: str | None = None
+    report: StrPath | None = None
+    overwrite: bool = False
+    progress: bool = False
+
+    def _open(self, limit: int | None = None) -> Iterable[Line]:
+        source = Source(Path(self.rows)) if isinstance(self.rows, str | os.PathLike) else None
+        self.source, self.left_out = source.name if source else "the input", LeftOut()
+        if self.report is not None:
+            if str(self.report) == "-":
+                raise UsageError("The figures go to standard output, so --report needs a file, such as report.html.")
+            check_output(Path(self.report), source and source.path, self.overwrite, "--report")
+        if source:
+            return sorted(source.sample(limit), key=lambda row: row.line) if limit else source.rows()
+        rows = numbered(_many(self.rows), self.text_field or "text")  # type: ignore[arg-type]
+        if limit and len(rows := list(rows)) > limit:
+            return sorted(random.Random(0).sample(rows, limit), key=lambda row: row.line)
+        return rows
+
+    def _write_report(self, result: Evaluation | Diagnosis) -> None:
+        if self.report is not None:
+            from toolkit.evaluation.report import write_report
+
+            write_report(result, Path(self.report))
+            log.info("Wrote %s.", self.report)
+
+
+@dataclass(kw_only=True)
+class EvaluationJob(_Job):
+    gold: str = "label"
+    prefix: str = "pred"
+    group_by: str | None = None
+    ignore: Sequence[str] = ()
+    precision: float = 0.9
+    trained_on: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.precision <= 1:
+            raise UsageError(f"The precision is {self.precision:g}. Give a fraction above 0, such as 0.95.")
+        self.ignore = [self.ignore] if isinstance(self.ignore, str) else self.ignore
+        self.cases = read_cases(self._open(), self.source, self.gold, self.left_out, need_gold=True)
+
+    @property
+    def is_labelled(self) -> bool:
+        names = f"{self.prefix}_label", f"{self.prefix}_score"
+        return any(name in case.fields for case in self.cases for name in names)
+
+    def run(self, runner: Runner | None) -> Evaluation:
+        """Judge the model's answers, or without one those that the rows hold."""
+        from toolkit.evaluation.judging import Judge
+
+        tests = [seen_by(runner, self.text_field)] if runner else []
+        if self.trained_on is not None:
+            tests.append(seen_in(Path(self.trained_on), self.cases, self.text_field, self.gold, self.prefix))
+        cases = unseen(self.cases, tests, self.left_out, self.source)
+        settings = self.ignore, self.group_by, self.precision
+        if runner:
+            judge = Judge(self.source, scheme_of(runner), text_by(runner, self.text_field), *settings)
+            judge.check(cases)
+            cases, predictions = scored(cases, self._answers(runner, cases), self.left_out, self.source)
+        else:
+            stored = (stored_prediction(case.fields, self.prefix) for case in cases)
+            cases, predictions = scored(cases, stored, self.left_out, self.source)
+            judge = Judge(self.source, Scheme.of_file(predictions), self._text, *settings)
+        result = judge.evaluate(cases, predictions, self.left_out)
+        self._write_report(result)
+        return result
+
+    def _answers(self, runner: Runner, cases: list[Case]) -> Iterator[Prediction]:
+        with Progress(len(cases), 0, self.progress) as bar:
+            for prediction in runner._answer([case.fields for case in cases], text_field=self.text_field):
+                bar.advance(1)
+                yield prediction
+
+    def _text(self, case: Case) -> str:
+        names = text_fields(case.fields, self.text_field, self.gold, self.prefix)
+        return excerpt(cell(case.fields, name) for name in names)
+
+
+@dataclass(kw_only=True)
+class DiagnosisJob(_Job):
+    gold: str | None = None
+    limit: int = 200
+    vary: Sequence[str] = FACTORS
+    try_templates: Sequence[str] = ()
+    try_words: Sequence[Sequence[str]] = ()
+
+    def __post_init__(self) -> None:
+        if self.limit < 1:
+            raise UsageError(f"The limit is {self.limit}; it must be at least 1.")
+        self.vary, self.try_templates = (
+            [own] if isinstance(own, str) else own for own in (self.vary, self.try_templates)
+        )
+        for factor in self.vary:
+            if factor not in FACTORS:
+                raise UsageError(f"--vary names {factor!r}, which is no factor. {suggest(factor, FACTORS)}")
+        for given, factor in ((self.try_templates, "template"), (self.try_words, "words")):
+            if given and factor not in self.vary:
+                raise UsageError(f"--try-{factor} needs {factor!r} among the factors. Add it to --vary.")
+        rows = self._open(self.limit)
+        self.cases = read_cases(rows, self.source, self.gold or "label", self.left_out, need_gold=False)
+        if self.gold and all(case.gold is None for case in self.cases):
+            raise no_gold(self.source, self.gold, self.cases[0].fields)
+
+    def run(self, loaded: Loaded) -> Diagnosis:
+        from toolkit.evaluation.diagnosing import Diagnoser
+        from toolkit.evaluation.judging import Judge
+
+        runner = loaded.runner
+        rewriter = Rewriter(loaded.task, runner._model.method.scorer, self.try_templates, self.try_words)
+        judge = Judge(self.source, scheme_of(runner), text_by(runner, self.text_field))
+        cases = unseen(self.cases, [seen_by(runner, self.text_field)], self.left_out, self.source)
+        try:
+            judge.check([case for case in cases if case.gold is not None])
+        except ToolkitError as error:
+            if self.gold:
+                raise
+            log.warning("Going on without gold labels. %s", error)
+            cases = [replace(case, gold=None) for case in cases]
+        diagnoser = Diagnoser(
+            loaded.task, runner._model, lambda task: loaded.reworded(task)._model, judge, self.text_field
+        )
+        factors = [factor for factor in FACTORS if factor in self.vary]
+        result = diagnoser.diagnose(cases, self.left_out, rewriter, factors, self.progress)
+        self._write_report(result)
+        return result
+
+
+class _SharedOptions(TypedDict, total=False):
+    text_field: str | None
+    report: StrPath | None  # an HTML page to write
+    overwrite: bool
+    progress: bool
+
+
+class EvaluateOptions(_SharedOptions, total=False):
+    gold: str  # the field with the right answers
+    prefix: str  # of the fields that hold the predictions
+    group_by: str | None
+    ignore: Sequence[str]  # classes that the F1 averages leave out
+    precision: float  # that a minimum score should reach
+    trained_on: StrPath | None  # a trained bundle or a file of examples, whose rows are left out
+
+
+class DiagnoseOptions(_SharedOptions, RunOptions, total=False):
+    gold: str | None  # By default `label`, if the rows have labels there.
+    limit: int  # the size of the random sample
+    vary: Sequence[str]
+    try_templates: Sequence[str]
+    try_words: Sequence[Sequence[str]]  # each with one word for each label
+    max_length: int  # for filling
+    words: Sequence[str] | None
+
+
+def evaluate(
+    rows: Rows, model: Runner | Task | StrPath | None = None, **options: Unpack[EvaluateOptions]
+) -> Evaluation:
+    """Compare a model's answers with the gold labels in a file or in mappings.
+
+    `model` is a Labeler, a Filler, a task, a task file or a bundle. Without one, the rows must be labelled already.
+    """
+    job = EvaluationJob(rows=rows, **options)
+    if model is None and not job.is_labelled:
+        raise UsageError(f"No row of {job.source} has '{job.prefix}_label'. Give a model, or rows that are labelled.")
+    return job.run(model if model is None or isinstance(model, Runner) else Loaded.of(model).runner)
+
+
+def diagnose(rows: Rows, task: Task | StrPath, **options: Unpack[DiagnoseOptions]) -> Diagnosis:
+    """Measure how much the wording of a task, a task file or a bundle decides its answers."""
+    own: dict[str, Any] = dict(options)
+    running = {key: own.pop(key) for key in (*RunOptions.__annotations__, "max_length", "words") if key in own}
+    return DiagnosisJob(rows=rows, **own).run(Loaded.of(task, **running))

@@ -1,0 +1,49 @@
+"""`toolkit sample`."""
+
+import logging
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from toolkit.cli import options
+
+log = logging.getLogger(__name__)
+
+
+def sample(
+    labelled: Annotated[Path, Argument(help="A file that `toolkit label` or `fill` wrote.", show_default=False)],
+    rows: Annotated[int, Option("--rows", "-n", min=1, help="How many to draw.")] = 200,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A file, or - for standard output.  [default: NAME.sample.jsonl]")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Another seed draws other rows.")] = 0,
+    gold: Annotated[str, Option(help="The empty field to add, for the right labels.")] = "label",
+    prefix: Annotated[str, Option(help="What the predictions' fields begin with.")] = "pred",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output, and any labels typed into it.")] = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Draw rows for a person to check, across the predicted classes.
+
+    Fill in the labels, and `toolkit evaluate` estimates the whole corpus's accuracy and class shares from them.
+    """
+    from toolkit import api
+
+    options.be_quiet(quiet)
+    drawn = api.sample(
+        labelled, rows, output, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=not quiet
+    )
+    log.info("%s", drawn)
+    if drawn.already_labelled:
+        log.warning(
+            "%s of the rows have a value in %r already. It is kept, and counts as checked. For an empty field, name "
+            "another with --gold.",
+            f"{drawn.already_labelled:,}",
+            gold,
+        )
+    given = {"--gold": gold != "label" and gold, "--prefix": prefix != "pred" and prefix}
+    command = ["toolkit", "evaluate", str(drawn.output), *(word for pair in given.items() if pair[1] for word in pair)]
+    log.info(
+        "Drew %s rows. Fill in %r from the top, then run: %s", f"{drawn.rows:,}", gold, shlex.join(map(str, command))
+    )

@@ -1,0 +1,119 @@
+"""Read fields as people and spreadsheets write them. In a table every cell may be text."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from toolkit.errors import suggest
+from toolkit.scoring.decisions import Prediction
+
+Fields = Mapping[str, Any]
+
+
+def key_of(fields: Fields, name: str) -> str | None:
+    """The field of that name, or else of that name in another letter case."""
+    if name in fields:
+        return name
+    return next((key for key in fields if str(key).strip().casefold() == name.casefold()), None)
+
+
+def _filled(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers
+        value = value.tolist()
+    return None if value != value or (isinstance(value, str) and not value.strip()) else value
+
+
+def cell(fields: Fields, name: str) -> Any:
+    """A field's value, or None where it is missing, null, blank or NaN."""
+    return _filled(fields.get(key_of(fields, name) or name))
+
+
+def decoded(value: Any) -> Any:
+    """The list or the object that a text spells in JSON. Any other value stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def number(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(found := float(value)):
+            return found
+    return None
+
+
+def folded(value: object) -> str:
+    """Equal for values that differ only in letter case, in spaces and underscores, or as 1 and 1.0 do."""
+    text = " ".join(str(value).replace("_", " ").casefold().split())
+    return text if (found := number(text)) is None else repr(found)
+
+
+def printable(value: object) -> str:
+    """One line that any terminal and any UTF-8 file can take."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(value).encode(errors="replace").decode()).strip()
+
+
+class Names:
+    """A task's labels. Where they are not `complete`, a value that matches none is a further label."""
+
+    def __init__(self, names: Iterable[str], complete: bool = True) -> None:
+        self.complete = complete
+        self.places: dict[str, int] = {}
+        self._alike: dict[str, list[str]] = {}
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> str:
+        if name not in self.places:
+            self.places[name] = len(self.places)
+            self._alike.setdefault(folded(name), []).append(name)
+        return name
+
+    def find(self, value: object) -> str | None:
+        if str(value) in self.places:
+            return str(value)
+        alike = self._alike.get(folded(value), [])
+        return alike[0] if len(alike) == 1 else None
+
+    def read(self, value: Any) -> list[str]:
+        """The labels in a name, a list, a list's JSON text, or names with commas between."""
+        if name := self.find(value):
+            return [name]
+        parts = decoded(value)
+        if not isinstance(parts, list | tuple | set):
+            parts = [part for part in str(value).split(",") if part.strip()] if self.complete else [value]
+        return list(dict.fromkeys(map(self.one, parts)))
+
+    def one(self, value: object) -> str:
+        if name := self.find(value):
+            return name
+        text = printable(value)
+        if not self.complete:
+            return self.add(text)
+        alike = difflib.get_close_matches(folded(text), self._alike, n=1)
+        raise ValueError(
+            f"{text[:80]!r} is no label. {suggest(self._alike[alike[0]][0] if alike else text, self.places)}"
+        )
+
+
+def stored_prediction(fields: Fields, prefix: str) -> Prediction:
+    """What `toolkit label` or `toolkit fill` added to a row."""
+    label, score, scores, error = (
+        _filled(fields.get(f"{prefix}_{name}")) for name in ("label", "score", "scores", "error")
+    )
+    if error is not None:
+        return Prediction(None, None, None, re.sub(r"^(line|row) \d+: ", "", printable(error)))
+    if f"{prefix}_label" not in fields and score is None:
+        return Prediction(None, None, None, f"there is no field '{prefix}_label'")
+    scores = decoded(scores)
+    if scores is not None and not (isinstance(scores, dict) and scores):
+        return Prediction(None, None, None, f"'{prefix}_scores' does not map names to scores")
+    if score is not None and ((score := number(score)) is None or not 0 <= score <= 1):
+        return Prediction(None, None, None, f"'{prefix}_score' is not a number from 0 to 1")
+    is_name = isinstance(label, str) and label in (scores or ())
+    return Prediction(label if is_name else decoded(label), score, scores)

@@ -1,0 +1,44 @@
+"""One self-contained page, with no script, that fetches nothing. Every text is escaped by the template."""
+
+import math
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from toolkit.evaluation.diagnosis import TITLES, Diagnosis
+from toolkit.evaluation.files import write_whole
+from toolkit.evaluation.results import Evaluation, confusion_table, shown, title_of
+
+
+class Axis:
+    """Round ticks that enclose some values, and each value's place from 0 to 1."""
+
+    def __init__(self, values: list[float], percent: bool = False) -> None:
+        low, high = min(values), max(values)
+        if high - low < 1e-9:
+            low, high = low - 0.1, high + 0.1 * (not percent or high < 0.9)
+        unit = 10 ** math.floor(math.log10((high - low) / 5))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        self._low, self._span = first * step, (last - first) * step
+        self.ticks = [
+            (self.place(at * step), f"{100 * at * step:g}%" if percent else f"{at * step:g}")
+            for at in range(first, last + 1)
+        ]
+
+    def place(self, value: float) -> float:
+        return (value - self._low) / self._span
+
+
+def write_report(result: Evaluation | Diagnosis, path: Path) -> None:
+    pages = Environment(
+        loader=PackageLoader(__package__, "pages"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.globals |= {"Axis": Axis, "confusion_table": confusion_table, "TITLES": TITLES}
+    pages.filters |= {"shown": shown, "title_of": title_of, "percent": "{:.1%}".format}
+    page = pages.get_template("diagnosis.html" if isinstance(result, Diagnosis) else "evaluation.html")
+    write_whole(path, page.render(result=result).encode(errors="replace"))
