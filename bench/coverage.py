@@ -75,6 +75,7 @@ def main(labelled: Path, draws: int = 2000, rows: int = 200) -> None:
         "97% right, four even classes": (simulated([0.25] * 4, 0.97), rows),
         "94/2/2/2, 97% right": (simulated(SKEWED, 0.97), rows),
         "94/2/2/2, 99% right in the large class and 60% in the others": (simulated(SKEWED, [0.99, *[0.6] * 3]), rows),
+        "77 even classes, 80% right": (simulated([1 / 77] * 77, 0.8), rows),
     }
     print_table(
         ["corpus", "true accuracy", "mean estimate", "mean width", *(f"covers {kind}" for kind in KINDS)],

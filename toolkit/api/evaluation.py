@@ -1,5 +1,6 @@
 """Sample, evaluate and diagnose. scikit-learn and scipy are imported on first use, so labelling never loads them."""
 
+import heapq
 import logging
 import os
 import random
@@ -64,13 +65,15 @@ class _Job:
         if self.report is not None:
             if str(self.report) == "-":
                 raise UsageError("The figures go to standard output, so --report needs a file, such as report.html.")
-            check_output(Path(self.report), source and source.path, self.overwrite, "--report")
+            check_output(Path(self.report), source.path if source else None, self.overwrite, "--report")
         if source:
             return sorted(source.sample(limit), key=lambda row: row.line) if limit else source.rows()
         rows = numbered(_many(self.rows), self.text_field or "text")  # type: ignore[arg-type]
-        if limit and len(rows := list(rows)) > limit:
-            return sorted(random.Random(0).sample(rows, limit), key=lambda row: row.line)
-        return rows
+        if not limit:
+            return rows
+        # The rows with the lowest random numbers are a uniform sample.
+        chance = random.Random(0)
+        return sorted(heapq.nsmallest(limit, rows, key=lambda _: chance.random()), key=lambda row: row.line)
 
     def _write_report(self, result: Evaluation | Diagnosis) -> None:
         if self.report is not None:

@@ -1,6 +1,7 @@
 """`toolkit evaluate`, and what `toolkit diagnose` shares with it."""
 
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
@@ -32,7 +33,8 @@ def load(bundle: Path | None, task: Path | None, settings: dict[str, Any], run: 
 
 
 def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
-    print(json.dumps(result.to_dict()) if as_json else result)
+    text = json.dumps(result.to_dict()) if as_json else str(result)
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # A pipe on Windows is not UTF-8.
     if result.left_out.errors:
         raise Exit(3)
 
@@ -76,7 +78,7 @@ def evaluate(
     from toolkit.api.evaluation import EvaluationJob
 
     options.be_quiet(quiet)
-    judging = {"gold": gold, "group_by": group_by, "ignore": ignore or (), "precision": precision}
+    judging: dict[str, Any] = {"gold": gold, "group_by": group_by, "ignore": ignore or (), "precision": precision}
     files: dict[str, Any] = {"prefix": prefix, "trained_on": trained_on, "report": report, "overwrite": overwrite}
     job = EvaluationJob(rows=corpus, text_field=text_field, progress=not quiet, **files | judging)
     settings = {"labels": running.label_words(labels, label), "model": model, "template": template}

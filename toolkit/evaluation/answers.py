@@ -22,8 +22,7 @@ class Scheme:
     @classmethod
     def of_model(cls, decision: Decision, none_label: str | None) -> Self:
         kinds: dict[type, Kind] = {Number: "regression", TopAnswers: "fill", Several: "multi-label"}
-        kind = next((kind for own, kind in kinds.items() if isinstance(decision, own)), "single-label")
-        return cls(kind, Names(decision.names), none_label)
+        return cls(kinds.get(type(decision), "single-label"), Names(decision.names), none_label)
 
     @classmethod
     def of_file(cls, predictions: Sequence[Prediction]) -> Self:
@@ -59,7 +58,7 @@ class Scheme:
             return [list(map(printable, own if isinstance(own, list) else [own])) for own in given]
         remedy = "Correct it, or name another field with --gold."
         if self.kind != "regression":
-            remedy = "If it is a class that the model lacks, name it with --ignore."
+            remedy += " A class that the model lacks is admitted by `evaluate --ignore`."
         found = self._read(cases, [case.gold for case in cases], source, "the gold value", remedy)
         return [own or [self.none_label] for own in found] if self.none_label else found
 
@@ -81,7 +80,7 @@ class Scheme:
         """The labels that `--ignore` names. One that only the gold labels have becomes a class."""
         if ignored and self.kind in ("regression", "fill"):
             raise UsageError(f"--ignore names a class, and a {self.kind} task has none. Leave it out.")
-        written = Names((), complete=False)
+        written = Names(self.names.places, complete=False)
         for case in cases if ignored else ():
             written.read(case.gold)
         try:

@@ -86,7 +86,8 @@ class Names:
             return [name]
         parts = decoded(value)
         if not isinstance(parts, list | tuple | set):
-            parts = [part for part in str(value).split(",") if part.strip()] if self.complete else [value]
+            parts = [part for part in str(value).split(",") if part.strip()]
+            parts = parts if self.complete or any(map(self.find, parts)) else [value]
         return list(dict.fromkeys(map(self.one, parts)))
 
     def one(self, value: object) -> str:

@@ -88,7 +88,7 @@ class Labelled:
     def confusion(self, design: Design) -> Confusion:
         """With several labels, each one that a row lacks is shared out among those it got wrongly."""
         lacking, extra = self.gold & ~self.predicted, self.predicted & ~self.gold
-        lacks, has_extra = lacking.any(axis=1), extra.any(axis=1)
+        lacks, has_extra = lacking.sum(axis=1) > 0, extra.sum(axis=1) > 0
         lacking[:, -1], extra[:, -1] = has_extra & ~lacks, lacks & ~has_extra
         wrong = lacks | has_extra
         # Where nothing is lacking, every extra label counts in full.

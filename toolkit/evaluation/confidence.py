@@ -31,6 +31,7 @@ class Claims:
         cls, kind: Kind, predictions: Sequence[Prediction], gold: Sequence[list[str]], design: Design
     ) -> Self | None:
         found: list[tuple[int, float, bool]] = []
+        spelled = folded if kind == "fill" else str
         for row, (own, right) in enumerate(zip(predictions, gold, strict=True)):
             scores = {name: number(score) or 0.0 for name, score in (own.scores or {}).items()}
             if kind == "multi-label":
@@ -39,7 +40,7 @@ class Claims:
                 name = max(scores, key=scores.__getitem__, default=None) if own.label is None else own.label
                 score = scores.get(str(name), own.score)
                 claimed = {} if name is None or score is None else {name: score}
-            found += [(row, score, folded(name) in map(folded, right)) for name, score in claimed.items()]
+            found += [(row, score, spelled(name) in map(spelled, right)) for name, score in claimed.items()]
         if not found:
             return None
         rows, claimed_scores, hits = map(np.array, zip(*found, strict=True))

@@ -46,7 +46,7 @@ def written(answer: Any) -> str:
     """A label, a list of labels or a number."""
     if isinstance(answer, float):
         return f"{answer:.3g}"
-    return printable(", ".join(answer) if isinstance(answer, list) else answer or "") or NO_LABEL
+    return printable(", ".join(map(str, answer)) if isinstance(answer, list) else answer or "") or NO_LABEL
 
 
 def flat(figures: Mapping[str, Estimate]) -> dict[str, Any]:
@@ -204,7 +204,8 @@ class Evaluation:
 
 
 def _parts(title: str, key: str, parts: Mapping[str, Part]) -> Table:
-    names = list(max((part.figures for part in parts.values()), key=len))
+    fullest = max(parts.values(), key=lambda part: len(part.figures))
+    names = list(dict.fromkeys(name for part in (fullest, *parts.values()) for name in part.figures))
     rows = [
         [printable(label), f"{part.rows:,}", *(shown(part.figures.get(name), name) for name in names)]
         for label, part in parts.items()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -22,6 +23,7 @@ _FEELING_CLAUSES = (
     "All in all, it was {label}.",
     "In a word: {label}.",
     "The sentiment is {label}.",
+    "It feels {label}.",
 )
 _TOPIC_CLAUSES = (
     "Category: {label}.",
@@ -29,6 +31,7 @@ _TOPIC_CLAUSES = (
     "Topic: {label}.",
     "The subject is {label}.",
     "In short: {label}.",
+    "Filed under {label}.",
 )
 _FIELD = r"(?<!\{)\{(?!label\}|sep\}|soft[:}])[^{}]+\}"
 _RETOUCHES: dict[str, Callable[[str], str]] = {
@@ -93,8 +96,8 @@ class Rewriter:
             name: [escape(word) for word in ([own] if isinstance(own, str) else own)]
             for name, own in zip(self._task.labels, words, strict=True)
         }
-        template = [*self._sources] if isinstance(self._task.template, list) else self._task.template
-        return structs.replace(self._task, labels=labels, template=template)  # type: ignore[arg-type]
+        template: Any = self._sources if isinstance(self._task.template, list) else self._task.template
+        return structs.replace(self._task, labels=labels, template=template)
 
     def _clauses(self) -> Sequence[str]:
         feelings = sum(bool(sense and sense.is_feeling) for sense in self._senses)
@@ -175,7 +178,7 @@ class Rewriter:
             changed = [list(map(change, words)) for words in self._words.values()]
             yield Variant(self._worded([words[0] for words in changed], how).name, self._with_words(changed))
         for part in PARTS_OF_SPEECH:
-            forms = [sense and sense.forms.get(part) for sense in self._senses]
+            forms = [sense.forms.get(part) if sense else None for sense in self._senses]
             words = [cased_like(form, word) if form else word for form, word in zip(forms, self._first, strict=True)]
             if any(forms) and len(set(words)) == len(words):
                 yield self._worded(words, f"{part}s")
