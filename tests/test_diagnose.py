@@ -66,8 +66,8 @@ def test_the_command_without_gold_labels(nli, tmp_path):
     assert list(found["skipped"]) == ["position", "class count"]
 
 
-@pytest.mark.parametrize("kind", ["number", "fill", "pairs", "ensemble", "demonstrations"])
-def test_other_kinds_of_task(kind, mlm, tmp_path):
+@pytest.mark.parametrize("kind", ["number", "fill", "pairs", "ensemble", "demonstrations", "causal", "spans"])
+def test_other_kinds_of_task(kind, mlm, checkpoint, tmp_path):
     few = str(write_corpus(tmp_path / "few.jsonl", ROWS[:4]))
     own_words = {"text": "{label}: {text}", "labels": {"negative": "bad"}}
     changes, gold, figure, vary = {
@@ -86,8 +86,12 @@ def test_other_kinds_of_task(kind, mlm, tmp_path):
             "accuracy",
             ["words", "classes"],
         ),
+        "causal": ({"model": kind == "causal" and checkpoint("gpt2")}, None, "accuracy", ["template", "position"]),
+        "spans": ({"template": None, "spans": ["at", "at"]}, None, "accuracy", ["template", "classes"]),
     }[kind]
-    rows = [own | {"kind": "x"} | ({"label": gold[at % 2]} if gold else {}) for at, own in enumerate(ROWS[:6])]
+    rows = [
+        own | {"kind": "x", "at": [0, 1]} | ({"label": gold[at % 2]} if gold else {}) for at, own in enumerate(ROWS[:6])
+    ]
     task = task_from({"model": mlm, **SENTIMENT, **changes})
     result = diagnose(rows, task, vary=vary or FACTORS, report=tmp_path / "out.html")
     assert result.factors

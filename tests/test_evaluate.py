@@ -7,11 +7,11 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from tests.conftest import SENTIMENT, TOPICS, cli, texts, write_corpus
+from tests.conftest import SENTIMENT, TOPICS, cli, read_output, texts, write_corpus
 from tests.test_cli import WATCHED
-from toolkit import Filler, Labeler, Task, ToolkitError, UsageError, evaluate
-from toolkit.api import evaluation_models
+from toolkit import Filler, Labeler, Task, ToolkitError, UsageError, evaluate, sample
 from toolkit.api.bundles import load_bundle
+from toolkit.api.training import train_bundle
 from toolkit.scoring.learned import Learned, fingerprints
 
 
@@ -114,10 +114,11 @@ def test_a_class_that_the_model_lacks():
     ("rows", "options", "message"),
     [
         (
-            [row("SPROTS", {"sports": 1, "b": 0})],
+            [row("Sprots", {"sports": 1, "b": 0})],
             {},
-            "line 1: the gold value 'SPROTS' is no label. Did you mean 'sports'",
+            "line 1: 'Sprots' is no label of the task. Did you mean 'sports'",
         ),
+        ([row("['a'", {"a": 1})], {}, "is not a list in JSON"),
         (noisy(2), {"gold": "lable"}, "no field 'lable'.*Did you mean 'label'"),
         ([row("", {"a": 1})], {}, "'label' is empty in every row"),
         ([], {}, "no rows"),
@@ -194,7 +195,7 @@ def test_a_model_and_its_labelled_file_agree(kind, mlm, nli, tmp_path):
     assert json.dumps(direct.to_dict() | {"source": ""}) == json.dumps(stored.to_dict() | {"source": ""})
 
 
-def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path, monkeypatch):
+def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path):
     rows = [{"text": text, "label": "positive"} for text in texts(10)]
     seen = fingerprints((own["text"].upper(),) for own in rows[:4])
     parts = load_bundle(bundle, False)._replace(learned=Learned(method="x", settings={}, source_task="", seen=seen))
@@ -210,8 +211,17 @@ def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path, monkeypatch):
         evaluate(labelled, trained_on=write_corpus(tmp_path / "other.jsonl", [{"body": "x"}]))
     with pytest.raises(UsageError, match="was not trained"):
         evaluate(labelled, trained_on=bundle)
-    monkeypatch.setattr(evaluation_models, "load_bundle", lambda *_: parts)
-    assert evaluate(labelled, trained_on=bundle).left_out.trained_on == 4
+
+
+def test_a_sample_trains_a_bundle_whose_rows_then_stay_out(mlm, bundle, tmp_path):
+    corpus = write_corpus(tmp_path / "in.jsonl", texts(40))
+    Labeler.from_bundle(bundle).label_file(corpus)
+    drawn = read_output(sample(tmp_path / "in.labeled.jsonl", 12).output)
+    rows = [own | {"label": ["Negative", "positive"][at % 2]} for at, own in enumerate(drawn)]
+    few = write_corpus(tmp_path / "few.jsonl", rows[:8] + drawn[8:])
+    trained = train_bundle(Task(model=mlm, **SENTIMENT), few, tmp_path / "trained", steps=1).bundle
+    for result in (evaluate(rows, trained), evaluate(rows, trained_on=trained), evaluate(rows, trained_on=few)):
+        assert (result.rows, result.left_out.trained_on, result.corpus_rows) == (4, 8, 40)
 
 
 def test_the_command(bundle, tmp_path):

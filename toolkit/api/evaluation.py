@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,24 +10,23 @@ from typing import Any, TypedDict, Unpack
 
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import Loaded, scheme_of, seen_by, seen_in, text_by, unseen
-from toolkit.api.runner import Row, Runner, RunOptions, _many
+from toolkit.api.examples import Rows, opened
+from toolkit.api.runner import Runner, RunOptions
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, suggest
-from toolkit.evaluation.answers import Scheme
 from toolkit.evaluation.cells import cell, stored_prediction
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import Evaluation, LeftOut
 from toolkit.evaluation.rows import Case, Line, excerpt, no_gold, numbered, read_cases, scored, text_fields
 from toolkit.evaluation.sampling import Sample, write_sample
+from toolkit.evaluation.scheme import Scheme
 from toolkit.evaluation.variants import FACTORS, Rewriter
 from toolkit.jobs.progress import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.spec import Task
 
 log = logging.getLogger(__name__)
-
-Rows = StrPath | Iterable[Row]
 
 
 def sample(
@@ -60,15 +58,16 @@ class _Job:
     progress: bool = False
 
     def _open(self, limit: int | None = None) -> Iterable[Line]:
-        source = Source(Path(self.rows)) if isinstance(self.rows, str | os.PathLike) else None
+        given = opened(self.rows)
+        source = given if isinstance(given, Source) else None
         self.source, self.left_out = source.name if source else "the input", LeftOut()
         if self.report is not None:
             if str(self.report) == "-":
                 raise UsageError("The figures go to standard output, so --report needs a file, such as report.html.")
             check_output(Path(self.report), source.path if source else None, self.overwrite, "--report")
-        if source:
-            return sorted(source.sample(limit), key=lambda row: row.line) if limit else source.rows()
-        rows = numbered(_many(self.rows), self.text_field or "text")  # type: ignore[arg-type]
+        if isinstance(given, Source):
+            return sorted(given.sample(limit), key=lambda row: row.line) if limit else given.rows()
+        rows = numbered(() if given is None else given, self.text_field or "text")
         if not limit:
             return rows
         # The rows with the lowest random numbers are a uniform sample.
@@ -119,7 +118,7 @@ class EvaluationJob(_Job):
         else:
             stored = (stored_prediction(case.fields, self.prefix) for case in cases)
             cases, predictions = scored(cases, stored, self.left_out, self.source)
-            judge = Judge(self.source, Scheme.of_file(predictions), self._text, *settings)
+            judge = Judge(self.source, Scheme.of_file(cases, predictions), self._text, *settings)
         result = judge.evaluate(cases, predictions, self.left_out)
         self._write_report(result)
         return result

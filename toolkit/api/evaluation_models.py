@@ -11,10 +11,10 @@ from toolkit.api.labeler import Labeler
 from toolkit.api.runner import Runner
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.evaluation.answers import Scheme
 from toolkit.evaluation.cells import Fields, cell
 from toolkit.evaluation.results import LeftOut
 from toolkit.evaluation.rows import Case, excerpt, text_fields
+from toolkit.evaluation.scheme import Scheme
 from toolkit.scoring.learned import fingerprint, fingerprints
 from toolkit.task.fields import FieldReader, Unusable
 from toolkit.task.spec import Task
@@ -66,20 +66,16 @@ class Loaded:
 
 
 def scheme_of(runner: Runner) -> Scheme:
-    return Scheme.of_model(runner._model.method.decision, runner.task.none_label)
-
-
-def _reader(runner: Runner, text_field: str | None) -> FieldReader:
-    return runner._model.method.scorer.prompts.reader(text_field)
+    return Scheme.of_model(runner._model.method.decision, runner.task)
 
 
 def text_by(runner: Runner, text_field: str | None) -> Callable[[Case], str]:
-    read = _reader(runner, text_field)
+    read = runner.task.reader(text_field)
     return lambda case: excerpt(read(case.fields))
 
 
 def seen_by(runner: Runner, text_field: str | None) -> Seen:
-    read = _reader(runner, text_field)
+    read = runner.task.reader(text_field)
     return lambda fields: not isinstance(values := read(fields), Unusable) and runner._was_trained_on(values)
 
 
@@ -89,8 +85,7 @@ def seen_in(trained_on: Path, cases: Sequence[Case], text_field: str | None, gol
         parts = load_bundle(trained_on, False)
         if parts.learned is None:
             raise UsageError(f"--trained-on names {trained_on}, which was not trained. Leave the option out.")
-        runner = Loaded(parts, device="cpu").runner
-        read, seen = _reader(runner, text_field), parts.learned.seen
+        read, seen = parts.task.reader(text_field), parts.learned.seen
     else:
         rows = [row.fields for row in Source(trained_on).rows() if row.fields]
         # Training passes over the rows of a sample that are not filled in.

@@ -8,7 +8,7 @@ from toolkit.cli import evaluate, options, running
 
 
 def diagnose(
-    corpus: options.Corpus,
+    corpus: evaluate.Rows,
     task: options.TaskFile = None,
     bundle: options.BundleFolder = None,
     labels: options.Labels = None,

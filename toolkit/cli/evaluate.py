@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from toolkit.cli import options, running
 from toolkit.errors import UsageError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from toolkit.api import Diagnosis, Evaluation
     from toolkit.api.evaluation_models import Loaded
 
+Rows = Annotated[Path, Argument(help="A file of rows, or - for standard input.", show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
 Report = Annotated[Path | None, Option("--report", help="Also write a self-contained HTML page.")]
 ReplaceReport = Annotated[bool, Option("--overwrite", help="Replace the report.")]
@@ -40,7 +41,7 @@ def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
 
 
 def evaluate(
-    corpus: options.Corpus,
+    corpus: Rows,
     labels: options.Labels = None,
     label: options.Label = None,
     model: options.ModelName = None,

@@ -1,14 +1,12 @@
 """Read fields as people and spreadsheets write them. In a table every cell may be text."""
 
-import difflib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from toolkit.errors import suggest
 from toolkit.scoring.decisions import Prediction
 
 Fields = Mapping[str, Any]
@@ -56,50 +54,6 @@ def folded(value: object) -> str:
 def printable(value: object) -> str:
     """One line that any terminal and any UTF-8 file can take."""
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(value).encode(errors="replace").decode()).strip()
-
-
-class Names:
-    """A task's labels. Where they are not `complete`, a value that matches none is a further label."""
-
-    def __init__(self, names: Iterable[str], complete: bool = True) -> None:
-        self.complete = complete
-        self.places: dict[str, int] = {}
-        self._alike: dict[str, list[str]] = {}
-        for name in names:
-            self.add(name)
-
-    def add(self, name: str) -> str:
-        if name not in self.places:
-            self.places[name] = len(self.places)
-            self._alike.setdefault(folded(name), []).append(name)
-        return name
-
-    def find(self, value: object) -> str | None:
-        if str(value) in self.places:
-            return str(value)
-        alike = self._alike.get(folded(value), [])
-        return alike[0] if len(alike) == 1 else None
-
-    def read(self, value: Any) -> list[str]:
-        """The labels in a name, a list, a list's JSON text, or names with commas between."""
-        if name := self.find(value):
-            return [name]
-        parts = decoded(value)
-        if not isinstance(parts, list | tuple | set):
-            parts = [part for part in str(value).split(",") if part.strip()]
-            parts = parts if self.complete or any(map(self.find, parts)) else [value]
-        return list(dict.fromkeys(map(self.one, parts)))
-
-    def one(self, value: object) -> str:
-        if name := self.find(value):
-            return name
-        text = printable(value)
-        if not self.complete:
-            return self.add(text)
-        alike = difflib.get_close_matches(folded(text), self._alike, n=1)
-        raise ValueError(
-            f"{text[:80]!r} is no label. {suggest(self._alike[alike[0]][0] if alike else text, self.places)}"
-        )
 
 
 def stored_prediction(fields: Fields, prefix: str) -> Prediction:

@@ -95,7 +95,6 @@ class Labelled:
         parts = design.weights[wrong] / np.where(lacks[wrong], extra[wrong].sum(axis=1), 1)
         counts = (lacking[wrong].T * parts) @ extra[wrong] + np.diag(design.weights @ (self.gold & self.predicted))
         rows, columns = ([*range(len(self.names)), *[-1] * bool(last.any())] for last in (counts[-1], counts[:, -1]))
-        names = [*self.names, NO_LABEL]
-        return Confusion(
-            [names[at] for at in rows], [names[at] for at in columns], counts[np.ix_(rows, columns)].tolist()
-        )
+        gold, predicted = [*self.names, "(nothing lacking)"], [*self.names, NO_LABEL]
+        cells = counts[np.ix_(rows, columns)].tolist()
+        return Confusion([gold[at] for at in rows], [predicted[at] for at in columns], cells)

@@ -39,7 +39,7 @@ class Claims:
             else:
                 name = max(scores, key=scores.__getitem__, default=None) if own.label is None else own.label
                 score = scores.get(str(name), own.score)
-                claimed = {} if name is None or score is None else {name: score}
+                claimed = {} if name is None or score is None else {str(name): score}
             found += [(row, score, spelled(name) in map(spelled, right)) for name, score in claimed.items()]
         if not found:
             return None

@@ -105,10 +105,10 @@ class Design:
 
 
 def mean_of_independent(estimates: Sequence[Estimate]) -> Estimate:
-    """The unweighted mean, with the intervals' arms added in squares (Zou and Donner's MOVER)."""
+    """The unweighted mean. The intervals' longer arms add in squares, as a small group's short arm says little."""
     mean = float(np.mean([own.value for own in estimates]))
     if any(own.low is None for own in estimates):
         return Estimate(mean)
     values, lows, highs = np.array([(own.value, own.low, own.high) for own in estimates]).T
-    below, above = (float(np.linalg.norm(values - ends)) / len(values) for ends in (lows, highs))
-    return Estimate(mean, mean - below, mean + above)
+    arm = np.linalg.norm(np.maximum(values - lows, highs - values)) / len(values)
+    return Estimate(mean, float(max(mean - arm, lows.mean())), float(min(mean + arm, highs.mean())))

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.evaluation.answers import Scheme
 from toolkit.evaluation.cells import cell, key_of, number, printable
 from toolkit.evaluation.classes import Labelled
 from toolkit.evaluation.confidence import Claims
 from toolkit.evaluation.design import Design, mean_of_independent
 from toolkit.evaluation.results import Evaluation, Figures, LeftOut, Mistake, Part
 from toolkit.evaluation.rows import Case
+from toolkit.evaluation.scheme import Scheme
 from toolkit.evaluation.values import Numbers, Words
 from toolkit.scoring.decisions import Prediction
 from toolkit.tokens import Array
@@ -32,7 +32,7 @@ def compare(
         return Numbers(np.array(gold), np.array(given))
     if scheme.kind == "fill":
         return Words.of(gold, predictions)
-    return Labelled.of(list(scheme.names.places), gold, given, ignored)
+    return Labelled.of(list(scheme.names), gold, given, ignored)
 
 
 def group_rows(cases: Sequence[Case], field: str, source: str) -> dict[str, Array]:
@@ -64,15 +64,14 @@ class Judge:
 
     def check(self, cases: Sequence[Case]) -> None:
         """Find the faults that need no predictions, and so need not wait for a model."""
-        self.scheme.admit(self.ignore, cases)
-        self.scheme.read_gold(cases, self.source)
+        self.scheme.admitting(self.ignore, cases)[0].read_gold(cases, self.source)
         if self.group_by:
             group_rows(cases, self.group_by, self.source)
 
     def evaluate(self, cases: Sequence[Case], predictions: Sequence[Prediction], left_out: LeftOut) -> Evaluation:
-        scheme, design = self.scheme, Design.of([case.stratum for case in cases])
+        scheme, ignored = self.scheme.admitting(self.ignore, cases)
         given = scheme.read_predictions(cases, predictions, self.source)
-        ignored, gold = scheme.admit(self.ignore, cases), scheme.read_gold(cases, self.source)
+        gold, design = scheme.read_gold(cases, self.source), Design.of([case.stratum for case in cases])
         compared = compare(scheme, gold, given, predictions, ignored)
         figures = compared.figures(design)
         result = Evaluation(
@@ -144,7 +143,7 @@ class Judge:
             yield "Some rows do not have exactly one gold label, so no single label is right for them."
         if kind == "regression" and "pearson" not in figures:
             yield "There is no correlation, as the gold or the predicted values are all the same."
-        if not self.scheme.names.complete:
+        if self.scheme.guessed:
             yield "The file has no scores to tell the labels by, so a mistyped gold label counts as a class."
         if ignored:
             yield f"The F1 averages ignore {', '.join(ignored)}."

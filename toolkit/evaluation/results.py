@@ -49,6 +49,10 @@ def written(answer: Any) -> str:
     return printable(", ".join(map(str, answer)) if isinstance(answer, list) else answer or "") or NO_LABEL
 
 
+def counted(rows: float) -> str:
+    return "<1" if 0 < rows < 1 - 1e-9 else f"{rows:,.0f}"
+
+
 def flat(figures: Mapping[str, Estimate]) -> dict[str, Any]:
     """For JSON: each figure as a plain number, and their intervals apart."""
     intervals = {name: [own.low, own.high] for name, own in figures.items() if own.low is not None}
@@ -185,18 +189,14 @@ class Evaluation:
         return tables
 
     def mistakes_table(self) -> Table:
-        rows = [
-            [
-                own.text,
-                written(own.gold),
-                written(own.predicted),
-                f"{own.score:.3f}" if own.score else "",
-                str(own.line),
-            ]
-            for own in self.mistakes
-        ]
-        title = "The largest errors" if self.kind == "regression" else "The most confident mistakes"
-        return Table(title, ["text", "gold", "predicted", "score", "line"], rows, "" if rows else "There are none.", 3)
+        numeric, rows = self.kind == "regression", []
+        for own in self.mistakes:
+            size = abs(own.gold - own.predicted) if numeric else own.score
+            shown_size = "-" if size is None else f"{size:.3f}"
+            rows.append([own.text, written(own.gold), written(own.predicted), shown_size, str(own.line)])
+        title = "The largest errors" if numeric else "The most confident mistakes"
+        header = ["text", "gold", "predicted", "error" if numeric else "score", "line"]
+        return Table(title, header, rows, "" if rows else "There are none.", 3)
 
     def __str__(self) -> str:
         confusion = [confusion_table(self.confusion)] if self.confusion else []
@@ -227,7 +227,7 @@ def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> Table
     """The matrix, or where that is too wide, its largest cells off the diagonal."""
     gold, predicted = (list(map(printable, names)) for names in (confusion.gold, confusion.predicted))
     if len(predicted) <= widest:
-        rows = [[name, *(f"{n:,.0f}" for n in row)] for name, row in zip(gold, confusion.counts, strict=True)]
+        rows = [[name, *(counted(n) for n in row)] for name, row in zip(gold, confusion.counts, strict=True)]
         return Table("Confusion", ["gold \\ predicted", *predicted], rows)
     cells = [
         (count, name, other)
@@ -235,5 +235,5 @@ def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> Table
         for other, count in zip(predicted, row, strict=True)
         if count and name != other
     ]
-    rows = [[name, other, f"{count:,.0f}"] for count, name, other in sorted(cells, reverse=True)[:_CONFUSIONS_SHOWN]]
+    rows = [[name, other, counted(count)] for count, name, other in sorted(cells, reverse=True)[:_CONFUSIONS_SHOWN]]
     return Table("Commonest confusions", ["gold", "predicted", "rows"], rows, "" if rows else "There are none.", 2)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.sink import check_target
-from toolkit.corpus.source import Source
+from toolkit.corpus.source import Source, require_jsonl
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import Fields, cell, key_of, number, printable, stored_prediction
 from toolkit.evaluation.files import check_output, write_whole
@@ -166,7 +165,7 @@ def write_sample(
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
     check_output(output, source.path, overwrite, "-o")
-    check_target(output, overwrite)
+    require_jsonl(output)
     progress = progress and bool(source.path and source.path.stat().st_size > _QUICK_BYTES)
     with Progress(None, 0, progress) as bar:
         counts, errors = _count(_classes(source, prefix, bar), source)

@@ -122,7 +122,7 @@ class Rewriter:
         if isinstance(template, dict):
             return structs.replace(self._task, template={key: change(text) for key, text in template.items()})
         if isinstance(template, list):
-            own = [OwnWords(item) if isinstance(item, str) else item for item in template]
+            own = self._task.templates("")
             return structs.replace(self._task, template=[OwnWords(change(item.text), item.labels) for item in own])
         return self._with_template(change(self._sources[0]))
 
