@@ -49,12 +49,13 @@ def answers(runner: Labeler | Filler, rows: Rows) -> list[Any]:
 
 def parity(bundle: Path, kind: Any, rows: Rows) -> float:
     """How far the bundle's exact scores are from its checkpoint's, run by transformers in fp32."""
-    found, (task, _, pool, _) = answers(kind.from_bundle(bundle, exact=True), rows), load_bundle(bundle, False)
+    found, (task, _, pool, learned) = answers(kind.from_bundle(bundle, exact=True), rows), load_bundle(bundle, False)
     network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
     network.packed, network.bf16 = None, False
     if pool:
         pool.load_encoder(Labeler.from_bundle(bundle)._model.engine.device)
     learner = Learner(network, task, pool)
+    learner.offsets += learned.offsets or 0
     expected = learner.method.decision.predictions(learner.logits(list(map(task.reader(), rows))))
     return max(abs(a.scores[name] - b.scores[name]) for a, b in zip(found, expected, strict=True) for name in b.scores)
 

@@ -12,7 +12,7 @@ QUICK = {"steps": 120, "rate": 3e-3, "threads": 1, "device": "cpu"}
 def sentence(chance, *cues):
     words = [*chance.choices(FILLER, k=chance.randint(1, 4)), *cues]
     chance.shuffle(words)
-    return " ".join(words)
+    return " ".join(["It", *words])
 
 
 def examples(count, seed=0, names=("negative", "positive")):

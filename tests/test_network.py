@@ -81,6 +81,10 @@ def test_losses_by_hand():
     assert losses.hinge(logits, hard).item() == pytest.approx(2.5 + 0.5)
     plain = losses.divergence(logits, hard)
     assert plain.item() == pytest.approx(-np.log(np.e / np.exp([1, 2.5, 0.5]).sum()))
+    smoothed = torch.nn.functional.kl_div(
+        logits[0, [0, 1, 3]].log_softmax(0), torch.tensor([0.8, 0.1, 0.1]), reduction="sum"
+    )
+    assert losses.divergence(logits, hard, smoothing=0.3).item() == pytest.approx(smoothed.item())
     plain.backward()
     assert logits.grad.isfinite().all()
 
@@ -160,9 +164,9 @@ def test_the_paper_preset_has_the_published_settings():
     assert (pattern.steps, pattern.batch, pattern.unlabelled, student.steps, student.batch) == (1000, 4, 12, 5000, 16)
 
 
-def test_by_default_the_embeddings_and_the_lowest_third_stay_as_they_are(checkpoint):
-    learner = Learner(network := network_of(checkpoint("roberta", num_hidden_layers=3)), Task(**SENTIMENT))
+def test_by_default_the_embeddings_and_the_lower_half_stay_as_they_are(checkpoint):
+    learner = Learner(network := network_of(checkpoint("roberta", num_hidden_layers=4)), Task(**SENTIMENT))
     before = network.snapshot(everything=True)
     loop.fit(network, Recipe(2, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, ignore)
     changed = [name for name, weight in network.snapshot(everything=True).items() if not weight.equal(before[name])]
-    assert {name.split(".")[4] for name in changed if "lm_head" not in name} == {"1", "2"}
+    assert {name.split(".")[4] for name in changed if "lm_head" not in name} == {"2", "3"}

@@ -101,7 +101,13 @@ def test_the_loss_is_the_papers(checkpoint, tmp_path, monkeypatch):
 
     monkeypatch.setattr(knowprompt, "train_learner", check)
     with pytest.raises(StopIteration):
-        train(Task(model=folder, labels=list(NAMES.values()), spans=SPANS), row, tmp_path, method="knowprompt")
+        train(
+            Task(model=folder, labels=list(NAMES.values()), spans=SPANS),
+            row,
+            tmp_path,
+            method="knowprompt",
+            preset="paper",
+        )
 
 
 def test_knowprompt(mlm, tmp_path):

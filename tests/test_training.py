@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests import oracle, tiny
-from tests.conftest import SENTIMENT
+from tests.conftest import SENTIMENT, texts
 from tests.lessons import CUES, QUICK, accuracy, examples, sentence, train
-from toolkit import Demonstrations, Filler, Labeler, Task
+from toolkit import Demonstrations, Filler, Labeler, Task, diagnose
 from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
 
@@ -42,10 +42,19 @@ def test_cloze(mlm, tmp_path):
     assert accuracy(found, TEST) >= 0.9
     assert_scores(
         found,
-        [oracle.softmax(oracle.cloze_logits(tuned, r["text"] + " It was _.", WORDS) + offsets(bundle)) for r in TEST],
+        [oracle.softmax(oracle.cloze_logits(tuned, r["text"] + " It was _.", WORDS)) for r in TEST],
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bundle"]
     assert FEW[0]["text"] not in (bundle / "training" / "training.json").read_text()
+
+
+def test_a_trained_bundle_can_be_diagnosed(mlm, tmp_path):
+    task = Task(
+        model=mlm, template="{text} It was {label}.", labels=dict(zip(CUES, ["bad", "good", "so so"], strict=True))
+    )
+    bundle, _ = train(task, examples(30, names=list(CUES)), tmp_path, steps=2, method="soft")
+    rows = [{"text": text, "label": "neutral"} for text in texts(8)]
+    assert {"template", "words", "classes"} <= set(diagnose(rows, bundle).factors)
 
 
 def test_the_same_seed_gives_the_same_model(mlm, tmp_path, monkeypatch):
@@ -96,7 +105,7 @@ def test_regression_on_pairs(mlm, tmp_path):
     found = [p.label for p in labelled(bundle, test)]
     assert np.abs(np.subtract(found, [row["label"] for row in test])).mean() < 0.5
     logits = [oracle.cloze_logits(tuned, f"This _,</s></s>{row['b']}", [[" No"], [" Yes"]]) for row in test]
-    assert found == pytest.approx([5 * oracle.softmax(own + offsets(bundle))[1] for own in logits], abs=1e-3)
+    assert found == pytest.approx([5 * oracle.softmax(own)[1] for own in logits], abs=1e-3)
 
 
 def test_a_masked_lm_learns_to_give_several_labels_or_none(mlm, tmp_path):
@@ -166,7 +175,7 @@ def test_demonstrations_come_from_the_drawn_split_and_change_with_each_use(mlm, 
     assert len(prompts) == 2
     assert_scores(
         [found],
-        [oracle.softmax(np.mean([oracle.cloze_logits(tuned, p, WORDS) for p in prompts], axis=0) + offsets(bundle))],
+        [oracle.softmax(np.mean([oracle.cloze_logits(tuned, p, WORDS) for p in prompts], axis=0))],
     )
 
 
@@ -181,9 +190,7 @@ def test_soft_prompts_for_classes(mlm, tmp_path, tune_model):
     bundle, tuned = train(Task(model=mlm, **SENTIMENT), FEW, tmp_path, **options)
     assert bool(changed_weights(mlm, tuned)) == tune_model
     prompt = "<soft:0.1.0><soft:0.2.0><soft:0.3.0> _."
-    expected = [
-        oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS) + offsets(bundle)) for row in TEST
-    ]
+    expected = [oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS)) for row in TEST]
     assert_scores(labelled(bundle, TEST), expected)
     spelled = Labeler.from_bundle(bundle)._model.method.scorer.render([("<soft:0.1.0>",)]).sequences.ids.flat()
     assert (spelled == oracle.token(tuned, "<soft:0.1.0>")).sum() == 1
@@ -195,7 +202,7 @@ def test_soft_prompts_for_filling_learn_each_relation(checkpoint, tmp_path, capl
     rows = [{"subject": r["text"], "kind": kind, "object": answers[kind]} for r in FEW for kind in answers]
     task = Task(model=model, template=templates, template_by="kind")
     run = train_bundle(
-        task, rows, tmp_path / "b", **QUICK | {"rate": 0.1, "steps": 150}, method="soft", gold="object", shots=12
+        task, rows, tmp_path / "b", **QUICK | {"rate": 0.1, "steps": 400}, method="soft", gold="object", shots=12
     )
     tuned, test = str(run.bundle / "training" / "checkpoint"), rows[:6]
     assert "template of C" in caplog.text

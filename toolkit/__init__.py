@@ -1,4 +1,6 @@
-"""Label very large text corpora from label names."""
+"""Label very large text corpora from label names or a few examples."""
+
+# ruff: noqa: F405
 
 import importlib
 import os
@@ -10,23 +12,7 @@ from toolkit.errors import ToolkitError, UsageError
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
-    from toolkit.api import (
-        Demonstrations,
-        Diagnosis,
-        Estimate,
-        Evaluation,
-        Filler,
-        Labeler,
-        Plan,
-        Prediction,
-        Sample,
-        Summary,
-        Task,
-        diagnose,
-        evaluate,
-        export,
-        sample,
-    )
+    from toolkit.api import *  # noqa: F403
 
 __all__ = [
     "Demonstrations",
@@ -38,14 +24,18 @@ __all__ = [
     "Plan",
     "Prediction",
     "Sample",
+    "Search",
     "Summary",
     "Task",
     "ToolkitError",
+    "Training",
     "UsageError",
     "diagnose",
     "evaluate",
     "export",
     "sample",
+    "search_prompts",
+    "train_bundle",
 ]
 
 

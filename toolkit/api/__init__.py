@@ -4,6 +4,8 @@ from toolkit.api.bundles import export
 from toolkit.api.evaluation import diagnose, evaluate, sample
 from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
+from toolkit.api.search import Search, search_prompts
+from toolkit.api.training import Training, train_bundle
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.results import Estimate, Evaluation
 from toolkit.evaluation.sampling import Sample
@@ -22,10 +24,14 @@ __all__ = [
     "Plan",
     "Prediction",
     "Sample",
+    "Search",
     "Summary",
     "Task",
+    "Training",
     "diagnose",
     "evaluate",
     "export",
     "sample",
+    "search_prompts",
+    "train_bundle",
 ]

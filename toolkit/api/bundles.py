@@ -32,6 +32,10 @@ class Parts(NamedTuple):
     pool: Pool | None = None
     learned: Learned | None = None
 
+    @property
+    def fills(self) -> bool:
+        return self.export.manifest.head == "masked-lm" and bool(self.task.template) and not self.task.labels
+
 
 def examples_path(settings: Demonstrations, task_file: Path | None) -> Path:
     return (task_file.parent if task_file else Path()) / Path(settings.examples).expanduser()
@@ -107,8 +111,8 @@ def export(task: Task | StrPath = "task.toml", output: StrPath = "bundle", *, ov
     An earlier bundle at `output` is replaced. A trained one, or one that this release cannot read, needs `overwrite`.
     """
     check_replaceable(Path(output), overwrite)
-    settings, exported, pool, _ = load_task(task)
-    if exported.manifest.head == "masked-lm" and settings.template and not settings.labels:
+    settings, exported, pool, _ = parts = load_task(task)
+    if parts.fills:
         Method.filling(settings, exported, FillOptions())
     else:
         Method.of(settings, exported, pool=pool)

@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec import structs
+
 from toolkit.api.bundles import Parts, StrPath, load_bundle, load_task
 from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
@@ -29,7 +31,7 @@ class Loaded:
 
     def __init__(self, parts: Parts, **options: Any) -> None:
         self.task, self._parts = parts.task, parts
-        self._fills = parts.export.manifest.head == "masked-lm" and bool(self.task.template) and not self.task.labels
+        self._fills = parts.fills
         self._options = {key: value for key, value in options.items() if value is not None}
         if self._fills:
             self._options = _FILL_OPTIONS | self._options
@@ -54,7 +56,14 @@ class Loaded:
         return cls.from_task(source, **options)
 
     def reworded(self, task: Task) -> Runner:
-        return (Filler if self._fills else Labeler)(self._parts._replace(task=task), **self._options)
+        learned = self._parts.learned
+        if learned and learned.offsets:  # They belong to the words that the model was trained with.
+            before, now = (own.all_patterns()[0].words for own in (self.task, task))
+            offsets = dict(zip(before, learned.offsets, strict=True))
+            same = all(before.get(name) == words for name, words in now.items())
+            learned = structs.replace(learned, offsets=[offsets[name] for name in now] if same else None)
+            task = task if same else structs.replace(task, calibration="content-free")
+        return (Filler if self._fills else Labeler)(self._parts._replace(task=task, learned=learned), **self._options)
 
     @cached_property
     def runner(self) -> Runner:

@@ -92,7 +92,7 @@ def _templates(
 ) -> list[Candidate]:
     from toolkit.train.search.templates import positions
 
-    answers, examples, paper = Answers.of(task), data.train, options.preset == "paper"
+    answers, examples, paper = Answers.of(task), data.train, options.published
     classes, count = [answers.classes(example.answer) for example in examples], max(_WRITING_EXAMPLES, len(task.labels))
     few = examples if paper else [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
     log.info("Writing templates around %d examples.", len(few))
@@ -185,7 +185,7 @@ def search_prompts(
     from toolkit.train.search import rerank as reranking
     from toolkit.train.search.templates import Writer
 
-    processor, count = hardware.torch_device(device), candidates or (100 if preset == "paper" else 12)
+    processor, count = hardware.torch_device(device), candidates or (100 if options.published else 12)
     with hardware.session(processor, threads, seed):
         if target == "verbalizer":
             found = label_words(own, data.train, zero_shot, top_k, count, beam)

@@ -68,7 +68,7 @@ class _Trained(msgspec.Struct):
 
 
 def _unlabelled_rows(options: Options, labels: int) -> int:
-    return options.unlabeled_rows or (10_000 * labels if options.preset == "paper" else max(2000, 100 * labels))
+    return options.unlabeled_rows or (10_000 * labels if options.published else max(2000, 100 * labels))
 
 
 def _pool(task: Task, task_file: Path | None, examples: object, data: Data, device: str) -> Pool | None:

@@ -7,11 +7,11 @@ import sys
 
 import typer
 
-from toolkit.cli import bench, diagnose, evaluate, export, fill, label, sample
+from toolkit.cli import bench, diagnose, evaluate, export, fill, label, sample, search, train
 from toolkit.errors import ToolkitError
 
 app = typer.Typer(
-    help="Label large text corpora from label names.",
+    help="Label large text corpora from label names or a few examples.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -21,6 +21,8 @@ for command in (
     label.label,
     fill.fill,
     export.export,
+    train.train,
+    search.search,
     sample.sample,
     evaluate.evaluate,
     diagnose.diagnose,

@@ -1,6 +1,5 @@
 """What kind of answers a run gives, and gold values read to match."""
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,22 +54,13 @@ class Scheme:
         names = [name for name in self.names if name != self.none_label]
         return Answers("number" if self.kind == "regression" else "several", names, self.none_label, self.bounds)
 
-    def _parse(self, value: Any) -> Any:
-        # A table program writes a column of whole numbers that has gaps as 1.0, 2.0.
-        if isinstance(value, str) and value.endswith(".0") and value not in self.names and number(value) is not None:
-            value = number(value)
-        try:
-            return self._answers.parse(value)
-        except (json.JSONDecodeError, RecursionError):
-            raise ValueError(f'{value[:80]!r} is not a list in JSON. Write it as ["a", "b"], or as a, b.') from None
-
     def _with(self, values: Iterable[Any]) -> Self:
         """With a further class for each value that is none yet."""
         scheme = self
         for value in map(decoded, values):
             for item in value if isinstance(value, list) else [value]:
                 try:
-                    scheme._parse(item)
+                    scheme._answers.parse(item)
                 except ValueError:
                     scheme = replace(scheme, names=[*scheme.names, printable(item)])
             if len(scheme.names) > max(_MOST_CLASSES, 2 * len(self.names)):
@@ -85,10 +75,10 @@ class Scheme:
         unused = {*scheme.names} - {*self.names}
         for case in cases if unused else ():
             with suppress(ValueError):
-                unused -= {*scheme._parse(case.gold)}
+                unused -= {*scheme._answers.parse(case.gold)}
         if unused:
             raise UsageError(f"--ignore: {min(unused)!r} is no label. {suggest(min(unused), self.names)}")
-        return scheme, [name for given in ignored for name in scheme._parse(given) or ()]
+        return scheme, [name for given in ignored for name in scheme._answers.parse(given) or ()]
 
     def read_predictions(self, cases: Sequence[Case], predictions: Sequence[Prediction], source: str) -> list[Any]:
         """Each row's number, its word, or its list of labels."""
@@ -109,7 +99,7 @@ class Scheme:
         found = []
         for case, value in zip(cases, values, strict=True):
             try:
-                found.append(self._parse(value))
+                found.append(self._answers.parse(value))
                 if found[-1] is None and self.kind == "regression":
                     raise ValueError("the predicted number is missing. Label the row again, or remove it.")
             except ValueError as error:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +27,13 @@ def gold_of(row: Mapping[str, Any], key: str) -> object:
 
 def _plain(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
+
+
+def _listed(text: str) -> list[Any]:
+    try:
+        return json.loads(text) if text.lstrip().startswith("[") else re.split("[,;]", text)
+    except (ValueError, RecursionError):
+        raise ValueError(f'{text[:80]!r} is not a list in JSON. Write it as ["a", "b"], or as a, b.') from None
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,9 @@ class Answers:
         return found
 
     def _name(self, value: object) -> str:
-        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        text = str(value).strip()
+        if _plain(text) not in self._by_spelling and re.fullmatch(r"-?\d+\.0", text):
+            text = text[:-2]  # A table program writes a column of whole numbers that has gaps as 1.0, 2.0.
         alike = self._by_spelling.get(_plain(text), [])
         if text in alike or len(alike) == 1:
             return text if text in alike else alike[0]
@@ -85,7 +95,7 @@ class Answers:
                 raise ValueError(f"it has {len(value)} labels, and the task gives one. Set `multi_label` for several.")
             return self._name(value[0] if isinstance(value, list) else value)
         if isinstance(value, str) and _plain(value) not in self._by_spelling:
-            value = json.loads(value) if value.lstrip().startswith("[") else value.replace(";", ",").split(",")
+            value = _listed(value)
         given = {self._name(item) for item in (value if isinstance(value, list | tuple) else [value]) if item != ""}
         return [name for name in self.names if name in given] or ([self.none_label] if self.none_label else [])
 

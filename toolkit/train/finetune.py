@@ -54,4 +54,4 @@ def finetune(job: Job) -> Result:
     if job.pool:  # One set of demonstrations at a time, drawn afresh.
         job.pool.settings = structs.replace(job.pool.settings, sets=1)
         job.pool.load_encoder(Cpu(1))
-    return train_learner(job, Learner(network, task, job.pool, options.centres), "soft" if soft else "finetune")
+    return train_learner(job, Learner(network, task, job.pool, options.published), "soft" if soft else "finetune")

@@ -46,6 +46,7 @@ def session(device: torch.device, threads: int | None, seed: int) -> Iterator[No
     threads_before, strict_before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads or min(threads_before, devices.allowed_cores()))
     torch.use_deterministic_algorithms(strict_before or device.type == "cuda")  # Our CPU kernels are so anyway.
+    torch.set_flush_denormal(True)  # Late in training, gradients get so small that a CPU takes its slow path.
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seed)
@@ -55,5 +56,6 @@ def session(device: torch.device, threads: int | None, seed: int) -> Iterator[No
             f"Out of memory on {device}. Free some, lower `max_tokens` in the task, or choose a smaller model."
         ) from None
     finally:
+        torch.set_flush_denormal(False)
         torch.set_num_threads(threads_before)
         torch.use_deterministic_algorithms(strict_before)

@@ -62,7 +62,7 @@ def as_trained(task: Task, facts: Facts, options: Options) -> Task:
     if not task.labels:
         return task
     task = structs.replace(task, calibration=task.calibration or "none")
-    own_choice = {"decoding", "masks"} & set(task.given) or task.has_row_words or options.preset == "paper"
+    own_choice = {"decoding", "masks"} & set(task.given) or task.has_row_words or options.published
     if facts.head == "masked-lm" and (task.multi_label or task.none_label or not own_choice):
         return structs.replace(task, decoding="one-pass", masks="longest")
     return task

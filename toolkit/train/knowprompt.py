@@ -72,7 +72,9 @@ class KnowPromptLearner(Learner):
                 states = network.states(replace(queries, picks=np.where(picked, np.arange(picked.shape[1]), -1)))
                 grid = states.new_zeros(*picked.shape, states.shape[1]).index_put((network.tensor(picked),), states)
                 relation, subject, object_, false_subject, false_object = (network.tensor(weights) @ grid).unbind(1)
-                total = losses.divergence(network.head(relation, words), network.tensor(wanted))
+                total = losses.divergence(
+                    network.head(relation, words), network.tensor(wanted), smoothing=self.smoothing(len(examples))
+                )
                 gold = network.word_vectors(network.tensor(words[wanted.argmax(axis=1)]))
                 triples = subject + relation - object_, false_subject + gold - false_object
                 yield (total + STRUCTURE_WEIGHT * losses.structure(*triples)) / len(batch)
@@ -99,4 +101,4 @@ def knowprompt(job: Job) -> Result:
     names, types = [word.token() for word in _type_words(task)], network.tokenizer.encode(_TYPES).ids
     answers = [vector for vector in vectors_of(task, network.tokenizer) if vector.is_answer]
     network.add_vectors([Vector(tuple(names[:2]), types), Vector(tuple(names[2:]), types), *answers])
-    return train_learner(job, KnowPromptLearner(network, task), "knowprompt")
+    return train_learner(job, KnowPromptLearner(network, task, published=job.options.published), "knowprompt")

@@ -28,11 +28,9 @@ _RIVALS = 3  # wrong labels drawn for a row, where each costs a pass
 
 
 class Learner:
-    def __init__(self, network: Network, task: Task, pool: Pool | None = None, centred: bool = False) -> None:
-        """`centred` offsets a masked LM's logits so that no label leads at the start by having common or short words.
-
-        Steps spent on undoing that lead would damage the model. Labels that are judged on their own always need it.
-        """
+    def __init__(self, network: Network, task: Task, pool: Pool | None = None, published: bool = True) -> None:
+        """Unless the `published` losses are wanted, labels are smoothed and words of several tokens start level."""
+        self._published = published
         facts, self.network, self.task = network.manifest, network, task
         self.answers = Answers.of(task, facts.classes, facts.problem)
         if self.answers.kind == "text":
@@ -43,8 +41,11 @@ class Learner:
             )
         self.scorer = self.method.scorer
         self.offsets = np.zeros(len(self.scorer.names))
-        centres = centred and task.calibration == "none" and not task.has_row_words
-        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or centres)
+        # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
+        uneven = isinstance(self.scorer, Phrases) and not (
+            published or task.has_row_words or task.calibration != "none"
+        )
+        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
 
     def logits(self, rows: Sequence[Values], advance: Advance = ignore) -> Array:
         run = partial(self.network.run, ending=self.scorer.ending)
@@ -78,6 +79,10 @@ class Learner:
         lengths = np.array([self.scorer.prompts.tokens(row) * sequences_each for row in rows])
         return batches(lengths, "packed", self.network.batch_tokens)
 
+    def smoothing(self, examples: int) -> float:
+        """A few examples warrant no certainty."""
+        return 0 if self._published or self.answers.kind == "number" else min(0.2, 2 / examples**0.5)
+
     def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
         if self.answers.kind == "text":
             return self._filling_loss(examples)
@@ -86,9 +91,11 @@ class Learner:
             shares = (targets.sum(axis=0) + 0.5) / (len(rows) + 1)
             raw = self.logits(rows[:: -(-len(rows) // 128)]) - self.offsets
             self.offsets = np.log(shares / (1 - shares)) * self.scorer.independent - raw.mean(axis=0)
-        return self.loss_towards(rows, targets)
+        return self.loss_towards(rows, targets, smoothing=self.smoothing(len(rows)))
 
-    def loss_towards(self, rows: Sequence[Values], targets: Array, temperature: float = 1.0) -> loop.Loss:
+    def loss_towards(
+        self, rows: Sequence[Values], targets: Array, temperature: float = 1.0, smoothing: float = 0.0
+    ) -> loop.Loss:
         scorer, network, is_number = self.scorer, self.network, self.answers.kind == "number"
         # Pushing down a label that no example has would only teach the model never to give it.
         known = targets.any(axis=0) | (is_number or scorer.independent)
@@ -101,7 +108,7 @@ class Learner:
                 return (logits - wanted).square().sum()
             if isinstance(scorer, Phrases) and not is_number:
                 return losses.hinge(logits, wanted)
-            return losses.divergence(logits, wanted, temperature)
+            return losses.divergence(logits, wanted, temperature, smoothing)
 
         def loss(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
             if scorer.prompts.demonstrator:

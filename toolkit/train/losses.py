@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def divergence(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+def divergence(logits: Tensor, targets: Tensor, temperature: float = 1.0, smoothing: float = 0.0) -> Tensor:
     """KL(targets, softmax(logits / temperature)) times the temperature squared: cross-entropy, for hard targets."""
+    targets = (1 - smoothing) * targets + smoothing * functional.normalize(logits.isfinite().float(), p=1)
     logs = (logits / temperature).log_softmax(-1).masked_fill(targets == 0, 0)
     return temperature**2 * functional.kl_div(logs, targets, reduction="sum")
 

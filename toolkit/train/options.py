@@ -29,9 +29,7 @@ class Recipe:
     vector_rate: float = 1e-3
     warmup: float = 0.1  # a share of the steps
     weight_decay: float = 0.01
-    frozen: float = (
-        1 / 3
-    )  # the share of the layers, from the bottom, that stay as they are; with any, the embeddings too
+    frozen: float = 0.5  # the share of the layers, from the bottom, that is not tuned; with any, the embeddings too
     bias_correction: bool = True  # in Adam
     checks: tuple[float, ...] = (0.5, 0.75, 1.0)  # when to score the dev examples, as shares of the steps
     unlabelled: int = 0  # rows a step for the auxiliary MLM loss
@@ -56,8 +54,8 @@ class Options:
     repeats: int | None = None
 
     @property
-    def centres(self) -> bool:
-        return self.preset == "laptop"
+    def published(self) -> bool:
+        return self.preset == "paper"
 
     def check(self, **files: object) -> None:
         for value, kind in ((self.method, MethodName), (self.preset, Preset)):
@@ -77,7 +75,7 @@ class Options:
 
     def recipes(self, stage: Stage, examples: int, width: int) -> list[Recipe]:
         """For so many examples and a model of this hidden size. If there are several, dev chooses among them."""
-        listed = _published(stage, examples, self.tune_model) if self.preset == "paper" else []
+        listed = _published(stage, examples, self.tune_model) if self.published else []
         recipes = listed or [_for_a_laptop(stage, examples, width, self.tune_model)]
         if stage == "distill":
             return recipes
@@ -95,9 +93,9 @@ def _flag(name: str) -> str:
 
 def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> Recipe:
     """More examples get more steps and fewer passes. A narrower model bears a higher rate."""
-    rate = 3e-5 * 768 / width
+    rate = 5e-5 * 768 / width
     if stage == "distill":
-        return Recipe(max(2 * examples // 16, 100), 16, 4e-5 * (768 / width) ** 1.5)
+        return Recipe(max(2 * examples // 16, 100), 16, 5e-5 * (768 / width) ** 1.5)
     if stage == "soft" and not tune_model:
         return Recipe(
             int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)

@@ -53,8 +53,8 @@ def _each_template(job: Job) -> list[Task]:
 class _Run:
     def __init__(self, job: Job) -> None:
         self.job, options = job, job.options
-        self.learners = [Learner(job.network, task, centred=options.centres) for task in _each_template(job)]
-        self.repeats = options.repeats or (3 if options.preset == "paper" else 1)
+        self.learners = [Learner(job.network, task, published=options.published) for task in _each_template(job)]
+        self.repeats = options.repeats or (3 if options.published else 1)
         if options.method == "ipet" and len(self.learners) * self.repeats < 2:
             raise ToolkitError("In iPET, models label data for each other. Give several templates, or --repeats 2.")
         self.models = [learner for learner in self.learners for _ in range(self.repeats)]
@@ -78,7 +78,7 @@ class _Run:
 
     def _generations(self) -> int:
         options, count = self.job.options, 3
-        while options.preset == "paper" and self.size(count - 1) < _LARGEST_PUBLISHED_SET:
+        while options.published and self.size(count - 1) < _LARGEST_PUBLISHED_SET:
             count += 1
         return options.generations or count
 

@@ -31,12 +31,12 @@ def rerank(
 ) -> list[Candidate]:
     """Best first. A candidate that was dropped early ranks below all that went on."""
     recipe, ranked = options.recipes("finetune", len(data.train), network.width)[0], list(candidates)
-    plan = rounds(len(ranked), recipe.steps, halving=options.preset != "paper")
+    plan = rounds(len(ranked), recipe.steps, halving=not options.published)
     pretrained, dev_rows = network.snapshot(everything=True), [example.values for example in data.dev]
 
     def trial(candidate: Candidate, steps: int) -> tuple[tuple[float, float], Candidate]:
         network.restore(pretrained)
-        learner = Learner(network, as_trained(candidate.task, network.manifest, options), centred=options.centres)
+        learner = Learner(network, as_trained(candidate.task, network.manifest, options), published=options.published)
         loop.fit(
             network,
             replace(recipe, steps=steps),
