@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.conftest import read_output, texts, write_corpus
 from toolkit import Labeler, ToolkitError
 from toolkit.corpus import jsonl
+from toolkit.corpus.rows import Row
 
 CLEAN = b'{"text": "good film", "id": 1}\n{"text": "bad film", "id": 2}\n'
 
@@ -50,6 +51,8 @@ def test_rows_gain_three_fields(run, labeler):
         b"\xef\xbb\xbf" + CLEAN,
         CLEAN.replace(b"\n", b"\r\n"),
         CLEAN.rstrip(),
+        b"[\n" + CLEAN.replace(b"}\n{", b"},\n{") + b"]",
+        CLEAN.replace(b"{", b"{\n  "),
         b"\n" + CLEAN.replace(b"\n", b" \n\t\n"),
         CLEAN.replace(b'{"text": "bad', b'\xef\xbb\xbf{"text": "bad'),
     ],
@@ -94,10 +97,10 @@ def test_bad_rows_keep_their_place_and_their_content(run):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"body": "ok", "id": 1}\n', "line 1: there is no field 'text'; the row has 'body', 'id'.*--text-field"),
-        (b"text,id\nok,1\n", "line 1: .*must be JSON Lines"),
-        (b'[\n  {\n    "text": "ok"\n  }\n]\n', "line 1: .*must be JSON Lines"),
-        (b'[\n{"text": "a"},\n{"text": "b"},\n{"text": "c"}\n]\n', "line 1: .*must be JSON Lines"),
+        (b'{"title": "ok", "body": "ok"}\n', "no field 'text'; it has 'title', 'body'.*--text-field"),
+        (b"text,id\nok,1\n", "line 1: .*must be a JSON object.*--format"),
+        (b'[\n{"text": "a"},\n{"text": "b"}\n{"text": "c"}\n]\n', "line 4: .*a comma"),
+        (b'[\n{"text": "a"},\n{"text": "b', "line 3: .*not valid JSON"),
         (CLEAN.decode().encode("utf-16"), "line 1: .*in UTF-8"),
         (CLEAN * 2000 + b'{"text": "ok", "pred_score": 1}\n', "line 4001: the field 'pred_score' exists.*--prefix"),
     ],
@@ -150,9 +153,9 @@ def test_nothing_is_overwritten_unasked(labeler, tmp_path):
 
 @given(st.dictionaries(st.text(), st.text() | st.integers() | st.none()), st.booleans(), st.text())
 def test_any_row_survives_reading_and_writing(fields, ascii_only, label):
-    (record,) = jsonl.records([json.dumps(fields, ensure_ascii=ascii_only).encode()])
+    row = jsonl.parse(Row(1, json.dumps(fields, ensure_ascii=ascii_only).encode()))
     for keep in (None, list(fields)):
-        line = jsonl.extend(jsonl.parse(*record), {"pred_label": label}, keep)
+        line = jsonl.extend(row, {"pred_label": label}, keep)
         assert line.count(b"\n") == 1
         assert json.loads(line) == fields | {"pred_label": label}
 

@@ -79,6 +79,8 @@ def read_record(path: Path, kind: type[Record], newest_format: int, remedy: str)
 def new_folder(target: Path) -> Iterator[Path]:
     """Yield a scratch folder that takes the place of `target` once the block succeeds. Hold a lock around it."""
     scratch, old = (target.with_name(f".{target.name}.{state}") for state in ("unfinished", "replaced"))
+    if old.exists() and not target.exists():  # An earlier run was killed between its two renames.
+        old.rename(target)
     for leftover in (scratch, old):
         shutil.rmtree(leftover, ignore_errors=True)
     scratch.mkdir(parents=True)
@@ -116,7 +118,7 @@ def cached(kind: str, key: str, make: Callable[[Path], object], read: Callable[[
         return read(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        with suppress(ToolkitError):  # Another process may have made it while we waited.
+        with suppress(ToolkitError, OSError):  # Another process may have made it while we waited.
             return read(folder)
         with new_folder(folder) as scratch:
             make(scratch)

@@ -1,25 +1,36 @@
 """What labelling and filling share: a method loaded on a device, and the ways to give it rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
+
+import msgspec
 
 from toolkit.api.bundles import Parts, StrPath
+from toolkit.corpus.inputs import ReadOptions
+from toolkit.corpus.output import Output
 from toolkit.corpus.source import Source
 from toolkit.errors import UsageError
 from toolkit.jobs.bench import Benchmark, benchmark
-from toolkit.jobs.label import LabelJob, default_output, label_file
+from toolkit.jobs.label import LabelJob, label_file
 from toolkit.jobs.model import Model
+from toolkit.jobs.ray_setup import require_ray
 from toolkit.jobs.summary import Summary
+from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import Export
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.learned import fingerprint
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
+from toolkit.scoring.pool import Pool
 from toolkit.storage import digest
 from toolkit.task.fields import Values
+from toolkit.task.files import task_from
 
 Row = str | Mapping[str, Any]
+Corpus = StrPath | Sequence[StrPath]
 
 
 class RunOptions(TypedDict, total=False):
@@ -27,9 +38,11 @@ class RunOptions(TypedDict, total=False):
     threads: int | None  # CPU workers; by default one for each allowed core
     exact: bool  # Use fp32 alone.
     min_score: float | None  # Below it, a row's label is None.
+    ray: str | None  # The Ray cluster that labels files, or "local". `device` and `threads` are then its workers'.
 
 
-class FileOptions(TypedDict, total=False):
+class FileOptions(ReadOptions, total=False):
+    output_format: str | None  # the extension of a default output, or of a folder's files
     text_field: str | None
     limit: int | None
     keep: Sequence[str] | None
@@ -37,12 +50,35 @@ class FileOptions(TypedDict, total=False):
     overwrite: bool
 
 
-def label_job(corpus: StrPath, output: StrPath | None, **options: Unpack[FileOptions]) -> LabelJob:
-    source = Source(Path(corpus))
-    return LabelJob(source, default_output(source) if output is None else Path(output), **options)
+def label_job(corpus: Corpus, output: StrPath | None, **options: Unpack[FileOptions]) -> LabelJob:
+    rest: dict[str, Any] = dict(options)
+    source = Source(corpus, **{name: rest.pop(name) for name in ReadOptions.__annotations__ if name in rest})
+    target = Output(source, None if output is None else Path(output), rest.pop("output_format", None))
+    return LabelJob(source, target, **rest)
+
+
+def _stored(parts: Any) -> Any:
+    """The parts in a form that can be sent. Pickling would change a task's digest, and reset a tokenizer's switches."""
+    export, pool = (part and part.folder.resolve() for part in (parts.export, parts.pool))
+    return parts._replace(task=msgspec.json.encode(parts.task), export=export, pool=pool)
+
+
+def _load_elsewhere(kind: Any, stored: Any, options: dict[str, Any], device: str, threads: int | None) -> Model:
+    """Make a runner again in a worker."""
+    task = task_from(msgspec.json.decode(stored.task))
+    pool = task.demonstrations and stored.pool and Pool(stored.pool, task.demonstrations)
+    parts = stored._replace(task=task, export=Export.open(stored.export), pool=pool)
+    return kind(parts, **options | {"device": device, "threads": threads, "ray": None})._model
 
 
 class Runner:
+    _made_from: tuple[Any, dict[str, Any]]
+
+    def __new__(cls, parts: Parts, *_: object, **options: Any) -> Self:
+        runner = super().__new__(cls)
+        runner._made_from = parts, options  # before a subclass takes out its own
+        return runner
+
     def __init__(
         self,
         parts: Parts,
@@ -53,8 +89,16 @@ class Runner:
         threads: int | None = None,
         exact: bool = False,
         min_score: float | None = None,
+        ray: str | None = None,
     ) -> None:
         self.task, export, pool, self._learned = parts
+        self._ray, self._on_ray = ray, (device, threads)
+        if ray is not None:
+            require_ray()
+            check_device_name(device)
+            if device.startswith("cuda:"):
+                raise UsageError("Ray gives each worker its GPU, so they cannot be chosen. Use --device cuda.")
+            device = "cpu"
         engine = Engine.open(export, device, threads, method.scorer.ending, method.scorer.prompts.prefixes)
         identity = {"model": export.digest, "task": digest(self.task), "minimum score": min_score, **identity}
         if pool:
@@ -66,7 +110,7 @@ class Runner:
 
     @property
     def device(self) -> str:
-        return str(self._model.engine.device)
+        return str(self._model.engine.device) if self._ray is None else f"Ray at {self._ray}"
 
     def _was_trained_on(self, values: Values) -> bool:
         return self._learned is not None and fingerprint(values) in self._learned.seen
@@ -78,20 +122,33 @@ class Runner:
         return self._model.label(_many(rows), text_field, plan)
 
     def _answer_file(
-        self, corpus: StrPath, output: StrPath | None = None, *, progress: bool = False, **options: Unpack[FileOptions]
+        self, corpus: Corpus, output: StrPath | None = None, *, progress: bool = False, **options: Unpack[FileOptions]
     ) -> Summary:
-        """Answer every row of a JSON Lines file as the command does, resuming an unfinished run."""
-        return label_file(self._model, label_job(corpus, output, **options), progress)
+        """Answer every row of a corpus as the command does, resuming an unfinished run."""
+        job = label_job(corpus, output, **options)
+        if self._ray is None:
+            return label_file(self._model, job, progress)
+        from toolkit.jobs.cluster import cluster
+
+        parts, given = self._made_from
+        load = partial(_load_elsewhere, type(self), _stored(parts), given)
+        return label_file(self._model, job, progress, partial(cluster, self._ray, *self._on_ray, load))
 
     def fit(self, rows: Iterable[Row], *, text_field: str | None = None) -> Plan:
         """A plan for rows like these, under which a row gets the same answer in every call."""
         return self._model.fit(_many(rows), text_field)
 
     def bench(
-        self, corpus: StrPath, *, rows: int | None = None, text_field: str | None = None, progress: bool = False
+        self,
+        corpus: Corpus,
+        *,
+        rows: int | None = None,
+        text_field: str | None = None,
+        progress: bool = False,
+        **reading: Unpack[ReadOptions],
     ) -> Benchmark:
-        """Time a random sample of a JSON Lines file, at the default settings and in fp32."""
-        return benchmark(self._model, Source(Path(corpus)), rows, text_field, progress)
+        """Time a random sample of a corpus on this machine, at the default settings and in fp32."""
+        return benchmark(self._model, Source(corpus, **reading), rows, text_field, progress)
 
 
 def _many(rows: Iterable[Row]) -> Iterable[Row]:

@@ -9,8 +9,9 @@ from typer import Option
 from toolkit.cli import options, running
 
 
+@options.reads_rows
 def bench(
-    corpus: options.Corpus,
+    corpus: options.Corpora,
     labels: options.Labels = None,
     label: options.Label = None,
     model: options.ModelName = None,
@@ -26,6 +27,8 @@ def bench(
     threads: options.Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Measure throughput on this machine.
 
@@ -35,11 +38,11 @@ def bench(
     from toolkit.corpus.source import Source
 
     options.be_quiet(quiet)
-    Source(corpus)  # A wrong path should not wait for a model to download.
+    Source(corpus, **reading)  # A wrong path should not wait for a model to download.
     settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
     settings |= {"multi_label": multi_label, "none_label": none_label}
     labeler = running.load(
         Labeler, bundle, task, settings, {"device": device, "threads": threads, "min_score": min_score}
     )
-    result = labeler.bench(corpus, rows=limit, text_field=text_field, progress=not quiet)
+    result = labeler.bench(corpus, rows=limit, text_field=text_field, progress=not quiet, **reading)
     print(json.dumps(dataclasses.asdict(result)) if as_json else result)

@@ -8,9 +8,11 @@ from typer import Option
 from toolkit.cli import options, running
 
 
+@options.reads_rows
 def fill(
-    corpus: options.Corpus,
+    corpus: options.Corpora,
     output: options.Output = None,
+    output_format: options.OutputFormat = None,
     task: options.TaskFile = None,
     bundle: options.BundleFolder = None,
     model: Annotated[str | None, Option(help="A masked LM: a Hugging Face model or a folder.")] = None,
@@ -28,8 +30,11 @@ def fill(
     exact: options.Exact = False,
     device: options.DeviceName = "auto",
     threads: options.Threads = None,
+    ray: options.Ray = None,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Fill a template's {label} with a masked LM's likeliest words.
 
@@ -43,7 +48,7 @@ def fill(
         listed = "," in words and not words.startswith("@")
         allowed = options.split_commas(words) if listed else read_words(Path(words.removeprefix("@")))
     own = {"top_k": top_k, "max_length": max_length, "words": allowed}
-    run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score}
+    run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score, "ray": ray}
     running.run_file(
         lambda: running.load(Filler, bundle, task, {"model": model, "template": template}, own | run).fill_file,
         *(corpus, output, quiet, keep),
@@ -51,4 +56,6 @@ def fill(
         limit=limit,
         prefix=prefix,
         overwrite=overwrite,
+        output_format=output_format,
+        **reading,
     )

@@ -7,9 +7,11 @@ from typer import Option
 from toolkit.cli import options, running
 
 
+@options.reads_rows
 def label(
-    corpus: options.Corpus,
+    corpus: options.Corpora,
     output: options.Output = None,
+    output_format: options.OutputFormat = None,
     labels: options.Labels = None,
     label: options.Label = None,
     model: options.ModelName = None,
@@ -29,8 +31,11 @@ def label(
     exact: options.Exact = False,
     device: options.DeviceName = "auto",
     threads: options.Threads = None,
+    ray: options.Ray = None,
     overwrite: options.Overwrite = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Put a label on every row of a corpus.
 
@@ -41,7 +46,7 @@ def label(
 
     settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
     settings |= {"multi_label": multi_label, "none_label": none_label}
-    run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score}
+    run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score, "ray": ray}
     run["show_demonstrations"] = show_demonstrations
     running.run_file(
         lambda: running.load(Labeler, bundle, task, settings, run).label_file,
@@ -50,4 +55,6 @@ def label(
         limit=limit,
         prefix=prefix,
         overwrite=overwrite,
+        output_format=output_format,
+        **reading,
     )

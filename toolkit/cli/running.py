@@ -65,7 +65,7 @@ def load(
 
 def run_file(
     prepare: Callable[[], Callable[..., "Summary"]],
-    corpus: Path,
+    corpus: list[Path],
     output: Path | None,
     quiet: bool,
     keep: str | None,
@@ -76,7 +76,7 @@ def run_file(
 
     be_quiet(quiet)
     job["keep"] = None if keep is None else split_commas(keep)
-    target = label_job(corpus, output, **job).output  # A wrong path should not wait for a model to download.
+    target = label_job(corpus, output, **job).output.path  # A wrong path should not wait for a model to download.
     on_screen = str(target) == "-" and sys.stdout.isatty()
     try:
         summary = prepare()(corpus, output, progress=not (quiet or on_screen), **job)

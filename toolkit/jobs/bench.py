@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.corpus.output import Output
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.label import LabelJob, label_file
@@ -50,9 +51,9 @@ def benchmark(model: Model, source: Source, rows: int | None, text_field: str | 
     summaries, answers = [], []
     with tempfile.TemporaryDirectory() as folder:
         for exact in (False, True):
-            job = LabelJob(source, Path(folder) / f"{exact}.jsonl", text_field, rows, keep=[])
+            job = LabelJob(source, Output(source, Path(folder) / f"{exact}.jsonl"), text_field, rows, keep=[])
             summaries.append(label_file(replace(model, exact=exact), job, show_progress))
-            labelled = map(msgspec.json.decode, job.output.read_bytes().splitlines())
+            labelled = map(msgspec.json.decode, job.output.path.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
     default = summaries[0]
     if not answers[0]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
+from toolkit.corpus.rows import SAMPLE_BYTES
 from toolkit.errors import UsageError
 from toolkit.jobs.stream import Item, score_stream
 from toolkit.runtime.engine import Engine
@@ -21,8 +22,6 @@ from toolkit.scoring.tiers import Cascade
 from toolkit.storage import digest
 
 log = logging.getLogger(__name__)
-
-_SAMPLE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Model:
     def take_sample(self, items: Iterator[Item]) -> list[Item]:
         sample: list[Item] = []
         size = 0
-        while len(sample) < self.sample_size and size < _SAMPLE_BYTES and (item := next(items, None)):
+        while len(sample) < self.sample_size and size < SAMPLE_BYTES and (item := next(items, None)):
             sample.append(item)
             size += item.size
         return sample
@@ -59,7 +58,7 @@ class Model:
                 return Cascade(self.method, plan, workers)
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
         usable = [item.values for item in sample if isinstance(item.values, tuple)]
-        large = len(sample) == self.sample_size or sum(item.size for item in sample) >= _SAMPLE_BYTES
+        large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
         offsets = plan.offsets if plan else None
         plan, evidence = fitting.fit(
             self.method, usable, workers, advance, exact=self.exact, large=large, known_offsets=offsets
@@ -87,14 +86,14 @@ class Model:
 
     def fit(self, rows: Iterable[object], text_field: str | None) -> Plan:
         with Workers(self.engine) as workers:
-            return self.cascade(workers, self._items(rows, text_field)[0], None, _ignore).plan
+            return self.cascade(workers, self._items(rows, text_field)[0], None, no_progress).plan
 
     def label(self, rows: Iterable[object], text_field: str | None, plan: Plan | None) -> Iterator[Prediction]:
         sample, items = self._items(rows, text_field)
         with Workers(self.engine) as workers:
-            for scored in score_stream(items, self.cascade(workers, sample, plan, _ignore), Audit(), _ignore):
+            for scored in score_stream(items, self.cascade(workers, sample, plan, no_progress), Audit(), no_progress):
                 yield from scored.predictions
 
 
-def _ignore(rows: float) -> None:
+def no_progress(rows: float) -> None:
     pass

@@ -17,6 +17,7 @@ import numpy as np
 
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.plan import Audit, Plan
+from toolkit.scoring.scorer import Scorer
 from toolkit.scoring.tiers import Cascade, Outcome
 from toolkit.task.fields import Unusable, Values
 from toolkit.tokens import Array
@@ -24,7 +25,7 @@ from toolkit.tokens import Array
 log = logging.getLogger(__name__)
 
 _WINDOWS_UNDER_WAY = 3
-_WINDOW_BYTES = 16_000_000
+WINDOW_BYTES = 16_000_000
 _LEAST_WORK = 16  # tokens that a row counts for, however short
 _CAUSES = {
     Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text, or a label's word is empty",
@@ -50,23 +51,28 @@ class Scored:
     audit: Audit
 
 
+def work_of(item: Item, scorer: Scorer) -> int:
+    """Roughly how many tokens one of the row's prompts costs."""
+    return _LEAST_WORK if isinstance(item.values, str) else max(scorer.prompts.tokens(item.values), _LEAST_WORK)
+
+
 def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
     scorer = cascade.method.scorer
-    tokens_of, most_work = scorer.prompts.tokens, cascade.workers.engine.device.window_tokens / scorer.cost
+    most_work = cascade.workers.engine.device.window_tokens / scorer.cost
     window: list[Item] = []
     work = size = 0
     for item in items:
         window.append(item)
-        work += _LEAST_WORK if isinstance(item.values, str) else max(tokens_of(item.values), _LEAST_WORK)
+        work += work_of(item, scorer)
         size += item.size
-        if work >= most_work or size >= _WINDOW_BYTES:
+        if work >= most_work or size >= WINDOW_BYTES:
             yield window
             window, work, size = [], 0, 0
     if window:
         yield window
 
 
-def _predictions(cascade: Cascade, items: list[Item], records: Array) -> list[Prediction]:
+def predictions_of(cascade: Cascade, items: list[Item], records: Array) -> list[Prediction]:
     predictions = cascade.method.decision.predictions(np.ascontiguousarray(records["logits"]))
     if cascade.method.shows_demonstrations and (demonstrator := cascade.method.scorer.prompts.demonstrator):
         shown = map(demonstrator.lines, records["demonstrations"])
@@ -76,13 +82,18 @@ def _predictions(cascade: Cascade, items: list[Item], records: Array) -> list[Pr
     return predictions
 
 
-def _audit_rows(audit: Audit, differences: Array, allowance: float) -> tuple[Audit, int | None]:
+def audit_rows(audit: Audit, differences: Array, allowance: float) -> tuple[Audit, int | None]:
     """Go through a window's audited rows in order. Also returns the row count after which the plan has failed."""
     for at in np.flatnonzero(~np.isnan(differences)):
         audit = audit.add(float(differences[at]))
         if differences[at] and audit.falls_short(allowance):
             return audit, int(at) + 1
     return audit, None
+
+
+def stricter(plan: Plan) -> Plan:
+    log.warning("%s differs from fp32 too often on this corpus: going on with a stricter plan.", plan.precision)
+    return plan.stricter()
 
 
 def score_stream(
@@ -106,11 +117,10 @@ def score_stream(
                 return
             window, future = pending.popleft()
             records, precision = future.result(), cascade.plan.precision
-            audit, kept = _audit_rows(audit, records["audit"], cascade.method.decision.allowance)
+            audit, kept = audit_rows(audit, records["audit"], cascade.method.decision.allowance)
             if kept is not None:
-                log.warning("%s differs from fp32 too often on this corpus: going on with a stricter plan.", precision)
-                cascade, audit = Cascade(cascade.method, cascade.plan.stricter(), cascade.workers), Audit()
+                cascade, audit = Cascade(cascade.method, stricter(cascade.plan), cascade.workers), Audit()
                 again = [window[kept:], *(later for later, _ in pending)]
                 pending = deque(start(later, lambda _: None) for later in again if later)
                 window, records = window[:kept], records[:kept]
-            yield Scored(window, _predictions(cascade, window, records), records, precision, cascade.plan, audit)
+            yield Scored(window, predictions_of(cascade, window, records), records, precision, cascade.plan, audit)

@@ -25,23 +25,35 @@ class Tally(msgspec.Struct):
     tiers: dict[str, int] = {}
     audit: Audit = Audit()
 
-    def add(self, scored: Scored) -> None:
+    @classmethod
+    def of(cls, scored: Scored) -> "Tally":
         outcomes, audits = scored.records["outcome"], scored.records["audit"]
-        self.rows += len(outcomes)
-        self.errors += int((outcomes > Outcome.EXACT).sum())
-        self.shortened += int(scored.records["shortened"].sum())
-        self.audit = self.audit.add(float(np.nansum(audits)), int((~np.isnan(audits)).sum()))
+        tally = cls(len(outcomes), int((outcomes > Outcome.EXACT).sum()))
+        tally.shortened = int(scored.records["shortened"].sum())
+        tally.audit = Audit(int((~np.isnan(audits)).sum()), float(np.nansum(audits)))
         for tier, outcome in ((scored.precision, Outcome.FAST), ("fp32", Outcome.EXACT)):
             if count := int((outcomes == outcome).sum()):
-                self.tiers[tier] = self.tiers.get(tier, 0) + count
+                tally.tiers[tier] = count
         answers = [prediction.label for prediction in scored.predictions if prediction.error is None]
         if answers and isinstance(answers[0], float):
-            self.total = sum(answers, self.total or 0.0)
-            return
-        self.unlabelled += sum(not answer for answer in answers)
-        names = Counter(name for answer in answers if answer for name in ([answer] if type(answer) is str else answer))
-        names.update(self.labels)
+            tally.total = sum(answers)
+        else:
+            tally.unlabelled = sum(not answer for answer in answers)
+            names = (name for answer in answers if answer for name in ([answer] if type(answer) is str else answer))
+            tally.labels = dict(Counter(names))
+        return tally
+
+    def add(self, later: "Tally") -> None:
+        self.rows += later.rows
+        self.errors += later.errors
+        self.first_error = self.first_error or later.first_error
+        self.shortened += later.shortened
+        self.unlabelled += later.unlabelled
+        names = Counter(later.labels) + Counter(self.labels)
         self.labels = dict(names.most_common(_LABELS_COUNTED // 2) if len(names) > _LABELS_COUNTED else names)
+        self.total = self.total if later.total is None else later.total + (self.total or 0.0)
+        self.tiers = dict(Counter(self.tiers) + Counter(later.tiers))
+        self.audit = self.audit.add(later.audit.difference, later.audit.rows)
 
 
 @dataclass(frozen=True)

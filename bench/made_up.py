@@ -1,0 +1,21 @@
+"""A tiny random model and endless texts, for measuring everything but the model."""
+
+import random
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from bench.footprint import TINY, WORDS
+
+
+def bundle_named(name: str, folder: str) -> str:
+    """The bundle's own folder, or for `tiny` a new one in `folder`."""
+    if name != "tiny":
+        return name
+    subprocess.run([sys.executable, "-c", TINY, folder], check=True)
+    return f"{folder}/bundle"
+
+
+def made_up_texts(count: int, longest: int) -> Iterator[str]:
+    chance = random.Random(0)
+    return (" ".join(chance.choices(WORDS, k=chance.randint(3, longest))) for _ in range(count))

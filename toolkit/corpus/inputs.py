@@ -1,0 +1,139 @@
+"""One input file, as bytes or as lines of text, and how the user said to read it."""
+
+import io
+import logging
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypedDict
+
+from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name
+from toolkit.corpus.rows import ROW_BYTES, too_large
+from toolkit.errors import ToolkitError, UsageError, suggest
+
+log = logging.getLogger(__name__)
+
+_JSON_VALUES = re.compile(r'\s*(\[\s*\{|\[\s*\]\s*$|\{\s*\n\s*")')  # an array of objects, or an object over lines
+_JSON_LINES = re.compile(r'\s*\{\s*"')
+_HEADER = re.compile(r'(?=.*[\t,;])(\S*[\t,;])?"?text"?[\t,;\r\n]', re.IGNORECASE)
+
+
+class ReadOptions(TypedDict, total=False):
+    format: str | None  # where the file's name does not say
+    encoding: str | None
+    no_header: bool
+    delimiter: str | None  # a character, or "tab"
+    quote: str | None  # a character, or "none"
+    sheet: str | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: str | None = None
+    encoding: str | None = None
+    no_header: bool = False
+    delimiter: str | None = None
+    quote: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in FORMATS:
+            raise UsageError(f"Unknown format {self.format!r}. {suggest(self.format, FORMATS)}")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"Unknown encoding {self.encoding!r}. Use a name such as cp1252 or utf-16.") from None
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in "\r\n\"'"):
+            raise UsageError(f"The delimiter is {self.delimiter!r}. Give one character, such as ';', or `tab`.")
+        if self.quote not in (None, '"', "'", "none"):
+            raise UsageError(f"The quote is {self.quote!r}. Give \" or ' or `none`.")
+
+
+class Input:
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self.path, self.reading, self.parts = path, reading, Name.of(path)
+        self._piped = str(path) == "-"
+        self.name = "standard input" if self._piped else str(path)
+        if not self._piped and not path.exists():
+            raise ToolkitError(f"{path} does not exist. Check the path.")
+        self.parts.check()
+        self.is_file = not self._piped and path.is_file()
+        self._state, self._notices = self._stat(), set[str]()
+        if self.format_of(b"") in BINARY and not self.is_file:
+            raise UsageError(f"{self.format} cannot be read from a pipe. Name the file.")
+
+    def _stat(self) -> tuple[int, int] | None:
+        status = self.path.stat() if self.is_file else None
+        return status and (status.st_size, status.st_mtime_ns)
+
+    def check_unchanged(self) -> None:
+        if self._stat() != self._state:
+            raise ToolkitError(f"{self.name} changed while it was being labelled. Run again with --overwrite.")
+
+    def notice(self, message: str) -> None:
+        """Warn once, however often the file is read."""
+        if message not in self._notices:
+            self._notices.add(message)
+            log.warning("%s, %s", self.name, message)
+
+    def format_of(self, start: bytes) -> str:
+        """People use .json, .jsonl and .txt loosely, so for those the file's start decides."""
+        reading, named = self.reading, self.parts.format
+        if reading.format or named in (*TABLES, *BINARY):
+            return reading.format or str(named)
+        text = start.decode(reading.encoding or "utf-8", "ignore").removeprefix("\ufeff")
+        if named in (None, "txt") and (reading.delimiter or (named and _HEADER.match(text))):
+            return "tsv" if "\t" in (reading.delimiter or text.partition("\n")[0]) else "csv"
+        if _JSON_VALUES.match(text) or (named == "json" and text.lstrip().startswith("[")):
+            return "json"
+        return "txt" if named == "txt" and not _JSON_LINES.match(text) else "jsonl"
+
+    @cached_property
+    def format(self) -> str:
+        if not self.is_file:
+            return self.format_of(b"")
+        with self.open() as binary:
+            return self.format_of(binary.peek(1))
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """The bytes, decompressed."""
+        codec = self.parts.codec
+        damage = (EOFError, zlib.error, getattr(codec, "BadGzipFile", None) or codec.ZstdError) if codec else ()
+        try:
+            with ExitStack() as stack:
+                binary = sys.stdin.buffer if self._piped else stack.enter_context(self.path.open("rb"))
+                yield stack.enter_context(codec.open(binary)) if codec else binary
+        except damage as error:
+            raise ToolkitError(
+                f"{self.name} cannot be decompressed ({error}). Copy it again, or correct its extension."
+            ) from None
+
+    def text(self, binary: Any, most: int | None = None) -> Iterator[str]:
+        """The lines, with their endings. With `most`, longer lines come in pieces of that many characters."""
+        encoding, line = self.reading.encoding or "utf-8", 1
+        stream = io.TextIOWrapper(binary, encoding, newline="")
+        try:
+            piece = stream.readline(most or ROW_BYTES + 2).removeprefix("\ufeff")
+            while piece:
+                if len(piece) > ROW_BYTES:
+                    raise too_large(self.name, line)
+                yield piece
+                line += piece[-1] in "\r\n"
+                piece = stream.readline(most or ROW_BYTES + 2)
+        except UnicodeError as error:
+            line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            raise ToolkitError(
+                f"{self.name}, line {line}: this is not {encoding.upper()} text. Name its encoding with --encoding: "
+                "cp1252 for Excel's plain CSV in Western Europe and America, or utf-16 for what Windows calls Unicode."
+            ) from None
+        finally:
+            if not binary.closed:
+                stream.detach()  # or else it would close standard input

@@ -1,0 +1,67 @@
+"""Join a Ray cluster, or start one that nothing outside this machine can reach and that reaches nothing."""
+
+import importlib.util
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+from toolkit.errors import ToolkitError
+
+# With clusters switched off, which is Ray's default on a Mac, every process listens on loopback alone.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Where Ray finds a TPU, it asks Google's metadata server about it.
+PRIVATE_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise ToolkitError("--ray needs Ray. Run `pip install '.[ray]'` in toolkit's checkout, on every node.")
+
+
+@contextmanager
+def private_nodes() -> Iterator[None]:
+    """Start nodes in here, with PRIVATE_NODE."""
+    with patch.dict(os.environ, _PRIVATE):
+        from ray._private import node, ray_constants
+
+        # Even with the dashboard and usage statistics off, the dashboard's process starts and probes three clouds'
+        # metadata servers. Ray has no switch for that, and nothing that we use needs the process.
+        def no_api_server(self: Any, **_: object) -> None:
+            self._webui_url = None
+
+        with (
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            patch.object(node.Node, "start_api_server", no_api_server),
+        ):
+            yield
+
+
+@contextmanager
+def connection(address: str) -> Iterator[None]:
+    """A program that has connected to Ray already keeps its own connection."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    on_termination = signal.getsignal(signal.SIGTERM)
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        try:
+            if address == "local":
+                with private_nodes():
+                    ray.init("local", **PRIVATE_NODE, **quiet)
+            else:
+                ray.init(address, **quiet)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ToolkitError(f"Cannot use Ray at {address}: {cause} Check the address and `ray status`.") from None
+        with suppress(ValueError, TypeError):  # outside the main thread
+            signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler would end the run without a word.
+        yield
+    finally:
+        ray.shutdown()
