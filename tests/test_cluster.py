@@ -22,13 +22,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has cluster
 
 
 def test_a_killed_node_changes_nothing(bundle, tmp_path):
-    corpus = write_corpus(tmp_path / "in.jsonl", [*texts(15_000), ""])
+    corpus = write_corpus(tmp_path / "in.jsonl", [*texts(8000, longest=15), ""])
     Labeler.from_bundle(bundle).label_file(corpus, whole := tmp_path / "whole.jsonl")
     with cluster.two_nodes() as (address, kill_node):
         job = (corpus, "--bundle", bundle, "--ray", address)
         _, messages = cluster.label(output := tmp_path / "out.jsonl", *job, midway=kill_node)
     assert output.read_bytes() == whole.read_bytes()
-    for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "15,001/15,001", "first is line 15001"):
+    for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "8,001/8,001", "first is line 8001"):
         assert expected in messages
 
 
@@ -64,7 +64,7 @@ class TestALocalCluster:
 
     def test_it_resumes_a_run_and_tightens_its_plan_at_the_same_row(self, bundle, tmp_path, monkeypatch):
         corpus = tmp_path / "in.csv"
-        corpus.write_text("\n".join(["text", *texts(6000)]))
+        corpus.write_text("\n".join(["text", *texts(6000, longest=10)]))
         alone, spread = Labeler.from_bundle(bundle), Labeler.from_bundle(bundle, ray="local", threads=1)
 
         def fail_at_the_twelfth(audit, differences, allowance):
@@ -78,10 +78,10 @@ class TestALocalCluster:
         monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
         expected = alone.label_file(corpus, tmp_path / "alone.csv")
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            crash_at(patch, 5)
+            crash_at(patch, 6)
             alone.label_file(corpus, tmp_path / "spread.csv")
         found = spread.label_file(corpus, tmp_path / "spread.csv")
-        assert 0 < found.resumed_at < 2000
+        assert 0 < found.resumed_at < 2500
         assert found.plan.tightened == 3
         assert (found.plan, found.tally) == (expected.plan, expected.tally)
         assert (tmp_path / "alone.csv").read_bytes() == (tmp_path / "spread.csv").read_bytes()

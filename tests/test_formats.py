@@ -127,6 +127,8 @@ def test_a_table_as_people_save_it(tmp_path, content):
         ("a.jsonl", '{"text": "café"}\r\n'.encode("utf-16"), {"encoding": "utf-16"}, ["café"]),
         ("a.txt", '\ufeff "one", \u2028two\r\n\n[three]', {}, [' "one", \u2028two', "[three]"]),
         ("a.txt", '{"text": "good"}\n', {}, ["good"]),
+        ("a.txt", "Text, he said\n", {}, ["Text, he said"]),
+        ("a.csv", "Order,,Review\nid,day,text\n1,2,good\n", {}, ["good"]),
         ("a.txt", '{"text": "good"}\n', {"format": "txt"}, ['{"text": "good"}']),
         ("a.json", '["good", "bad"]', {}, ["good", "bad"]),
     ],
@@ -231,9 +233,11 @@ def test_a_workbook_keeps_its_values_and_text_stays_text(labeler, tmp_path):
 
 def test_one_of_several_sheets_is_chosen(tmp_path):
     corpus = workbook(tmp_path / "in.xlsx", notes=[["About"]], data=[["text"], ["ok"]])
-    with pytest.raises(ToolkitError, match="sheets 'notes', 'data'.*--sheet"):
+    assert fields_in(corpus) == [{"text": "ok"}]
+    workbook(corpus, march=[["text"], ["bad"]], april=[["text"], ["ok"]])
+    with pytest.raises(ToolkitError, match="sheets 'march', 'april'.*--sheet"):
         fields_in(corpus)
-    assert fields_in(corpus, sheet="data") == [{"text": "ok"}]
+    assert fields_in(corpus, sheet="april") == [{"text": "ok"}]
 
 
 def test_rows_for_a_person(tmp_path):

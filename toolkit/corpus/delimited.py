@@ -9,10 +9,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.formats import Name, write_pieces
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import ROW_BYTES, Row, as_text, to_json, too_large
+from toolkit.corpus.spool import Spool
 from toolkit.corpus.tables import Cells, Table, header_at, names_text, width
 from toolkit.errors import ToolkitError
 
@@ -146,7 +146,7 @@ def write(path: Path, rows: Iterable[Sequence[object]], delimiter: str, ending: 
     write_pieces(path, chain([BOM_UTF8] * marked, lines))
 
 
-def extend(file: Input, answers: Answers, path: Path) -> None:
+def extend(file: Input, answers: Spool, path: Path) -> None:
     """The file's own cells, with the answers beside them."""
     with file.open() as binary:
         opened = _Opened(file, binary)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _JSON_VALUES = re.compile(r'\s*(\[\s*\{|\[\s*\]\s*$|\{\s*\n\s*")')  # an array of objects, or an object over lines
 _JSON_LINES = re.compile(r'\s*\{\s*"')
-_HEADER = re.compile(r'(?=.*[\t,;])(\S*[\t,;])?"?text"?[\t,;\r\n]', re.IGNORECASE)
+_HEADER = re.compile(r'(?=.*[\t,;])(\S*[\t,;])?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
 
 
 class ReadOptions(TypedDict, total=False):

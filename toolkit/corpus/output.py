@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.formats import FORMATS, TABLES, Name, is_stream
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.source import Source, module_for, rows_of
+from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError, UsageError
 
 _ANY_INPUT = ("jsonl", "json", "parquet")
@@ -108,7 +108,7 @@ class Output:
             if (other := makers.setdefault(target, file)) is not file:
                 raise UsageError(f"{other.name} and {file.name} would both give {target}. Rename one.")
 
-    def assemble(self, answers: Answers, folder: Path) -> None:
+    def assemble(self, answers: Spool, folder: Path) -> None:
         """Write the files into `folder`, under their `names`."""
         for file, name in zip(self._files, self.names, strict=True):
             (path := folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import BLOCK_BYTES, Fields, Row, as_text
+from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 256
 _GROUP_BYTES = 32 << 20
 
 
@@ -89,7 +89,7 @@ def with_answers(batch: Any, added: list[Fields], columns: Fields) -> Any:
     return batch
 
 
-def extend(file: Input, answers: Answers, path: Path) -> None:
+def extend(file: Input, answers: Spool, path: Path) -> None:
     """The file's own columns, with the answers beside them."""
 
     def extended(batch: Any) -> Any:

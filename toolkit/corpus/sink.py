@@ -1,5 +1,6 @@
 """Where rows go. They grow under a temporary name, beside a checkpoint, and take their own name when whole."""
 
+import logging
 import os
 import shutil
 import sys
@@ -11,17 +12,19 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.formats import Name
 from toolkit.corpus.output import Output
+from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError
 from toolkit.storage import read_record, sole_writer, write_record
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _CHECKPOINT_SECONDS = 1.0
 _START_OVER = "Add --overwrite to start again, or choose another output."
 
-ReadAnswers = Callable[[Path], Answers]
+ReadSpool = Callable[[Path], Spool]
 
 
 class Checkpoint(msgspec.Struct):
@@ -74,7 +77,7 @@ class Sink:
         self._file.write(lines)
         self._file.flush()
 
-    def finish(self, state: object, answers: ReadAnswers) -> None:
+    def finish(self, state: object, answers: ReadSpool) -> None:
         pass
 
 
@@ -140,13 +143,14 @@ class _FileSink(Sink):
         write_record(self._checkpoint, Checkpoint(FORMAT, self._identity, self._size, state, finished))
         self._saved_at = time.monotonic()
 
-    def finish(self, state: object, answers: ReadAnswers) -> None:
+    def finish(self, state: object, answers: ReadSpool) -> None:
         if not self._finished:
             self._open()
             if not self._size:
                 self.write(b"", state)  # Even an empty file has a header if it is compressed.
             if self._output.is_assembled:
                 self._save(state)
+                log.info("Writing %s.", self._output.path)
                 with staging(self._path) as folder:
                     self._output.assemble(answers(self._partial), folder)
                     for waiting in self._waiting.values():

@@ -10,7 +10,8 @@ from toolkit.corpus.rows import Fields
 from toolkit.errors import ToolkitError
 
 MOST_COLUMNS = 16_384  # a spreadsheet's
-_MOST_TITLES, _HEAD = 5, 20
+HEAD_ROWS = 20
+_MOST_TITLES = 5
 
 Cells = Sequence[Any]
 
@@ -30,10 +31,13 @@ def names_text(cells: Cells) -> bool:
 
 def header_at(rows: Sequence[Cells]) -> int:
     """Which of a table's first rows is its header. A title above it is narrower, with a cell or two."""
-    needed = max(median_high(map(width, rows[:_HEAD])), 2)
+    needed = max(median_high(map(width, rows[:HEAD_ROWS])), 2)
     for at, cells in enumerate(rows[: _MOST_TITLES + 1]):
-        if width(cells) >= needed or names_text(cells) or sum(not blank(cell) for cell in cells) > 2:
+        if names_text(cells):
             return at
+        if width(cells) >= needed or sum(not blank(cell) for cell in cells) > 2:
+            # Headings that each span several columns have gaps between them.
+            return at + (any(map(blank, cells[1:])) and any(map(names_text, rows[at + 1 : at + 2])))
     return 0
 
 
@@ -41,7 +45,7 @@ class Table:
     def __init__(self, file: Input, lines: Iterable[tuple[int, Cells]]) -> None:
         """`lines` are the cells of each row, with its number. Empty rows are passed over."""
         filled = (line for line in lines if width(line[1]))
-        head = list(islice(filled, _HEAD))
+        head = list(islice(filled, HEAD_ROWS))
         self.header: list[str] = []
         if head and file.reading.no_header:
             self.header = [f"column{at + 1}" for at in range(len(head[0][1]))]

@@ -15,10 +15,10 @@ import openpyxl
 import xlsxwriter
 from openpyxl.utils.escape import unescape
 
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import Fields, Row, as_text
-from toolkit.corpus.tables import MOST_COLUMNS, Table, width
+from toolkit.corpus.spool import Spool
+from toolkit.corpus.tables import HEAD_ROWS, MOST_COLUMNS, Table, header_at, names_text, width
 from toolkit.errors import ToolkitError, suggest
 
 log = logging.getLogger(__name__)
@@ -60,12 +60,15 @@ def _sheet(file: Input, book: Any) -> Any:
         if name not in sheets:
             raise ToolkitError(f"{file.name} has no sheet {name!r}. {suggest(name, sheets)}")
         return sheets[name]
-    filled = [
-        name for name, sheet in sheets.items() if sheet.sheet_state == "visible" and any(map(width, sheet.values))
-    ]
-    if len(filled) > 1:
-        raise ToolkitError(f"{file.name} has the sheets {', '.join(map(repr, filled))}. Choose one with --sheet.")
-    return sheets[(filled or list(sheets))[0]]
+    shown = (name for name, sheet in sheets.items() if sheet.sheet_state == "visible")
+    heads = {name: head for name in shown if (head := list(islice(filter(width, sheets[name].values), HEAD_ROWS)))}
+    if len(heads) < 2:
+        return sheets[next(iter(heads or sheets))]
+    with_text = [name for name, head in heads.items() if names_text(head[header_at(head)])]
+    if len(with_text) != 1:
+        raise ToolkitError(f"{file.name} has the sheets {', '.join(map(repr, heads))}. Choose one with --sheet.")
+    file.notice(f"sheet {with_text[0]!r}: reading only this one, since no other has a `text` column.")
+    return sheets[with_text[0]]
 
 
 class _Line(list[Any]):
@@ -175,7 +178,7 @@ def write(
         log.warning("%s: %s cells were cut to xlsx's %s characters.", path.name, writer.cut, f"{_CELL_CHARACTERS:,}")
 
 
-def extend(file: Input, answers: Answers, path: Path) -> None:
+def extend(file: Input, answers: Spool, path: Path) -> None:
     """The sheet's own values and number formats, with the answers beside them."""
     with file.open() as binary:
         count = max((len(line) for _, line in _read_lines(file, binary)), default=0)

@@ -11,11 +11,11 @@ from itertools import chain, islice
 import msgspec
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.answers import Answers
 from toolkit.corpus.output import Output
 from toolkit.corpus.rows import Row
 from toolkit.corpus.sink import check_target, open_sink
 from toolkit.corpus.source import Source, Survey
+from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.columns import Columns
 from toolkit.jobs.model import Model
@@ -143,7 +143,7 @@ def label_file(
                 state.add(part)
                 sink.write(part.lines, state)
         chosen = set(survey.chosen) if job.limit else None
-        sink.finish(state, lambda spool: Answers(spool, work.layout.columns.usual, job.keep, chosen))
+        sink.finish(state, lambda path: Spool(path, work.layout.columns.usual, job.keep, chosen))
     output = "standard output" if str(job.output.path) == "-" else str(job.output.path)
     seconds = time.perf_counter() - started
     return Summary(

@@ -1,6 +1,5 @@
 """Teach a plain classifier to give a teacher's scores."""
 
-
 import numpy as np
 import torch
 

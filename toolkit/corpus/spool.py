@@ -12,13 +12,13 @@ from toolkit.corpus.rows import Fields
 Own = TypeVar("Own")
 
 
-class Answers:
-    def __init__(self, spool: Path, usual: Fields, keep: Sequence[str] | None, chosen: set[int] | None) -> None:
-        """`spool` has a JSON object for each row, or for each whose number in the corpus is `chosen`.
+class Spool:
+    def __init__(self, path: Path, usual: Fields, keep: Sequence[str] | None, chosen: set[int] | None) -> None:
+        """The file has a JSON object for each row, or for each whose number in the corpus is `chosen`.
 
         `usual` has an example value for each column that a table gets even if no row fills it.
         """
-        self.keep, self._spool = keep, spool
+        self.keep, self._path = keep and list(dict.fromkeys(keep)), path
         self._wanted = None if chosen is None else map(chosen.__contains__, count())
         self._added = self._read()
         filled: Fields = {}
@@ -28,7 +28,7 @@ class Answers:
         self.columns = usual | filled  # Each has an example of its values.
 
     def _read(self) -> Iterator[Fields]:
-        with self._spool.open("rb") as file:
+        with self._path.open("rb") as file:
             yield from map(msgspec.json.decode, file)
 
     def beside(self, rows: Iterable[Own]) -> Iterator[tuple[Own, Fields]]:
