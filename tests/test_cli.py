@@ -109,5 +109,6 @@ main()
 
 def test_what_is_never_imported_or_opened(bundle, corpus):
     heavy = {"torch", "transformers", "optimum", "onnx", "huggingface_hub", "toolkit_export"}
+    heavy |= {"pyarrow", "openpyxl", "xlsxwriter", "ray"}
     for names, arguments in ((heavy, ["label", corpus, "--bundle", bundle]), ({"numpy", "tokenizers"}, ["--help"])):
         subprocess.run([sys.executable, "-c", WATCHED.format(names=names), *arguments], check=True)

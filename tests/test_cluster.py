@@ -4,6 +4,7 @@ import ipaddress
 import os
 import secrets
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -30,6 +31,14 @@ def test_a_killed_node_changes_nothing(bundle, tmp_path):
     assert output.read_bytes() == whole.read_bytes()
     for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "8,001/8,001", "first is line 8001"):
         assert expected in messages
+
+
+def test_a_wrong_address_is_refused_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for address, cause in ((f"127.0.0.1:{unused.getsockname()[1]}", "refused"), ("head", "HOST:PORT")):
+            with pytest.raises(ToolkitError, match=f"Cannot use Ray at.*{cause}"), ray_setup.connection(address):
+                pass
 
 
 @pytest.fixture(scope="class")

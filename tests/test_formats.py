@@ -146,6 +146,8 @@ def test_what_the_options_and_the_files_start_settle(tmp_path, name, content, re
         ("a.csv", "title,body\ngood film,very good film\n", "it has 'title', 'body'.*--text-field"),
         ("a.csv", "The film was good\nThe film was bad\n", "--no-header"),
         ("a.csv", "pos,good film\nneg,bad film\npos,fine film\n", "--no-header"),
+        ("a.jsonl", '{"id": "abc", "post": {"body": "good film"}}', "it has 'id', 'post'"),
+        ("a.csv", "id,url\n1,http://example.org\n", "it has 'id', 'url'"),
         ("a.csv", "text,pred_label\nok,x\n", "line 2: the field 'pred_label' exists"),
         ("a.csv.gz", gzip.compress(table().encode())[:-12], "cannot be decompressed"),
         ("a.csv.gz", "text\nok\n", "cannot be decompressed"),
@@ -154,7 +156,7 @@ def test_what_the_options_and_the_files_start_settle(tmp_path, name, content, re
         ("a.xlsx", "text\nok\n", "cannot be read as xlsx"),
         ("a.xls", "", "Use .xlsx or .csv"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_what_is_ambiguous_or_damaged_is_refused_with_its_cause(labeler, tmp_path, name, content, message):
     with pytest.raises(ToolkitError, match=message):
@@ -241,7 +243,7 @@ def test_one_of_several_sheets_is_chosen(tmp_path):
 
 
 def test_rows_for_a_person(tmp_path):
-    rows, labels = [{"text": "=1+1", "id": 2**60, "label": None}], ["Food, drink", "=x"]
+    rows, labels = [{"text": "=1+1", "id": 2**60, "label": None, "x": 0.1 + 0.2, "sign": "-1"}], ["Food, drink", "=x"]
     write_rows(path := tmp_path / "check.xlsx", rows, choices={"label": labels})
     book = openpyxl.load_workbook(path)
     (rule,) = book.active.data_validations.dataValidation
@@ -252,7 +254,7 @@ def test_rows_for_a_person(tmp_path):
     with pytest.raises(ToolkitError, match="already exists"):
         write_rows(path, rows)
     write_rows(path := tmp_path / "check.csv", rows)
-    assert fields_in(path)[0]["text"] == "'=1+1"
+    assert [fields_in(path)[0][name] for name in ("text", "sign")] == ["'=1+1", "-1"]
 
 
 @pytest.fixture

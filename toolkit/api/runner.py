@@ -15,7 +15,6 @@ from toolkit.errors import UsageError
 from toolkit.jobs.bench import Benchmark, benchmark
 from toolkit.jobs.label import LabelJob, label_file
 from toolkit.jobs.model import Model
-from toolkit.jobs.ray_setup import require_ray
 from toolkit.jobs.summary import Summary
 from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.engine import Engine
@@ -94,6 +93,8 @@ class Runner:
         self.task, export, pool, self._learned = parts
         self._ray, self._on_ray = ray, (device, threads)
         if ray is not None:
+            from toolkit.jobs.ray_setup import require_ray
+
             require_ray()
             check_device_name(device)
             if device.startswith("cuda:"):

@@ -40,6 +40,13 @@ class _Shown(NamedTuple):
     number_format: str
 
 
+class _Exact(float):
+    """XlsxWriter formats a number to 16 digits, and some need 17."""
+
+    def __format__(self, _: str) -> str:
+        return repr(self).removesuffix(".0")
+
+
 def _value(cell: Any) -> Any:
     if isinstance(value := cell.value, str):
         return as_text(unescape(value))
@@ -140,7 +147,7 @@ class _Writer:
             sheet.write_datetime(row, column, value, self.style(shown or _MOMENTS[type(value)]))
         # A spreadsheet keeps 15 digits, so longer whole numbers, such as ids, are safe only as text.
         elif (type(value) is float and math.isfinite(value)) or (type(value) is int and (shown or abs(value) < 1e15)):
-            sheet.write_number(row, column, value, self.style(shown or "General"))
+            sheet.write_number(row, column, _Exact(value), self.style(shown or "General"))
         elif text := as_text(value):
             self.cut += len(text) > _CELL_CHARACTERS
             text = text[:_CELL_CHARACTERS]

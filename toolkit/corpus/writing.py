@@ -1,5 +1,6 @@
 """Write a short list of rows in any format."""
 
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -12,10 +13,12 @@ from toolkit.corpus.sink import check_free, open_stream, staging, sync
 from toolkit.corpus.source import module_for
 from toolkit.storage import sole_writer
 
+_FORMULA = re.compile(r"(?![+-][\d.]+$)[=+\-@\t\r]")
+
 
 def _defused(value: object) -> object:
     """CSV has no types, and a spreadsheet would run such a text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def write_rows(

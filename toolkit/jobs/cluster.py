@@ -22,7 +22,7 @@ from toolkit.jobs.model import Model, no_progress
 from toolkit.jobs.parts import Advance, Crew, Layout, Part, Work
 from toolkit.jobs.ray_setup import connection
 from toolkit.jobs.stream import WINDOW_BYTES, Item, Scored, audit_rows, predictions_of, stricter, work_of
-from toolkit.runtime.devices import Cuda
+from toolkit.runtime.devices import Cpu, Cuda
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Cascade
@@ -33,9 +33,8 @@ log = logging.getLogger(__name__)
 
 _MOST_THREADS = 8  # A worker's Python side can feed about this many.
 _CALLS = 2  # under way on each worker, so that it tokenises one shard while the other is in the model
-_AHEAD = 3  # times as many shards as are under way may wait for an earlier one
-_TOKENS_PER_THREAD = 16_384
-_FEWEST_ROWS = 16
+_HELD = 2 * _CALLS  # shards for each worker, counting those that wait for an earlier one
+_FEWEST_ROWS = 32
 _LIVES = 3
 
 Load = Callable[[str, int | None], Model]  # from a device's name and a number of threads
@@ -166,7 +165,8 @@ class _Cluster:
         on_gpus = seats[0].device == "cuda"
         units = f"{len(seats)} GPUs" if on_gpus else f"{sum(seat.threads for seat in seats)} cores"
         self.device = f"Ray ({len(seats)} worker{'s' * (len(seats) > 1)} on {units})"
-        self._shard_tokens = Cuda((0,)).window_tokens if on_gpus else _TOKENS_PER_THREAD * seats[-1].threads
+        # A shard is a window, since fewer rows would fill the batches less well.
+        self._shard_tokens = (Cuda((0,)) if on_gpus else Cpu(seats[-1].threads)).window_tokens
 
     def label(self, work: Work, plan: Plan | None, audit: Audit, advance: Advance) -> tuple[Plan, Iterator[Part]]:
         fitting = self._pool.submit("fit", [Item(None, item.values, item.size) for item in work.sample], plan)
@@ -181,7 +181,7 @@ class _Cluster:
         size = most = int(self._shard_tokens / row_tokens) + 1
         while True:
             if left is not None:
-                size = min(most, max(left // (2 * _CALLS * len(self._seats)), _FEWEST_ROWS))
+                size = min(most, max(left // (_CALLS * len(self._seats)), _FEWEST_ROWS))
             rows = next(in_groups(itertools.islice(work.rows, size), lambda row: len(row.raw), WINDOW_BYTES))
             if not rows:
                 return
@@ -191,7 +191,6 @@ class _Cluster:
     def _parts(self, work: Work, plan: Plan, audit: Audit, advance: Advance) -> Iterator[Part]:
         """As on one machine, a plan that fails its audit is replaced from the very next row."""
         pool, shards, pending = self._pool, self._shards(work), deque[_Call]()
-        room = _CALLS * len(self._seats)
 
         def start(rows: list[Row]) -> _Call:
             return pool.submit("label", rows, work.layout, plan)
@@ -201,7 +200,7 @@ class _Cluster:
             return deque(map(start, groups))
 
         while True:
-            pending.extend(map(start, itertools.islice(shards, max((1 + _AHEAD) * room - len(pending), 0))))
+            pending.extend(map(start, itertools.islice(shards, max(_HELD * len(self._seats) - len(pending), 0))))
             if not pending:
                 return
             while pending[0].result is None:

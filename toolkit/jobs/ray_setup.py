@@ -4,10 +4,12 @@ import importlib.util
 import logging
 import os
 import signal
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from toolkit.errors import ToolkitError
 
@@ -40,6 +42,15 @@ def private_nodes() -> Iterator[None]:
             yield
 
 
+def _knock(address: str) -> None:
+    """Ray itself goes on trying a wrong address for minutes."""
+    if address != "auto":
+        place = urlsplit(address if "://" in address else f"//{address}")
+        if place.port is None:
+            raise ValueError("an address is HOST:PORT, `auto` or `local`")
+        socket.create_connection((place.hostname, place.port), timeout=10).close()
+
+
 @contextmanager
 def connection(address: str) -> Iterator[None]:
     """A program that has connected to Ray already keeps its own connection."""
@@ -56,10 +67,11 @@ def connection(address: str) -> Iterator[None]:
                 with private_nodes():
                     ray.init("local", **PRIVATE_NODE, **quiet)
             else:
+                _knock(address)
                 ray.init(address, **quiet)
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ToolkitError(f"Cannot use Ray at {address}: {cause} Check the address and `ray status`.") from None
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            cause = str(error).strip().partition("\n")[0].removesuffix(".")
+            raise ToolkitError(f"Cannot use Ray at {address}: {cause}. Check the address and `ray status`.") from None
         with suppress(ValueError, TypeError):  # outside the main thread
             signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler would end the run without a word.
         yield

@@ -5,26 +5,26 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from toolkit.corpus.rows import Row
+from toolkit.corpus.rows import Row, as_text
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError
 
 log = logging.getLogger(__name__)
 
 _LETTER = r"[^\W\d_]"
-_WORD = re.compile(_LETTER * 2)
+_WORD = re.compile(rf"^\s*{_LETTER}+[.!?]?\s*$")
 _PROSE = re.compile(rf"{_LETTER}\W*\s\W*{_LETTER}|[\u0e00-\u0eff\u3040-\u9fff]{{4}}")  # Some scripts have no spaces.
 _SENTENCE = re.compile(r"(\S+\s+){2}\S|.*[.!?。]$|.{40}|[^\x00-\x7f]{8}")
 
 
 def _columns_with(pattern: re.Pattern[str], rows: Sequence[Row]) -> list[str]:
-    """The fields in which a third of the texts match."""
+    """The fields in which a third of the texts match. Lists and objects count, since the text may be inside one."""
     texts, matches = Counter[str](), Counter[str]()
     for row in rows:
         for name, value in (row.fields or {}).items():
-            if isinstance(value, str) and value.strip():
+            if isinstance(value, str | list | dict) and (text := as_text(value).strip()):
                 texts[name] += 1
-                matches[name] += bool(pattern.search(value[:200]))
+                matches[name] += bool(pattern.search(text[:500]))
     return [name for name in texts if 3 * matches[name] >= texts[name]]
 
 
@@ -45,7 +45,8 @@ def find_text_field(source: Source, rows: Sequence[Row], fields: Sequence[str], 
         return given
     found = _columns_with(_PROSE, rows) or _columns_with(_WORD, rows)
     doubtful = [name for name in found if _header_may_be_data(source, name, rows)]
-    if len(found) == 1 and not doubtful:
+    nested = any(isinstance(row.fields.get(name), list | dict) for row in rows if row.fields for name in found)
+    if len(found) == 1 and not doubtful and not nested:
         log.info("Reading the text from %r.", found[0])
         return found[0]
     listed = ", ".join(repr(name if len(name) <= 40 else f"{name[:40]}…") for name in list(names)[:50])
