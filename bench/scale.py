@@ -4,6 +4,7 @@ python -m bench.scale tiny
 """
 
 import tempfile
+from itertools import islice, product
 from pathlib import Path
 from string import ascii_letters
 
@@ -14,18 +15,14 @@ from bench.footprint import measure
 from bench.made_up import bundle_named
 
 
-def text_of(number: int) -> str:
-    scattered = number * 4_519_997  # It shares no factor with 52, so the first 52**4 texts differ.
-    return " ".join(ascii_letters[scattered // 52**place % 52] for place in range(4))
-
-
 def main(bundle: str, rows: int = 500_000, output: str = "jsonl") -> None:
-    """Texts are four spaced letters, all different and evenly spread. `output` is the output's extension."""
+    """Texts are four spaced letters, all different. `output` is the output's extension."""
     table = []
     with tempfile.TemporaryDirectory() as folder:
         options = ("--bundle", bundle_named(bundle, folder), "-o", f"{folder}/out.{output}", "--overwrite", "-q")
         for count in (rows, 10 * rows):
-            corpus = write_rows(Path(folder) / "in.jsonl", ({"id": at, "text": text_of(at)} for at in range(count)))
+            texts = enumerate(islice(product(ascii_letters, repeat=4), count))
+            corpus = write_rows(Path(folder) / "in.jsonl", ({"id": at, "text": " ".join(text)} for at, text in texts))
             table.append([f"{count:,}", *measure("label", corpus, *options)])
     small, large = ([float(figure.replace(",", "")) for figure in line[1:]] for line in table)
     ratios = (f"{b / a:.2f}x" for a, b in zip(small, large, strict=True))
