@@ -12,16 +12,17 @@ import msgspec
 
 from toolkit.corpus.formats import write_pieces
 from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import BLOCK_BYTES, NESTING, ROW_BYTES, Block, Row, to_json, too_large
+from toolkit.corpus.rows import NESTING, ROW_BYTES, Block, Row, to_json, too_large
 
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_READ_BYTES = 1 << 18
 _PADDING = b" \t\r\n"
 TOO_DEEP = f"nests too deeply (the limit is {NESTING} levels)"
 
 
 def _whole_lines(binary: Any) -> Iterator[bytes]:
-    while start := binary.read1(BLOCK_BYTES):
+    while start := binary.read1(_READ_BYTES):
         yield start if start.endswith(b"\n") else start + binary.readline(ROW_BYTES + 1)
 
 
