@@ -62,7 +62,8 @@ def test_rows_with_errors_give_status_3(bundle):
         ("in.jsonl --labels ,", 2, "holds no names"),
         ("gone.jsonl --labels a,b", 1, "gone.jsonl does not exist"),
         ("in.jsonl --labels a,b -o gone/out.jsonl", 1, "The folder gone does not exist"),
-        ("in.jsonl --labels a,b -o out.csv", 1, "only uncompressed JSON Lines"),
+        ("in.jsonl --labels a,b -o out.csv", 2, "own format, JSON Lines or Parquet"),
+        ("in.jsonl --labels a,b --encoding klingon", 2, "Unknown encoding"),
         ("in.jsonl --bundle .", 1, "not a bundle"),
         ("in.jsonl --task .", 1, "Is a directory"),
         ("in.jsonl --labels a,b --model .", 1, "not a transformers checkpoint"),
@@ -108,5 +109,6 @@ main()
 
 def test_what_is_never_imported_or_opened(bundle, corpus):
     heavy = {"torch", "transformers", "optimum", "onnx", "huggingface_hub", "toolkit_export"}
+    heavy |= {"pyarrow", "openpyxl", "xlsxwriter", "ray"}
     for names, arguments in ((heavy, ["label", corpus, "--bundle", bundle]), ({"numpy", "tokenizers"}, ["--help"])):
         subprocess.run([sys.executable, "-c", WATCHED.format(names=names), *arguments], check=True)
