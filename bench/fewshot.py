@@ -17,7 +17,7 @@ from msgspec import structs
 from sklearn.metrics import f1_score
 
 from bench.common import SEEDS, TEST_ROWS, agreement, print_table, read_rows, remembered, timed
-from toolkit import Filler, Labeler, Task
+from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
 from toolkit.task.files import read_task
@@ -107,7 +107,10 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
         return sorted({row["label"] for row in read_rows(data / name / "train.jsonl")})
 
     runs = {f"{name}-{seed}": on(name, shots=16, seed=seed) for seed in SEEDS for name in ("sst2", "agnews", "trec")}
-    runs |= {f"{name}-demonstrations": on(name, shots=16, demonstrations=True) for name in ("sst2", "trec")}
+    for name in ("sst2", "trec"):
+        shown = Demonstrations(str(data / name / "train.jsonl"), sets=4)
+        task = structs.replace(task_named(f"roberta-{name}"), demonstrations=shown)
+        runs[f"{name}-demonstrations"] = on(name, task, shots=16)
     runs |= {name: on(name, shots=16) for name in ("snli", "stsb")}
     runs["copa"] = on("copa", read_task(TASKS.parents[1] / "examples" / "copa.toml"), total=32)
     intents = {name: f"{{soft:{name.replace('_', ' ').lower()}}}" for name in names("banking77")}

@@ -25,6 +25,7 @@ __all__ = [
     "Prediction",
     "Sample",
     "Search",
+    "Source",
     "Summary",
     "Task",
     "ToolkitError",

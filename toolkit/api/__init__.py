@@ -6,6 +6,7 @@ from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
 from toolkit.api.search import Search, search_prompts
 from toolkit.api.training import Training, train_bundle
+from toolkit.corpus.source import Source
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.results import Estimate, Evaluation
 from toolkit.evaluation.sampling import Sample
@@ -25,6 +26,7 @@ __all__ = [
     "Prediction",
     "Sample",
     "Search",
+    "Source",
     "Summary",
     "Task",
     "Training",

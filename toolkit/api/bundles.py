@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from toolkit.api import examples as reading
 from toolkit.corpus.source import Source
+from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import as_demonstrations, cached_pool, read_labelled
+from toolkit.jobs.examples import as_demonstrations, cached_pool
 from toolkit.runtime.bundle import Bundle, check_replaceable, write_bundle
 from toolkit.runtime.export import REMEDY, Export
 from toolkit.scoring.fill import FillOptions
@@ -20,8 +22,6 @@ from toolkit.storage import digest, read_record
 from toolkit.task.answers import Answers
 from toolkit.task.files import model_of, read_task, task_from
 from toolkit.task.spec import Demonstrations, Task
-
-StrPath = str | os.PathLike[str]
 
 
 class Parts(NamedTuple):
@@ -45,7 +45,7 @@ def demonstration_examples(task: Task, task_file: Path | None) -> list[Example]:
     if (settings := task.demonstrations) is None:
         return []
     source = Source(examples_path(settings, task_file))
-    labelled = read_labelled(source.rows(), source.name, task.reader(), Answers.of(task), settings.gold)
+    labelled = reading.labelled(source, task, Answers.of(task), None, settings.gold)
     return as_demonstrations(labelled, task, source.name)
 
 

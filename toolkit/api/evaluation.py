@@ -12,6 +12,8 @@ from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import Loaded, scheme_of, seen_by, seen_in, text_by, unseen
 from toolkit.api.examples import Rows, opened
 from toolkit.api.runner import Runner, RunOptions
+from toolkit.corpus.formats import Name
+from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cells import cell, stored_prediction
@@ -23,6 +25,7 @@ from toolkit.evaluation.sampling import Sample, write_sample
 from toolkit.evaluation.scheme import Scheme
 from toolkit.evaluation.variants import FACTORS, Rewriter
 from toolkit.jobs.progress import Progress
+from toolkit.jobs.text_field import find_text_field
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.spec import Task
 
@@ -30,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def sample(
-    labelled: StrPath,
+    labelled: StrPath | Source,
     n: int = 200,
     output: StrPath | None = None,
     *,
@@ -41,9 +44,9 @@ def sample(
     progress: bool = False,
 ) -> Sample:
     """Draw rows of a labelled file for a person to check. `evaluate` reads the output back."""
-    path = Path(labelled)
-    source = Source(path)
-    target = path.with_name(f"{path.stem}.sample.jsonl") if output is None else Path(output)
+    source = labelled if isinstance(labelled, Source) else Source(labelled)
+    path = source.root or source.files[0].path
+    target = path.with_name(f"{Name.of(path).stem}.sample.jsonl") if output is None else Path(output)
     return write_sample(source, target, n, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress)
 
 
@@ -59,7 +62,7 @@ class _Job:
 
     def _open(self, limit: int | None = None) -> Iterable[Line]:
         given = opened(self.rows)
-        source = given if isinstance(given, Source) else None
+        source = self._file = given if isinstance(given, Source) else None
         self.source, self.left_out = source.name if source else "the input", LeftOut()
         if self.report is not None:
             if str(self.report) == "-":
@@ -73,6 +76,11 @@ class _Job:
         # The rows with the lowest random numbers are a uniform sample.
         chance = random.Random(0)
         return sorted(heapq.nsmallest(limit, rows, key=lambda _: chance.random()), key=lambda row: row.line)
+
+    def _find_text(self, task: Task, cases: Sequence[Case], gold: str) -> None:
+        if self._file:
+            rows = [Row(case.line, b"", dict(case.fields)) for case in cases[:500]]
+            self.text_field = find_text_field(self._file, rows, task.fields, self.text_field, besides=gold)
 
     def _write_report(self, result: Evaluation | Diagnosis) -> None:
         if self.report is not None:
@@ -106,6 +114,8 @@ class EvaluationJob(_Job):
         """Judge the model's answers, or without one those that the rows hold."""
         from toolkit.evaluation.judging import Judge
 
+        if runner:
+            self._find_text(runner.task, self.cases, self.gold)
         tests = [seen_by(runner, self.text_field)] if runner else []
         if self.trained_on is not None:
             tests.append(seen_in(Path(self.trained_on), self.cases, self.text_field, self.gold, self.prefix))
@@ -164,6 +174,7 @@ class DiagnosisJob(_Job):
         from toolkit.evaluation.judging import Judge
 
         runner = loaded.runner
+        self._find_text(runner.task, self.cases, self.gold or "label")
         rewriter = Rewriter(loaded.task, runner._model.method.scorer, self.try_templates, self.try_words)
         judge = Judge(self.source, scheme_of(runner), text_by(runner, self.text_field))
         cases = unseen(self.cases, [seen_by(runner, self.text_field)], self.left_out, self.source)

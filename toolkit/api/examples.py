@@ -2,21 +2,23 @@
 
 import random
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from toolkit.api.bundles import StrPath
-from toolkit.corpus.jsonl import Row
-from toolkit.corpus.source import Source
+from toolkit.corpus.rows import Row
+from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Labelled, read_labelled
+from toolkit.jobs.text_field import find_text_field
 from toolkit.task.answers import Answers
-from toolkit.task.fields import FieldReader, Unusable, Values
+from toolkit.task.fields import Unusable, Values
+from toolkit.task.spec import Task
 
-Rows = StrPath | Iterable[str | Mapping[str, Any]]
+Rows = StrPath | Source | Iterable[str | Mapping[str, Any]]
 _FEWEST_UNLABELLED = 32
+_ROWS_TO_FIND_TEXT = 500
 
 
 def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
@@ -26,28 +28,30 @@ def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
     return Source(Path(rows)) if isinstance(rows, str | PathLike) else rows
 
 
-def labelled(rows: Source | Iterable[Any], read: FieldReader, answers: Answers, gold: str) -> list[Labelled]:
+def labelled(
+    rows: Source | Iterable[Any], task: Task, answers: Answers, text_field: str | None, gold: str
+) -> list[Labelled]:
     if isinstance(rows, Source):
-        return read_labelled(rows.rows(), rows.name, read, answers, gold)
+        every = rows.rows()
+        first = list(islice(every, _ROWS_TO_FIND_TEXT))
+        read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
+        return read_labelled(chain(first, every), rows.name, read, answers, gold)
     given = (
         Row(line, b"", dict(row)) if isinstance(row, Mapping) else Row(line, b"", None, "the row is not a mapping")
         for line, row in enumerate(rows, 1)
     )
-    return read_labelled(given, "The examples", read, answers, gold)
+    return read_labelled(given, "The examples", task.reader(text_field), answers, gold)
 
 
-def unlabelled(rows: Source | Iterable[Any], read: FieldReader, size: int) -> list[Values]:
+def unlabelled(rows: Source | Iterable[Any], task: Task, text_field: str | None, size: int) -> list[Values]:
     """The distinct usable rows of a sample: a random one, or the start of what can be read only once."""
     if isinstance(rows, Source):
-        name, found = (
-            rows.name,
-            [Unusable(r.problem) if r.fields is None else read(r.fields) for r in rows.sample(size)],
-        )
+        name, sample = rows.name, rows.sample(size)
+        read = task.reader(find_text_field(rows, sample, task.fields, text_field))
+        found = [Unusable(row.problem) if row.fields is None else read(row.fields) for row in sample]
     else:
-        listed = (
-            rows if isinstance(rows, list | tuple) else list(rows if hasattr(rows, "__len__") else islice(rows, size))
-        )
-        name, found = "The unlabelled corpus", list(map(read, random.Random(0).sample(listed, min(size, len(listed)))))
+        name, listed = "The unlabelled corpus", list(rows if hasattr(rows, "__len__") else islice(rows, size))
+        found = list(map(task.reader(text_field), random.Random(0).sample(listed, min(size, len(listed)))))
     usable = list(dict.fromkeys(values for values in found if isinstance(values, tuple)))
     if len(usable) < min(_FEWEST_UNLABELLED, size):
         cause = next((f" In one, {values}." for values in found if isinstance(values, Unusable)), "")

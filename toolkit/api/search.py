@@ -169,7 +169,7 @@ def search_prompts(
     _check_task(given)
     own, answers = structs.replace(given, demonstrations=None), Answers.of(given)
     known, held_out = (
-        None if rows is None else reading.labelled(rows, own.reader(text_field), answers, gold)
+        None if rows is None else reading.labelled(rows, own, answers, text_field, gold)
         for rows in map(reading.opened, (examples, dev))
     )
     data, model = _data(known or [], held_out, own, options, rerank), model_of(own.model, task_file)

@@ -14,6 +14,7 @@ from msgspec import structs
 from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, given_task, pool_of
 from toolkit.api.examples import Rows
+from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import as_demonstrations
 from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
@@ -76,7 +77,7 @@ def _pool(task: Task, task_file: Path | None, examples: object, data: Data, devi
     if task.demonstrations is None:
         return None
     path = examples_path(task.demonstrations, task_file)
-    same = isinstance(examples, str | Path) and path.exists() and path.samefile(examples)
+    same = isinstance(examples, Source) and examples.path and path.resolve() == examples.path.resolve()
     if same or not task.demonstrations.examples:
         return pool_of(task, task_file, as_demonstrations(data.train, task, "The training split"), device)
     return pool_of(task, task_file, demonstration_examples(task, task_file), device)
@@ -151,15 +152,19 @@ def train_bundle(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(scratch):
         with hardware.session(processor, threads, options.seed):
-            network, read = load_network(own.model, checkpoint, processor), own.reader(text_field)
+            network = load_network(own.model, checkpoint, processor)
             answers = Answers.of(own, network.manifest.classes, network.manifest.problem)
-            known, held_out = (None if s is None else reading.labelled(s, read, answers, gold) for s in sources[:2])
+            known, held_out = (
+                None if s is None else reading.labelled(s, own, answers, text_field, gold) for s in sources[:2]
+            )
             data = split(known or [], held_out, own, answers, options)
             if sources[2] is not None:
                 data = Data(
-                    data.train, [], reading.unlabelled(sources[2], read, _unlabelled_rows(options, len(own.labels)))
+                    data.train,
+                    [],
+                    reading.unlabelled(sources[2], own, text_field, _unlabelled_rows(options, len(own.labels))),
                 )
-            pool, count = _pool(own, task_file, examples, data, device), len(data.train)
+            pool, count = _pool(own, task_file, sources[0], data, device), len(data.train)
             key = digest(source.fingerprint(checkpoint))
             log.info("Training %s on %s%s.", own.model, processor, " in bf16" * network.bf16)
             job = Job(own, network, with_swapped_choices(data, own), options, pool, progress, key, student, scratch)

@@ -7,8 +7,9 @@ from typer import Option
 from toolkit.cli import evaluate, options, running
 
 
+@options.reads_rows
 def diagnose(
-    corpus: evaluate.Rows,
+    corpus: options.Corpora,
     task: options.TaskFile = None,
     bundle: options.BundleFolder = None,
     labels: options.Labels = None,
@@ -34,6 +35,8 @@ def diagnose(
     report: evaluate.Report = None,
     overwrite: evaluate.ReplaceReport = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Measure how much the wording decides.
 
@@ -44,7 +47,7 @@ def diagnose(
 
     options.be_quiet(quiet)
     job = DiagnosisJob(
-        rows=corpus,
+        rows=options.source(corpus, reading),
         gold=gold,
         text_field=text_field,
         limit=limit,

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from toolkit.cli import options, running
 from toolkit.errors import UsageError
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from toolkit.api import Diagnosis, Evaluation
     from toolkit.api.evaluation_models import Loaded
 
-Rows = Annotated[Path, Argument(help="A file of rows, or - for standard input.", show_default=False)]
 AsJson = Annotated[bool, Option("--json", help="Print the figures as JSON.")]
 Report = Annotated[Path | None, Option("--report", help="Also write a self-contained HTML page.")]
 ReplaceReport = Annotated[bool, Option("--overwrite", help="Replace the report.")]
@@ -25,12 +24,8 @@ Words = Annotated[str | None, Option(help="Filling: the only answers allowed, in
 def load(bundle: Path | None, task: Path | None, settings: dict[str, Any], run: dict[str, Any]) -> "Loaded":
     """A task with labels, or one to fill."""
     from toolkit.api.evaluation_models import Loaded
-    from toolkit.task.files import read_words
 
-    if (words := run["words"]) is not None:
-        listed = "," in words and not words.startswith("@")
-        run = run | {"words": options.split_commas(words) if listed else read_words(Path(words.removeprefix("@")))}
-    return running.load(cast(Any, Loaded), bundle, task, settings, run)
+    return running.load(cast(Any, Loaded), bundle, task, settings, run | {"words": options.allowed_words(run["words"])})
 
 
 def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
@@ -40,8 +35,9 @@ def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
         raise Exit(3)
 
 
+@options.reads_rows
 def evaluate(
-    corpus: Rows,
+    corpus: options.Corpora,
     labels: options.Labels = None,
     label: options.Label = None,
     model: options.ModelName = None,
@@ -70,6 +66,8 @@ def evaluate(
     report: Report = None,
     overwrite: ReplaceReport = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Compare a model's answers, or a labelled file's, with gold labels.
 
@@ -81,7 +79,9 @@ def evaluate(
     options.be_quiet(quiet)
     judging: dict[str, Any] = {"gold": gold, "group_by": group_by, "ignore": ignore or (), "precision": precision}
     files: dict[str, Any] = {"prefix": prefix, "trained_on": trained_on, "report": report, "overwrite": overwrite}
-    job = EvaluationJob(rows=corpus, text_field=text_field, progress=not quiet, **files | judging)
+    job = EvaluationJob(
+        rows=options.source(corpus, reading), text_field=text_field, progress=not quiet, **files | judging
+    )
     settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
     settings |= {"multi_label": multi_label, "none_label": none_label}
     run = {"top_k": top_k, "max_length": max_length, "words": words, "min_score": min_score, "exact": exact}

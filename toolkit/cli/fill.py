@@ -1,6 +1,5 @@
 """`toolkit fill`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -41,13 +40,8 @@ def fill(
     Output, resuming and exit status are those of `toolkit label`.
     """
     from toolkit.api import Filler
-    from toolkit.task.files import read_words
 
-    allowed = None
-    if words is not None:
-        listed = "," in words and not words.startswith("@")
-        allowed = options.split_commas(words) if listed else read_words(Path(words.removeprefix("@")))
-    own = {"top_k": top_k, "max_length": max_length, "words": allowed}
+    own = {"top_k": top_k, "max_length": max_length, "words": options.allowed_words(words)}
     run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score, "ray": ray}
     running.run_file(
         lambda: running.load(Filler, bundle, task, {"model": model, "template": template}, own | run).fill_file,

@@ -76,6 +76,23 @@ def reads_rows(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def source(paths: Path | list[Path] | None, reading: Reading) -> Any:
+    from toolkit.corpus.source import Source
+
+    return paths and Source(paths, **reading)
+
+
+def allowed_words(given: str | None) -> list[str] | None:
+    """From a file with one a line, or from words with commas between."""
+    from toolkit.task.files import read_words
+
+    if given is None:
+        return None
+    return (
+        split_commas(given) if "," in given and not given.startswith("@") else read_words(Path(given.removeprefix("@")))
+    )
+
+
 def split_commas(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 

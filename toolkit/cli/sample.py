@@ -12,17 +12,23 @@ from toolkit.cli import options
 log = logging.getLogger(__name__)
 
 
+@options.reads_rows
 def sample(
-    labelled: Annotated[Path, Argument(help="A file that `toolkit label` or `fill` wrote.", show_default=False)],
+    labelled: Annotated[
+        list[Path], Argument(help="The files that `toolkit label` or `fill` wrote.", show_default=False)
+    ],
     rows: Annotated[int, Option("--rows", "-n", min=1, help="How many to draw.")] = 200,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A file, or - for standard output.  [default: NAME.sample.jsonl]")
+        Path | None,
+        Option("--output", "-o", help="A file in any format, such as check.xlsx.  [default: NAME.sample.jsonl]"),
     ] = None,
     seed: Annotated[int, Option(min=0, help="Another seed draws other rows.")] = 0,
     gold: Annotated[str, Option(help="The empty field to add, for the right labels.")] = "label",
     prefix: Annotated[str, Option(help="What the predictions' fields begin with.")] = "pred",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output, and any labels typed into it.")] = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Draw rows for a person to check, across the predicted classes.
 
@@ -32,7 +38,14 @@ def sample(
 
     options.be_quiet(quiet)
     drawn = api.sample(
-        labelled, rows, output, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=not quiet
+        options.source(labelled, reading),
+        rows,
+        output,
+        seed=seed,
+        gold=gold,
+        prefix=prefix,
+        overwrite=overwrite,
+        progress=not quiet,
     )
     log.info("%s", drawn)
     if drawn.already_labelled:

@@ -11,6 +11,7 @@ from toolkit.cli import options, train
 log = logging.getLogger(__name__)
 
 
+@options.reads_rows
 def search(
     target: Annotated[str, Argument(help="verbalizer (the label words) or template.", show_default=False)],
     examples: Annotated[Path, Option(help="Labelled rows.", show_default=False)],
@@ -32,6 +33,8 @@ def search(
     threads: options.Threads = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output.")] = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Find better label words or a better template for a masked LM, from a few examples.
 
@@ -40,7 +43,8 @@ def search(
     from toolkit.api.search import search_prompts
 
     options.be_quiet(quiet)
-    chosen: dict[str, Any] = {"target": target, "task": task, "examples": examples, "output": output, "dev": dev}
+    chosen: dict[str, Any] = {"target": target, "task": task, "output": output}
+    chosen |= {"examples": options.source(examples, reading), "dev": options.source(dev, reading)}
     chosen |= {"gold": gold, "text_field": text_field, "shots": shots, "seed": seed, "preset": preset, "steps": steps}
     chosen |= {"candidates": candidates, "rerank": not no_rerank, "beam": beam, "top_k": top_k, "generator": generator}
     print(search_prompts(**chosen, device=device, threads=threads, overwrite=overwrite, progress=not quiet))

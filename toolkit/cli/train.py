@@ -20,6 +20,7 @@ Preset = Annotated[str, Option("--preset", help="laptop, or paper for the publis
 Steps = Annotated[int | None, Option("--steps", min=1, help="Updates.  [default: by the number of examples]")]
 
 
+@options.reads_rows
 def train(
     task: Annotated[Path | None, Argument(help="The task file.  [default: task.toml]")] = None,
     examples: Examples = None,
@@ -55,6 +56,8 @@ def train(
     threads: options.Threads = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a trained bundle.")] = False,
     quiet: options.Quiet = False,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Learn from a few examples, and write a bundle for `toolkit label`.
 
@@ -74,13 +77,25 @@ def train(
     if not keys.keys() & {"labels", "model"} and (keys or not (task or Path("task.toml").is_file())):
         raise UsageError("Say what to train: give a task file, or --labels.")
     chosen: dict[str, Any] = {"method": method, "preset": preset, "seed": seed, "gold": gold, "text_field": text_field}
-    chosen |= {"dev": dev, "shots": shots, "total": total, "steps": steps, "batch_size": batch_size, "rate": rate}
+    chosen |= {
+        "dev": options.source(dev, reading),
+        "shots": shots,
+        "total": total,
+        "steps": steps,
+        "batch_size": batch_size,
+        "rate": rate,
+    }
     chosen |= {"demonstrations": demonstrations, "random_vectors": random_vectors, "tune_model": tune_model}
-    chosen |= {"unlabeled": unlabeled, "unlabeled_rows": unlabeled_rows, "student": student, "repeats": repeats}
+    chosen |= {
+        "unlabeled": options.source(unlabeled, reading),
+        "unlabeled_rows": unlabeled_rows,
+        "student": student,
+        "repeats": repeats,
+    }
     chosen |= {"generations": generations, "device": device, "threads": threads, "overwrite": overwrite}
     source = task_from(keys) if keys else task or "task.toml"
     try:
-        training = train_bundle(source, examples, output, progress=not quiet, **chosen)
+        training = train_bundle(source, options.source(examples, reading), output, progress=not quiet, **chosen)
     except KeyboardInterrupt:
         log.error("Interrupted. Run the same command to go on from the last finished model.")
         raise Exit(130) from None

@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import msgspec
 
 from toolkit.corpus.formats import Name
-from toolkit.corpus.formats import is_stream as is_stream
 from toolkit.corpus.output import Output
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError

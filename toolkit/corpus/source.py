@@ -12,11 +12,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.formats import BINARY, TABLES, Name
 from toolkit.corpus.inputs import Input, Reading, ReadOptions
 from toolkit.corpus.paths import list_files
 from toolkit.corpus.rows import SAMPLE_BYTES, Block, Row, in_blocks
-from toolkit.errors import ToolkitError
 
 StrPath = str | os.PathLike[str]
 
@@ -26,12 +24,6 @@ _MODULES = {"json": "arrays", "csv": "delimited", "tsv": "delimited", "parquet":
 def module_for(format: str) -> Any:
     """Imported on first use, so that JSON Lines waits for no other format's library."""
     return importlib.import_module(f"toolkit.corpus.{_MODULES[format]}")
-
-
-def require_jsonl(path: Path) -> None:
-    (name := Name.of(path)).check()
-    if name.compression or name.format in (*TABLES, *BINARY):
-        raise ToolkitError(f"{path}: this is written only as uncompressed JSON Lines. Name a .jsonl file.")
 
 
 def _plain_text(file: Input, binary: Any) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from toolkit.corpus.sink import is_stream
+from toolkit.corpus.formats import is_stream
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import sole_writer
 

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.corpus import jsonl
-from toolkit.corpus.source import Source, require_jsonl
+from toolkit.corpus.formats import Name
+from toolkit.corpus.rows import Row
+from toolkit.corpus.source import Source
+from toolkit.corpus.writing import write_rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import Fields, cell, key_of, number, printable, stored_prediction
-from toolkit.evaluation.files import check_output, write_whole
+from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import Table, as_text
 from toolkit.jobs.progress import Progress
@@ -116,7 +118,7 @@ def _class_of(prediction: Prediction) -> str:
     return NO_LABEL if label is None else str(label)
 
 
-def _classes(source: Source, prefix: str, progress: Progress) -> Iterator[tuple[jsonl.Row, str | None]]:
+def _classes(source: Source, prefix: str, progress: Progress) -> Iterator[tuple[Row, str | None]]:
     """Each row with its predicted class, which is None for a row with an error."""
     for row in source.rows():
         progress.advance(1)
@@ -124,7 +126,7 @@ def _classes(source: Source, prefix: str, progress: Progress) -> Iterator[tuple[
         yield row, None if prediction is None or prediction.error else _class_of(prediction)
 
 
-def _count(rows: Iterable[tuple[jsonl.Row, str | None]], source: Source) -> tuple[Counter[str], int]:
+def _count(rows: Iterable[tuple[Row, str | None]], source: Source) -> tuple[Counter[str], int]:
     counts: Counter[str] = Counter()
     errors = 0
     for row, name in rows:
@@ -140,7 +142,7 @@ def _count(rows: Iterable[tuple[jsonl.Row, str | None]], source: Source) -> tupl
     return counts, errors
 
 
-def _pick(rows: Iterable[tuple[jsonl.Row, str | None]], draws: list[Draw]) -> Iterator[tuple[jsonl.Row, Stratum]]:
+def _pick(rows: Iterable[tuple[Row, str | None]], draws: list[Draw]) -> Iterator[tuple[Row, Stratum]]:
     by_class = {name: own for own in draws for name in own.classes}
     ranks: Counter[Stratum] = Counter()
     for row, name in rows:
@@ -150,9 +152,12 @@ def _pick(rows: Iterable[tuple[jsonl.Row, str | None]], draws: list[Draw]) -> It
             ranks[own.stratum] += 1
 
 
-def _write(output: Path, rows: Iterable[tuple[jsonl.Row, dict[str, Any]]]) -> None:
-    """Each row with its added fields."""
-    write_whole(output, b"".join(jsonl.extend(row, added) for row, added in rows))
+def _choices(rows: Iterable[Fields], prefix: str) -> list[str]:
+    """The labels for a drop-down list, where a row takes just one of a fixed set."""
+    predictions = [stored_prediction(fields, prefix) for fields in rows]
+    tables = {tuple(prediction.scores or ()) for prediction in predictions}
+    one = all(own.score is not None and not isinstance(own.label, list) for own in predictions)
+    return list(tables.pop()) if one and len(tables) == 1 else []
 
 
 def write_sample(
@@ -165,8 +170,8 @@ def write_sample(
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
     check_output(output, source.path, overwrite, "-o")
-    require_jsonl(output)
-    progress = progress and bool(source.path and source.path.stat().st_size > _QUICK_BYTES)
+    Name.of(output).check()
+    progress = progress and sum(file.path.stat().st_size for file in source.files) > _QUICK_BYTES
     with Progress(None, 0, progress) as bar:
         counts, errors = _count(_classes(source, prefix, bar), source)
     if not counts:
@@ -180,8 +185,10 @@ def write_sample(
     # Shuffled, so that whoever stops half way has still checked a random sample.
     shuffled = [picked[at] for at in np.random.default_rng([seed, 1]).permutation(len(picked))]
 
-    def added(row: jsonl.Row, stratum: Stratum) -> dict[str, Any]:
+    def added(row: Row, stratum: Stratum) -> dict[str, Any]:
         return dict(zip(STRATUM_FIELDS, stratum, strict=True)) | ({} if key_of(row.fields or {}, gold) else {gold: ""})
 
-    _write(output, ((row, added(row, stratum)) for row, stratum in shuffled))
+    rows = [(row.fields or {}) | added(row, stratum) for row, stratum in shuffled]
+    names = _choices(rows, prefix)
+    write_rows(output, rows, choices={key_of(rows[0], gold) or gold: names} if names else None, overwrite=True)
     return Sample(output, draws, errors, sum(cell(row.fields or {}, gold) is not None for row, _ in picked))

@@ -176,8 +176,8 @@ class _Cluster:
 
     def _shards(self, work: Work) -> Iterator[list[Row]]:
         """They shrink towards the end, so that the workers finish together."""
-        scorer, left = self._model.method.scorer, work.total
-        row_tokens = np.mean([work_of(item, scorer) for item in work.sample] or [1]) * scorer.cost
+        method, left = self._model.method, work.total
+        row_tokens = np.mean([work_of(item, method) for item in work.sample] or [1]) * method.scorer.cost
         size = most = int(self._shard_tokens / row_tokens) + 1
         while True:
             if left is not None:

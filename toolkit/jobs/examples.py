@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from toolkit.corpus.jsonl import Row
+from toolkit.corpus.rows import Row
 from toolkit.errors import ToolkitError
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Export
@@ -43,7 +43,7 @@ def read_labelled(rows: Iterable[Row], name: str, read: FieldReader, answers: An
             else:
                 examples.setdefault((same_text(values), repr(answer)), Labelled(row.line, values, answer))
         except ValueError as error:
-            raise ToolkitError(f"{name}, line {row.line}: {error}") from None
+            raise ToolkitError(f"{row.file or name}, line {row.line}: {error}") from None
     if not examples:
         raise ToolkitError(f"{name} has no labelled rows. Give each example its answer in the field {gold!r}.")
     if empty:

@@ -16,8 +16,8 @@ import msgspec
 import numpy as np
 
 from toolkit.scoring.decisions import Prediction
+from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Audit, Plan
-from toolkit.scoring.scorer import Scorer
 from toolkit.scoring.tiers import Cascade, Outcome
 from toolkit.task.fields import Unusable, Values
 from toolkit.tokens import Array
@@ -51,19 +51,21 @@ class Scored:
     audit: Audit
 
 
-def work_of(item: Item, scorer: Scorer) -> int:
+def work_of(item: Item, method: Method) -> int:
     """Roughly how many tokens one of the row's prompts costs."""
-    return _LEAST_WORK if isinstance(item.values, str) else max(scorer.prompts.tokens(item.values), _LEAST_WORK)
+    if isinstance(item.values, str):
+        return _LEAST_WORK
+    return max(method.scorer.prompts.tokens(item.values, method.windows), _LEAST_WORK)
 
 
 def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
-    scorer = cascade.method.scorer
-    most_work = cascade.workers.engine.device.window_tokens / scorer.cost
+    method = cascade.method
+    most_work = cascade.workers.engine.device.window_tokens / method.scorer.cost
     window: list[Item] = []
     work = size = 0
     for item in items:
         window.append(item)
-        work += work_of(item, scorer)
+        work += work_of(item, method)
         size += item.size
         if work >= most_work or size >= WINDOW_BYTES:
             yield window

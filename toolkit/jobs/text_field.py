@@ -35,15 +35,21 @@ def _header_may_be_data(source: Source, name: str, rows: Sequence[Row]) -> bool:
     return recurs or bool(_SENTENCE.match(name))
 
 
-def find_text_field(source: Source, rows: Sequence[Row], fields: Sequence[str], given: str | None) -> str | None:
+def find_text_field(
+    source: Source, rows: Sequence[Row], fields: Sequence[str], given: str | None, besides: str = ""
+) -> str | None:
     """The `text_field` for a FieldReader of `fields`: the given one, None for `text`, or else the only text column.
 
     `rows` are a sample of the source. Where several columns could be meant, this refuses and lists them.
+    `besides` holds gold labels, and is not the text. Nor are an earlier run's answers.
     """
     names = dict.fromkeys(name for row in rows for name in row.fields or ())
     if given is not None or tuple(fields) != ("text",) or not names or any(n.strip().lower() == "text" for n in names):
         return given
-    found = _columns_with(_PROSE, rows) or _columns_with(_WORD, rows)
+    runs = tuple(name.removesuffix("scores") for name in names if name.endswith("_scores"))
+    own = [name for name in names if name.strip().casefold() != besides.casefold() and not name.startswith(runs)]
+    prose, words = ([name for name in _columns_with(pattern, rows) if name in own] for pattern in (_PROSE, _WORD))
+    found = prose or words
     doubtful = [name for name in found if _header_may_be_data(source, name, rows)]
     nested = any(isinstance(row.fields.get(name), list | dict) for row in rows if row.fields for name in found)
     if len(found) == 1 and not doubtful and not nested:

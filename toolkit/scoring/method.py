@@ -32,6 +32,7 @@ class Method:
     decision: Decision
     calibration: Calibration
     log_prior: Array
+    windows: bool = False  # for texts that are too long
     shows_demonstrations: bool = False
 
     @classmethod
@@ -53,6 +54,7 @@ class Method:
         scorer.independent |= offsets is not None and (task.multi_label or task.none_label is not None)
         calibration = task.calibration or scorer.default_calibration
         decision = _decision(task, export, scorer, min_score)
+        windows = task.long_text == "windows"
         if calibration != "none" and task.has_row_words:
             raise ToolkitError(
                 "The labels' words come from each row, so they have no bias to calibrate. Remove `calibration`."
@@ -64,7 +66,7 @@ class Method:
                 "`calibration` and `prior` weigh labels against each other, and here each is judged on its own. "
                 "Remove them."
             )
-        return cls(scorer, decision, calibration, _log_prior(task, scorer.names) + np.array(offsets or 0))
+        return cls(scorer, decision, calibration, _log_prior(task, scorer.names) + np.array(offsets or 0), windows)
 
 
 def default_template(task: Task, facts: Facts) -> str:

@@ -46,6 +46,9 @@ class Phrases(Scorer):
         rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0), like)
         return replace(rendered, candidates=candidates, unfit=rendered.unfit | (lengths.min(axis=1) == 0))
 
+    def room(self, row: Values) -> int:
+        return super().room(row) + 1 - max(tokens.shape[2] for tokens in self.verbalizer.candidates([row]))
+
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
         by_pass, margins = self._score(rendered, wanted, run)
         return Logits(mean_of(by_pass), margins)

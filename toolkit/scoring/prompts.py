@@ -1,5 +1,6 @@
 """A task's prompts for a model: each row's own templates, with any instruction and demonstrations."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from toolkit.scoring.pool import Pool
 from toolkit.task.fields import Values
 from toolkit.task.render import Rendered, Renderer
 from toolkit.task.spec import Pattern, Task
-from toolkit.task.template import Part, Slot, field_names
+from toolkit.task.template import Field, Part, Slot, field_names
 from toolkit.tokens import Array, Sequences
 
 # Attention's memory grows with the square of the length, so models that take more must be asked for it.
@@ -64,15 +65,26 @@ class Prompts:
         self.sets = self.demonstrator.sets if self.demonstrator else 1
         self.passes = len(self._renderers[0].prompts) * self.sets
         self.prefixes = self._prefixes() if self.causal else []
-        whole = max(renderer.template_tokens for renderer in self._renderers) + (
-            self.demonstrator.typical_tokens if self.demonstrator else 0
-        )
+        self.template_tokens = max(renderer.template_tokens for renderer in self._renderers)
+        whole = self.template_tokens + (self.demonstrator.typical_tokens if self.demonstrator else 0)
         # A prefix costs the model almost nothing, but each row holds a copy of its ids.
         self._overhead = max(whole - max(map(len, self.prefixes), default=0) * 15 // 16, 1)
 
-    def tokens(self, values: Values) -> int:
-        """Roughly how many tokens one of the row's prompts costs."""
-        return min(self._overhead + sum(map(len, values)) // 4, self.limit)
+    def tokens(self, values: Values, windows: bool = False) -> int:
+        """Roughly how many tokens one of the row's prompts costs, in all its windows if it has them."""
+        whole = self._overhead + sum(map(len, values)) // 4
+        return whole if windows else min(whole, self.limit)
+
+    def shrinking(self, row: Values) -> dict[int, int]:
+        """The places of the fields that may be cut, with how often each stands in one of the row's prompts."""
+        counts: Counter[str] = Counter()
+        for pattern in self.patterns[self.choices([row])[0]]:
+            counts |= Counter(part.name for part in pattern.parts if isinstance(part, Field))
+        return {self.fields.index(name): count for name, count in counts.items()}
+
+    def room(self, row: Values) -> int:
+        """The tokens that the row's longest prompt leaves free. Demonstrations do not count, since they give way."""
+        return self.limit - int(self._render_queries([row], np.zeros(1, int)).sequences.ids.lengths.max())
 
     def choices(self, rows: Sequence[Values]) -> Array:
         return np.array([self._choices[row[-1]] for row in rows]) if self._chooser else np.zeros(len(rows), int)

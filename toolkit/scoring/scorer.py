@@ -57,6 +57,9 @@ class Scorer:
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         return self.prompts.render(rows, like=like)
 
+    def room(self, row: Values) -> int:
+        return self.prompts.room(row)
+
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
         """A logit for each row and label, for at least those that are `wanted`. The others may be NaN."""
         raise NotImplementedError

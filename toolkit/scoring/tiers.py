@@ -13,6 +13,7 @@ from toolkit.scoring.decisions import Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
 from toolkit.scoring.scorer import ORDER_JUMP, Logits
+from toolkit.scoring.windows import Windowed
 from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
@@ -41,7 +42,8 @@ class Evidence:
     def __init__(self, method: Method, rows: dict[bytes, Values], workers: Workers, rank: int = 0) -> None:
         self.keys, self._scorer = list(rows), method.scorer
         self._run = partial(workers.run, rank=rank)
-        self.rendered = self._scorer.render(list(rows.values()))
+        self._rows = Windowed(self._scorer, list(rows.values()), method.windows)
+        self.rendered = self._rows.rendered
         self.everything = np.repeat(~self.rendered.unfit[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
@@ -84,7 +86,7 @@ class Evidence:
                 left -= step
 
         with np.errstate(invalid="ignore"):
-            found = self._scorer.logits(self.rendered, wanted, partial(self._run, precision=precision, on_batch=report))
+            found = self._rows.logits(wanted, partial(self._run, precision=precision, on_batch=report))
         report(np.inf)
         return found
 
@@ -137,7 +139,7 @@ class Cascade:
 
     def _settle(self, evidence: Evidence, on_batch: Callable[[float], object] | None) -> dict[bytes, bytes]:
         records = np.zeros(len(evidence.keys), self.record)
-        records["audit"], records["outcome"], records["shortened"] = np.nan, Outcome.EXACT, evidence.rendered.shortened
+        records["audit"], records["outcome"] = np.nan, Outcome.EXACT
         if self.method.shows_demonstrations:
             records["demonstrations"] = evidence.rendered.demonstrations
         logits = evidence.logits(self.plan.precision, evidence.everything, on_batch) + evidence.offsets(
@@ -145,6 +147,7 @@ class Cascade:
         )
         if self.plan.precision != "fp32":
             self._rerun_close_calls(evidence, logits, records)
+        records["shortened"] = evidence.rendered.shortened
         broken = np.isnan(logits.sum(axis=1))
         records["outcome"][broken], records["audit"][broken] = Outcome.NOT_FINITE, np.nan
         records["outcome"][evidence.rendered.unfit] = Outcome.TOO_LONG

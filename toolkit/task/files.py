@@ -17,6 +17,7 @@ _ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "
 _CHOICES = {
     "calibration": "content-free, batch, none",
     "decoding": "max-first, left-to-right, one-pass",
+    "long_text": "windows, truncate",
     "masks": "own, longest",
     "select": "sample, nearest, random, fixed",
 }

@@ -98,6 +98,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     masks: Literal["own", "longest"] = "own"
     demonstrations: Demonstrations | None = None
     spans: tuple[str, str] | None = None
+    long_text: Literal["truncate", "windows"] | None = None
 
     def __post_init__(self) -> None:
         names = list(self.labels)
@@ -119,6 +120,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             raise ToolkitError("[demonstrations] needs `labels`, and cannot be combined with `template_by`.")
         if self.spans and self.template_by:
             raise ToolkitError("`spans` cannot be combined with `template_by`. Remove one of them.")
+        if self.spans and self.long_text == "windows":
+            raise ToolkitError("With `spans`, a long text is cut around its entities. Remove `long_text`.")
         if self.range and not -math.inf < self.range[0] < self.range[1] < math.inf:
             raise ToolkitError(f"`range` is {list(self.range)}. Give the lowest value, then the highest.")
         if self.range and (self.multi_label or self.none_label):

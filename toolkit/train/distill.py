@@ -39,6 +39,7 @@ def student_task(task: Task, model: str, most_tokens: int) -> Task:
         none_label=task.none_label if task.multi_label else None,
         max_tokens=task.max_tokens and min(task.max_tokens, most_tokens),
         prior=task.prior,
+        long_text=task.long_text,
     )
 
 

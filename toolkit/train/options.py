@@ -92,8 +92,8 @@ def _flag(name: str) -> str:
 
 
 def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> Recipe:
-    """More examples get more steps and fewer passes. A narrower model bears a higher rate."""
-    rate = 5e-5 * 768 / width
+    """More examples get more steps and fewer passes. They bear a higher rate, and so does a narrower model."""
+    rate = 5e-5 * min(max(examples / 96, 0.4), 1) * 768 / width
     if stage == "distill":
         return Recipe(max(2 * examples // 16, 100), 16, 5e-5 * (768 / width) ** 1.5)
     if stage == "soft" and not tune_model:

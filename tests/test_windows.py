@@ -1,0 +1,72 @@
+"""Long texts, scored whole."""
+
+import numpy as np
+import pytest
+
+from tests import oracle
+from tests.conftest import SENTIMENT, read_output, texts, write_corpus
+from toolkit import Labeler, Task, ToolkitError
+from toolkit.scoring import windows
+
+LONG = " ".join(texts(12, seed=3))
+
+
+def labeler(model, **keys):
+    return Labeler.from_task(Task(model=model, max_tokens=48, long_text="windows", **keys), exact=True)
+
+
+def windows_of(loaded, *row):
+    return list(windows.split(loaded._model.method.scorer, row))
+
+
+def test_cloze_pools_the_mean_by_tokens(mlm):
+    loaded = labeler(mlm, calibration="none", **SENTIMENT)
+    rows, tokens = zip(*windows_of(loaded, LONG), strict=True)
+    assert len(rows) > 3
+    assert "".join(text for (text,) in rows).replace(" ", "") == LONG.replace(" ", "")
+    logits = [oracle.cloze_logits(mlm, f"{text} It was _.", [[" terrible"], [" great"]]) for (text,) in rows]
+    expected = [
+        np.average(logits, axis=0, weights=tokens),
+        oracle.cloze_logits(mlm, "ok It was _.", [[" terrible"], [" great"]]),
+    ]
+    assert oracle.scores(loaded.label([LONG, "ok"])) == pytest.approx(oracle.softmax(np.array(expected)), abs=1e-4)
+
+
+def test_a_label_judged_on_its_own_takes_its_best_window(nli):
+    loaded = labeler(nli, labels=["good", "bad"], multi_label=True)
+    logits = np.array(
+        [
+            [oracle.class_logits(nli, text, f"This example is {word}.") for word in ("good", "bad")]
+            for (text,), _ in windows_of(loaded, LONG)
+        ]
+    )
+    expected = 1 / (1 + np.exp(-(logits[..., 0] - logits[..., 2]).max(axis=0)))
+    assert oracle.scores(loaded.label([LONG]))[0] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("labels", [["good", "bad"], ["unhelpfully slow", "great"]])
+def test_only_truncation_counts_as_shortened_and_tiers_agree(mlm, tmp_path, monkeypatch, labels):
+    monkeypatch.setattr(windows, "_BLOCK", 500)
+    monkeypatch.setattr(windows, "_SEQUENCES_AT_ONCE", 50)
+    corpus, found = write_corpus(tmp_path / "in.jsonl", [*texts(200, longest=60), LONG]), {}
+    for name, mode, exact in (("cut", "truncate", True), ("exact", "windows", True), ("fast", "windows", False)):
+        task = Task(model=mlm, labels=labels, max_tokens=64, long_text=mode)
+        summary = Labeler.from_task(task, exact=exact).label_file(corpus, tmp_path / f"{name}.jsonl")
+        assert bool(summary.tally.shortened) == (mode == "truncate")
+        found[name] = read_output(tmp_path / f"{name}.jsonl")
+    assert found["cut"][-1]["pred_scores"] != found["exact"][-1]["pred_scores"]
+    assert sum(a["pred_label"] != b["pred_label"] for a, b in zip(found["exact"], found["fast"], strict=True)) <= 1
+
+
+def test_of_a_pair_the_longer_text_is_split(mlm, tmp_path):
+    loaded = labeler(mlm, template="{a} {label}, {b}", labels=["Yes", "No"])
+    assert {row[0] for row, _ in windows_of(loaded, "ok", LONG)} == {"ok"}
+    corpus = write_corpus(tmp_path / "in.jsonl", [{"a": "ok", "b": LONG}, {"a": LONG, "b": LONG}])
+    assert loaded.label_file(corpus).tally.shortened == 1
+
+
+def test_limits_on_labels_and_templates():
+    with pytest.raises(ToolkitError, match="limit is 10,000"):
+        Task(labels=list(map(str, range(10_001))))
+    with pytest.raises(ToolkitError, match="limit is 100,000"):
+        Task(labels=["a", "b"], template="{text} {label}" * 10_000)
