@@ -53,6 +53,9 @@ def test_a_masked_lm_with_learned_vectors_equals_its_saved_checkpoint(family, ch
     assert np.abs(expected - plain).max() > 0.01
     assert learner.logits(ROWS) == pytest.approx(expected, abs=1e-4)
     assert with_gradients(learner) == pytest.approx(expected, abs=1e-4)
+    again = network_of(tmp_path)
+    again.add_vectors(vectors_of(task, again.tokenizer))
+    assert torch.equal(again.vectors, network.vectors)
     assert (
         oracle.softmax(oracle.vocabulary_logits(str(tmp_path), "ok" + prompt))[oracle.token(str(tmp_path), names[0])]
         == 0
@@ -97,7 +100,7 @@ def test_losses_by_hand():
 
 
 def test_the_loop_takes_plain_adamw_steps_with_clipping(checkpoint):
-    folder = checkpoint("roberta", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    folder = checkpoint("roberta")
     learner = Learner(network := network_of(folder), Task(**SENTIMENT))
     recipe = Recipe(3, len(EXAMPLES), 1e-3, warmup=0, weight_decay=0, frozen=0)
     loop.fit(network, recipe, learner.loss(EXAMPLES), len(EXAMPLES), 0, ignore)
@@ -117,7 +120,7 @@ def test_the_loop_takes_plain_adamw_steps_with_clipping(checkpoint):
 
 
 def test_small_parts_of_a_batch_add_up_to_its_gradient(checkpoint):
-    folder, gradients = checkpoint("roberta", hidden_dropout_prob=0, attention_probs_dropout_prob=0), []
+    folder, gradients = checkpoint("roberta"), []
     for tokens in (10_000, 20):
         network = network_of(folder)
         network.batch_tokens = tokens

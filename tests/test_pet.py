@@ -147,7 +147,16 @@ def test_the_auxiliary_loss_masks_only_ordinary_tokens():
 def test_the_student_reads_the_rows_fields_without_the_prompt():
     assert student_task(Task(template="{a}? {label}, {b|lower}", labels=["x", "y"]), "m", 9).template == "{a}{sep}{b}"
     choices = Task(template="{premise} so {label}", labels={"1": "{one|lower}", "2": "{two}"})
-    assert student_task(choices, "m", 9).template == "{premise} {one|lower}{sep}{premise} {two}"
+    assert student_task(choices, "m", 9).template == "{premise} so {one|lower}{sep}{premise} so {two}"
+    chosen = Task(template={"x": "{a} {label}", "y": "{b}? {label}"}, template_by="kind", labels=["1", "2"])
+    assert student_task(chosen, "m", 9).template == {"x": "{a}{sep}x", "y": "{b}{sep}y"}
+
+
+@pytest.mark.parametrize("calibration", [None, "content-free", "batch"])
+def test_untrained_teachers_do_not_go_by_a_words_length(mlm, teaching, calibration):
+    task = Task(model=mlm, labels={"negative": "unhelpfulness", "positive": "great"}, calibration=calibration)
+    _, logits = teaching(task, None, method="pet")
+    assert abs(np.diff(logits.mean(axis=0))) < 4
 
 
 def test_templates_may_read_other_fields_in_another_order(mlm, teaching, monkeypatch):

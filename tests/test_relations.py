@@ -72,7 +72,7 @@ def test_answer_words_start_from_the_relations_name(mlm):
 
 def test_the_loss_is_the_papers(checkpoint, tmp_path, monkeypatch):
     """Taken from a real run's learner, against the saved model in plain torch."""
-    folder, row = checkpoint("roberta"), relations(2, 0)
+    folder, row = checkpoint("roberta"), relations(3, 0)
 
     def check(job, learner, stage):
         learner.network.bf16 = False

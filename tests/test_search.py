@@ -11,11 +11,14 @@ from tests import oracle
 from tests.conftest import SENTIMENT, cli, write_corpus
 from tests.lessons import FILLER, examples
 from toolkit import Labeler, Task, ToolkitError
+from toolkit.api import search
 from toolkit.api.search import search_prompts
+from toolkit.jobs.examples import Labelled
 from toolkit.task.files import read_task
+from toolkit.train.options import Options
 from toolkit.train.search import assignments, rerank
 from toolkit.train.search.beams import Grammar, shared_beam_search
-from toolkit.train.search.templates import Writer
+from toolkit.train.search.templates import Writer, positions
 
 FEW = examples(24)
 
@@ -69,9 +72,6 @@ def test_the_shared_beam_search_agrees_with_brute_force(settings):
 
 
 def test_what_t5_reads_and_what_becomes_of_its_answer(writer):
-    from toolkit.jobs.examples import Labelled
-    from toolkit.train.search.templates import positions
-
     own = Writer("t5", writer, torch.device("cpu"))
     single, pair = Task(**SENTIMENT), Task(template="{a} {b} {label}", labels=["x", "y"])
     (after, before), (between,) = positions(single), positions(pair)
@@ -176,3 +176,9 @@ def test_the_command(mlm, tmp_path):
 def test_tasks_that_cannot_be_searched(nli, keys, message):
     with pytest.raises(ToolkitError, match=message):
         search_prompts("verbalizer", Task(model=nli, **{"labels": ["negative", "positive"]} | keys), FEW)
+
+
+def test_a_rare_class_does_not_shrink_the_others():
+    known = [Labelled(n, (f"t{n}",), "a" if n < 60 else "b") for n in range(63)]
+    data = search._data(known, None, Task(labels=["a", "b"]), Options(), reranks=True)
+    assert (len(data.train), len(data.dev)) == (32, 31)

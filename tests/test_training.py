@@ -57,8 +57,8 @@ def test_a_trained_bundle_can_be_diagnosed(mlm, tmp_path):
     assert {"template", "words", "classes"} <= set(diagnose(rows, bundle).factors)
 
 
-def test_the_same_seed_gives_the_same_model(mlm, tmp_path, monkeypatch):
-    weights = []
+def test_the_same_seed_gives_the_same_model(checkpoint, tmp_path, monkeypatch):
+    weights, mlm = [], checkpoint("roberta", hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1)
     monkeypatch.setattr(
         "toolkit_export.cache.run_exporter",
         lambda _, saved, *__: weights.append(load_file(saved / "model.safetensors")),
@@ -81,7 +81,7 @@ def test_the_same_seed_gives_the_same_model(mlm, tmp_path, monkeypatch):
 def test_an_nli_model_from_names_alone(nli, tmp_path):
     rows, test = examples(45, names=list(CUES)), examples(12, 1, list(CUES))
     names = {"negative": ["bad", "terrible"], "positive": ["good"], "neutral": ["No"]}
-    bundle, tuned = train(Task(model=nli, labels=names), rows, tmp_path, steps=150)
+    bundle, tuned = train(Task(model=nli, labels=names), rows, tmp_path, steps=300)
     found = labelled(bundle, test)
     assert accuracy(found, test) >= 0.9
 

@@ -117,6 +117,7 @@ def save(folder, family, classes=None, change=None, **settings):
     }
     labels = {"id2label": dict(enumerate(classes))} if classes else {}
     options = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.2}
+    options |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}  # So small a model learns badly with it.
     config = transformers.AutoConfig.for_model(model_type, **options | special | shape | labels | settings)
     torch.manual_seed(0)
     kind = transformers.AutoModelForSequenceClassification if classes else transformers.AutoModelForMaskedLM

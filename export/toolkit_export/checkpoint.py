@@ -206,6 +206,10 @@ def load_checkpoint(
     part = {"masked-lm": "masked-LM head", "classifier": "classification head"}.get(head, "set of weights")
     new = ("pooler", "classif", "head.") if classes else ("pooler",) * encoder
     model, tokenizer = load_pretrained(folder, settings, auto_class, part, new)
+    if classes:  # An earlier head of the same size would tie its own classes to these.
+        last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+        torch.nn.init.normal_(last.weight, std=0.02)
+        torch.nn.init.zeros_(last.bias)
     if head == "masked-lm" and tokenizer.mask_token_id is None:
         raise ToolkitError(f"its tokenizer has no mask token, which cloze needs. {_SUITABLE}")
     checkpoint = Checkpoint(model, tokenizer, head, _pooling(folder) if encoder else "mean")

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,7 +20,7 @@ from toolkit.jobs.progress import Progress
 from toolkit.runtime.devices import check_device_name
 from toolkit.task.answers import Answers
 from toolkit.task.files import model_of
-from toolkit.task.spec import Task
+from toolkit.task.spec import Task, as_word
 from toolkit.train import measure, splits
 from toolkit.train.data import Data, split
 from toolkit.train.options import Options, Preset
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 Target = Literal["verbalizer", "template"]
 _MOST_SHOTS = 64  # of each class; a search on more would take hours and find the same
 _WRITING_EXAMPLES = 48
+_MOST_DECODED = 10_000  # examples times beams; each holds up to a megabyte of t5-base's keys and values
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,11 @@ class Search:
         return "\n".join(lines)
 
 
-def _check_task(task: Task) -> None:
+def _check_task(task: Task, target: Target) -> None:
+    if target == "template" and (len(task.fields) > 2 or task.spans):
+        raise ToolkitError(
+            "Templates are searched for one text or a pair. Give a template that reads one or two fields."
+        )
     unsuited = [key for key in ("multi_label", "none_label", "template_by") if key in task.given]
     if unsuited or len(task.labels) < 2 or task.has_row_words or has_vectors(task):
         raise ToolkitError(
@@ -79,9 +85,14 @@ def _data(known: list[Labelled], dev: list[Labelled] | None, task: Task, options
     counts = Counter(answers.classes(example.answer)[0] for example in known)
     if absent := [name for name in task.labels if not counts[name]]:
         raise ToolkitError(f"There is no example of {absent[0]!r}. A search needs some of every label.")
-    halves = reranks and dev is None
-    shots = options.shots or min(max(min(counts.values()) // 2, 1) if halves else max(counts.values()), _MOST_SHOTS)
+    shots = options.shots or (16 if options.published else _MOST_SHOTS)
     data = split(known, dev, task, answers, Options(shots=shots, seed=options.seed), notices=bool(options.shots))
+    if reranks and dev is None and not options.shots:
+        drawn = sorted([*data.train, *data.dev], key=lambda example: answers.classes(example.answer))
+        groups = [list(group) for _, group in groupby(drawn, lambda example: answers.classes(example.answer))]
+        train, rest = ([example for group in groups for example in group[half::2]] for half in (0, 1))
+        data = Data(train, rest)
+    log.info("Searching on %d examples%s.", len(data.train), f", with {len(data.dev)} more for dev" * reranks)
     if reranks and not data.dev:
         raise ToolkitError("No examples are left for dev. Give more, or --dev FILE, or use --no-rerank.")
     return data
@@ -93,13 +104,17 @@ def _templates(
     from toolkit.train.search.templates import positions
 
     answers, examples, paper = Answers.of(task), data.train, options.published
-    classes, count = [answers.classes(example.answer) for example in examples], max(_WRITING_EXAMPLES, len(task.labels))
-    few = examples if paper else [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
+    beam, classes = beam or (100 if paper else 30), [answers.classes(example.answer) for example in examples]
+    count = min(len(examples) if paper else max(_WRITING_EXAMPLES, len(task.labels)), max(_MOST_DECODED // beam, 2))
+    few = [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
     log.info("Writing templates around %d examples.", len(few))
     with Progress(len(few) * len(positions(task)), 0, progress) as bar:
-        written = dict.fromkeys(writer.templates(task, few, beam or (100 if paper else 30), bar.advance))
+        written = dict.fromkeys(writer.templates(task, few, beam, bar.advance))
     if not written:
         raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
+    if own_words := task.templates("")[0].labels:  # T5 wrote around these.
+        shared = task.labels if isinstance(task.labels, dict) else {name: as_word(name) for name in task.labels}
+        task = structs.replace(task, labels=shared | own_words)
     tasks = [structs.replace(task, template=template) for template in written]
     log.info("Scoring %d templates zero-shot.", len(tasks))
     scored = []
@@ -166,8 +181,11 @@ def search_prompts(
     if output is not None and Path(output).exists() and not overwrite:
         raise ToolkitError(f"{output} already exists. Add --overwrite to replace it, or choose another with -o.")
     given, task_file = given_task(task)
-    _check_task(given)
-    own, answers = structs.replace(given, demonstrations=None), Answers.of(given)
+    _check_task(given, target)
+    own, answers = (
+        structs.replace(given, demonstrations=None, calibration=given.calibration or "none"),
+        Answers.of(given),
+    )
     known, held_out = (
         None if rows is None else reading.labelled(rows, own, answers, text_field, gold)
         for rows in map(reading.opened, (examples, dev))

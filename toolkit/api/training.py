@@ -87,7 +87,8 @@ def _train(job: "Job", source_task: str) -> _Trained:
     from toolkit.train import finetune, knowprompt, pet
 
     options, data, folder = job.options, job.data, job.scratch / "training"
-    key = digest([job.model_key, job.task, options, data, job.pool and job.pool.identity, source_task])
+    student = options.student and source.fingerprint(job.student)
+    key = digest([job.model_key, job.task, options, data, job.pool and job.pool.identity, source_task, student])
     with suppress(ToolkitError):
         if (earlier := read_record(job.scratch / "trained.json", _Trained, 1, "")).key == key:
             log.info("Using the weights that an interrupted run had finished.")

@@ -6,8 +6,8 @@ import torch
 from toolkit.scoring.decisions import with_none
 from toolkit.scoring.scorer import log_softmax
 from toolkit.task.fields import Values
-from toolkit.task.spec import Task
-from toolkit.task.template import Field, Part, Slot, unparse
+from toolkit.task.spec import Pattern, Task, fields_of
+from toolkit.task.template import Field, Part, unparse
 from toolkit.tokens import Array
 from toolkit.train import loop
 from toolkit.train.data import Data
@@ -17,23 +17,25 @@ from toolkit.train.learner import Learner
 TEMPERATURE = 2.0
 
 
-def _plain_template(task: Task) -> str:
+def _plain_template(task: Task, patterns: list[Pattern], choice: str = "") -> str:
     """The row's fields with no prompt. Where it brings its own candidates: the prompt once with each."""
-    fields: list[tuple[Part, ...]] = [(Field(name),) for name in task.fields]
-    if task.spans:
-        fields = [(Field("text"),)]
-    elif task.has_row_words:
-        words = [words[0] for words in task.all_patterns()[0].words.values()]
-        named = {part.name for word in words for part in word if isinstance(part, Field)}
-        rest = [part for name in task.fields if name not in named for part in (Field(name), " ")]
-        fields = [(*rest, *word) for word in words]
-    return unparse(part for at, parts in enumerate(fields) for part in ([Slot.SEP] * bool(at) + [*parts]))
+    segments: list[tuple[Part, ...]] = [(Field(name),) for name in (["text"] if task.spans else fields_of(patterns))]
+    if task.has_row_words and not task.spans:
+        segments = [patterns[0].filled(words[0]) for words in patterns[0].words.values()]
+    elif choice:
+        segments.append((choice,))
+    return "{sep}".join(map(unparse, segments))
 
 
 def student_task(task: Task, model: str, most_tokens: int) -> Task:
+    groups = task.patterns("{text} {label}")
+    by_choice = {
+        choice: _plain_template(task, group, choice) for choice, group in zip(task.choices, groups, strict=False)
+    }
     return Task(
         model=model,
-        template=_plain_template(task),
+        template=by_choice or _plain_template(task, groups[0]),
+        template_by=task.template_by,
         spans=task.spans,
         range=task.range,
         none_label=task.none_label if task.multi_label else None,

@@ -22,8 +22,10 @@ log = logging.getLogger(__name__)
 def train_learner(job: Job, learner: Learner, stage: Stage) -> Result:
     data, options = job.data.rearranged(job.task, learner.task), job.options
     learner.check_fit([*data.train, *data.dev])
+    learner.level([example.values for example in data.train], data.train)
     groups: list[tuple[Sequence[Labelled], Sequence[Labelled]]] = [(data.train, data.dev)]
-    if stage == "soft" and not options.tune_model:  # A frozen model's prompts share nothing, so each has its own run.
+    shared = options.tune_model or any(vector.is_answer for vector in vectors_of(learner.task, job.network.tokenizer))
+    if stage == "soft" and not shared:  # The prompts have nothing in common, so each has its own run.
         train, dev = (rows_by_choice(learner.scorer.prompts.choices([e.values for e in own])) for own in groups[0])
         groups = [([data.train[at] for at in own], [data.dev[at] for at in dev.get(c, [])]) for c, own in train.items()]
         if untrained := [choice for at, choice in enumerate(job.task.choices) if at not in train]:

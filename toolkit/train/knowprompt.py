@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -64,6 +65,8 @@ class KnowPromptLearner(Learner):
         network, targets = self.network, measure.targets(self.answers, examples)
         words = np.array([soft_ids(word, network.tokenizer)[0] for (word,) in self.task.all_patterns()[0].candidates])  # type: ignore[arg-type]
 
+        absent = network.tensor(~targets.any(axis=0))
+
         def loss(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
             for part in self.parts([examples[at].values for at in batch]):
                 queries = self.scorer.render([examples[at].values for at in batch[part]]).sequences
@@ -73,7 +76,9 @@ class KnowPromptLearner(Learner):
                 grid = states.new_zeros(*picked.shape, states.shape[1]).index_put((network.tensor(picked),), states)
                 relation, subject, object_, false_subject, false_object = (network.tensor(weights) @ grid).unbind(1)
                 total = losses.divergence(
-                    network.head(relation, words), network.tensor(wanted), smoothing=self.smoothing(len(examples))
+                    network.head(relation, words).masked_fill(absent, -torch.inf),
+                    network.tensor(wanted),
+                    smoothing=self.smoothing(len(examples)),
                 )
                 gold = network.word_vectors(network.tensor(words[wanted.argmax(axis=1)]))
                 triples = subject + relation - object_, false_subject + gold - false_object

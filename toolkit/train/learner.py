@@ -13,6 +13,7 @@ from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method
 from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.pool import Pool
+from toolkit.scoring.scorer import log_softmax
 from toolkit.task.answers import Answers
 from toolkit.task.fields import Values
 from toolkit.task.spec import Task
@@ -40,6 +41,7 @@ class Learner:
                 task, network, None, pool, [0.0] * len(task.labels) if facts.head == "masked-lm" else None
             )
         self.scorer = self.method.scorer
+        self._run = partial(network.run, ending=self.scorer.ending)
         self.offsets = np.zeros(len(self.scorer.names))
         # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
         uneven = isinstance(self.scorer, Phrases) and not (
@@ -48,8 +50,7 @@ class Learner:
         self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
 
     def logits(self, rows: Sequence[Values], advance: Advance = ignore) -> Array:
-        run = partial(self.network.run, ending=self.scorer.ending)
-        return raw_logits(self.scorer, rows, run, advance) + self.offsets
+        return raw_logits(self.scorer, rows, self._run, advance) + self.offsets
 
     def score(self, examples: Sequence[Labelled]) -> float:
         if demonstrator := self.scorer.prompts.demonstrator:
@@ -79,6 +80,20 @@ class Learner:
         lengths = np.array([self.scorer.prompts.tokens(row) * sequences_each for row in rows])
         return batches(lengths, "packed", self.network.batch_tokens)
 
+    def level(self, rows: Sequence[Values], examples: Sequence[Labelled]) -> None:
+        """Set the offsets so that on these rows no label leads; for a yes-or-no, so that each starts at its share."""
+        self.offsets[:] = 0
+        if self.has_offsets:
+            self.offsets = -self.logits(rows[:: -(-len(rows) // 128)]).mean(axis=0)
+        if self.has_offsets and self.scorer.independent:
+            shares = (measure.targets(self.answers, examples).sum(axis=0) + 0.5) / (len(examples) + 1)
+            self.offsets += np.log(shares / (1 - shares))
+
+    def calibrated(self, rows: Sequence[Values], logits: Array) -> Array:
+        if self.method.calibration == "content-free":
+            return logits - self.scorer.content_free(self._run)[self.scorer.prompts.choices(rows)]
+        return logits - log_softmax(logits).mean(axis=0) if self.method.calibration == "batch" else logits
+
     def smoothing(self, examples: int) -> float:
         """A few examples warrant no certainty."""
         return 0 if self._published or self.answers.kind == "number" else min(0.2, 2 / examples**0.5)
@@ -87,10 +102,6 @@ class Learner:
         if self.answers.kind == "text":
             return self._filling_loss(examples)
         rows, targets = [example.values for example in examples], measure.targets(self.answers, examples)
-        if self.has_offsets:
-            shares = (targets.sum(axis=0) + 0.5) / (len(rows) + 1)
-            raw = self.logits(rows[:: -(-len(rows) // 128)]) - self.offsets
-            self.offsets = np.log(shares / (1 - shares)) * self.scorer.independent - raw.mean(axis=0)
         return self.loss_towards(rows, targets, smoothing=self.smoothing(len(rows)))
 
     def loss_towards(

@@ -49,9 +49,9 @@ class Network(nn.Module):
         if not vectors:
             return
         table, tokenizer = self.model.get_input_embeddings(), self.checkpoint.tokenizer
-        starts = [
-            table.weight[v.start].mean(0) if v.start else 0.02 * torch.randn_like(table.weight[0]) for v in vectors
-        ]
+        known = tokenizer.get_vocab()  # A model that was trained before goes on from the vectors that it has.
+        sources = [[known[v.names[0]]] if v.names[0] in known else v.start for v in vectors]
+        starts = [table.weight[ids].mean(0) if ids else 0.02 * torch.randn_like(table.weight[0]) for ids in sources]
         names = [name for vector in vectors for name in vector.names]
         tokenizer.add_tokens(
             [AddedToken(name, lstrip=True, special=True, normalized=False) for name in names], special_tokens=True
@@ -63,7 +63,7 @@ class Network(nn.Module):
         for row, vector in enumerate(vectors):
             ids = tokenizer.convert_tokens_to_ids(list(vector.names))
             self.rows[ids] = row
-            if decoder is not None and decoder.bias is not None:
+            if decoder is not None and decoder.bias is not None and vector.names[0] not in known:
                 decoder.bias[ids] = 0 if vector.is_answer else _NEVER
         self.vectors = nn.Parameter(torch.stack(starts))
         table.register_forward_hook(lambda _, inputs, looked_up: self._with_vectors(inputs[0], looked_up))

@@ -73,8 +73,9 @@ class _Run:
     def _begin(self, learner: Learner, examples: list[Labelled]) -> Data:
         """Go back to the pretrained model, and give the data as the learner's template reads it."""
         self.job.network.restore(self.pretrained)
-        learner.offsets[:] = 0
-        return Data(examples, [], self.rows).rearranged(self.job.task, learner.task)
+        data = Data(examples, [], self.rows).rearranged(self.job.task, learner.task)
+        learner.level(data.unlabelled[:64], examples)
+        return data
 
     def _generations(self) -> int:
         options, count = self.job.options, 3
@@ -110,7 +111,7 @@ class _Run:
         seconds = a_row * (trained + scale * last.steps * last.batch) + scoring * len(self.models) * self.generations
         log.info(
             "Training %d models, the final classifier included, on %s unlabelled rows: about %s minutes. "
-            "If it is interrupted, the same command goes on.",
+            "Those that an earlier run finished are not trained again.",
             *(len(self.models) * len(recipes) + 1, f"{len(self.rows):,}", f"{math.ceil(seconds / 60):,}"),
         )
 
@@ -139,7 +140,7 @@ class _Run:
                 logits = routes.score_rows(
                     learner, data.unlabelled, job.scratch, lambda rows: progress.advance(rows / 4)
                 )
-            write_record(folder / "scores.json", _Scores(1, logits.tolist()))
+            write_record(folder / "scores.json", _Scores(1, learner.calibrated(data.unlabelled, logits).tolist()))
 
         def read(folder: Path) -> Array:
             return np.array(read_record(folder / "scores.json", _Scores, 1, "").logits)

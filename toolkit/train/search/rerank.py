@@ -37,6 +37,7 @@ def rerank(
     def trial(candidate: Candidate, steps: int) -> tuple[tuple[float, float], Candidate]:
         network.restore(pretrained)
         learner = Learner(network, as_trained(candidate.task, network.manifest, options), published=options.published)
+        learner.level([example.values for example in data.train], data.train)
         loop.fit(
             network,
             replace(recipe, steps=steps),

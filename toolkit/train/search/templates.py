@@ -25,10 +25,6 @@ Position = tuple[Field | None, Field | None]  # the fields before and after what
 
 def positions(task: Task) -> list[Position]:
     fields = task.fields
-    if len(fields) > 2 or task.spans:
-        raise ToolkitError(
-            "Templates are searched for one text or a pair. Give a template that reads one or two fields."
-        )
     if len(fields) == 2:
         return [(Field(fields[0], ("trim_end",)), Field(fields[1], ("lower_first",)))]
     return [(Field(fields[0]), None), (None, Field(fields[0]))]
