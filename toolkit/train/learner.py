@@ -95,8 +95,9 @@ class Learner:
         return logits - log_softmax(logits).mean(axis=0) if self.method.calibration == "batch" else logits
 
     def smoothing(self, examples: int) -> float:
-        """A few examples warrant no certainty."""
-        return 0 if self._published or self.answers.kind == "number" else min(0.2, 2 / examples**0.5)
+        """Few examples warrant no certainty. With very few, holding their scores down did worse than fitting them."""
+        plain = self._published or self.answers.kind == "number" or examples < 50
+        return 0 if plain else min(0.2, 2 / examples**0.5)
 
     def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
         if self.answers.kind == "text":
