@@ -18,7 +18,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.conftest import cli, read_output, texts, write_corpus
-from toolkit import Labeler, ToolkitError
+from toolkit import Labeler, ToolkitError, sample
 from toolkit.corpus import arrays, source
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import write_rows
@@ -166,7 +166,7 @@ def test_what_is_ambiguous_or_damaged_is_refused_with_its_cause(labeler, tmp_pat
 
 @pytest.mark.parametrize("header", ["id,TEXT ,when,mood", "id,Review Text,when,mood"])
 def test_the_text_field_is_found_where_it_is_plain(labeler, tmp_path, header):
-    corpus = saved(tmp_path / "in.csv", f"{header}\nab-1,good film,2024-03-01 10:00,happy\n")
+    corpus = saved(tmp_path / "in.csv", f"{header}\nab-1,a good film,2024-03-01 10:00,happy\n")
     (row,) = read_output(Path(labeler.label_file(corpus, tmp_path / "out.jsonl").output))
     assert row["pred_scores"] == next(labeler.label(["good film"])).scores
 
@@ -322,3 +322,50 @@ def test_any_text_survives_reading_rendering_and_writing(labeler, name, values):
         found = fields_in(labeler.label_file(corpus).output)
     assert [row["text"] for row in found] == values
     assert [float(row["pred_score"]) for row in found] == [p.score for p in labeler.label(values)]
+
+
+def test_a_csv_sample_reads_back_as_it_was(tmp_path):
+    rows = [{"text": text, "sample_stratum": "1"} for text in ("@bob hi", "-", "'=x", "'tis", "-1.5")]
+    write_rows(tmp_path / "check.csv", rows)
+    assert "'@bob" in (tmp_path / "check.csv").read_text()
+    assert fields_in(tmp_path / "check.csv") == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "Review ID\ttext\n1\tgood film\n", {"Review ID": "1", "text": "good film"}),
+        ("a.csv", "review\ngood, fine film\nbad, slow film\nok, I guess\n", {"review": "good, fine film"}),
+        ("a.csv", "id,type,body,\n1,text,good film,\n2,text,bad,\n", {"id": "1", "type": "text", "body": "good film"}),
+    ],
+)
+def test_a_header_is_not_mistaken_for_a_title_or_a_text(tmp_path, name, content, expected):
+    assert fields_in(saved(tmp_path / name, content))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "id\treview\n1\tgood film\n", "--format tsv"),
+        ("a.csv", "name,answer\nAnn Lee,good\nBo Li,bad\n", "--text-field"),
+        ("a.csv", "hotel,review_text,review_scores\nThe Old Inn,a good long stay,5\n", "--text-field"),
+        ("a.json", '{"text":{"0":"good","1":"bad"}}', "records"),
+    ],
+)
+def test_what_is_not_plain_is_refused(labeler, tmp_path, name, content, message):
+    with pytest.raises(ToolkitError, match=message):
+        labeler.label_file(saved(tmp_path / name, content))
+
+
+def test_a_text_that_was_saved_as_a_formula_stays_text(tmp_path):
+    workbook(tmp_path / "a.xlsx", only=[["text"], ["=) love it"], ["fine"]])
+    assert fields_in(tmp_path / "a.xlsx") == [{"text": "=) love it"}, {"text": "fine"}]
+
+
+def test_a_folders_readme_is_no_row_and_its_sample_goes_elsewhere(labeler, tmp_path):
+    saved(tmp_path / "d" / "a.csv", "id,review\n1,a very good film\n")
+    saved(tmp_path / "d" / "README.txt", "About these files\n")
+    tally = labeler.label_file(tmp_path / "d").tally
+    assert (tally.rows, tally.errors) == (1, 0)
+    with pytest.raises(ToolkitError, match="is the input"):
+        sample(tmp_path / "d.labeled", 1, tmp_path / "d.labeled" / "a.csv", overwrite=True)

@@ -32,7 +32,6 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (CLEAN + 'model = "roberta-base"', "`model` stands below"),
         ('template_by = "kind"', "Give both or neither"),
         (CLEAN + '[demonstrations]\nexample = "a"', "Did you mean 'examples'"),
-        ('labels = ["a"]\ntemplate = "{text} {soft} {label}"', "needs learned vectors"),
         ('labels = ["a"]\nnone_label = "a"', "both a label and"),
         ("range = [5, 0]", "lowest value, then"),
         (CLEAN + 'calibration = "none"', "`calibration` stands below"),
@@ -76,3 +75,42 @@ def test_label_lists(tmp_path):
         "lost_card": "a {{lost}} card",
         "travel": "trips",
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (r'model = "C:\Users\me"', "backslash"),
+        (r'model = "models\roberta"', "backslash"),
+        ("[labels]\nSci/Tech = 'tech'", "Sci/Tech = 'tech'. Put the name"),
+        ("[labels]\nvery bad = 'awful'", "Put the name"),
+        ("[labels]\nnégatif = 'nul'", "Put the name"),
+        ("[labels]\n1.5 = 'x'", "Put the name"),
+        ("multi_label = True", "small letters"),
+        ("model = 'a'\nmodel = 'b'\n", "each key once"),
+        ("model\xa0= 'a'", "no-break"),
+        ("model = \u201ca\u201d", "curly"),
+        ("```toml\nmodel = 'a'", "Remove the"),
+        ("labels = [1, 2]", "in quotes"),
+        (CLEAN + "none-label = 'other'", "stands below"),
+        (CLEAN + "range = [0, 5]", "stands below"),
+        (CLEAN + "entailment = 'LABEL_2'", "stands below"),
+    ],
+)
+def test_slips_of_the_hand_get_their_own_remedy(tmp_path, text, message):
+    with pytest.raises(ToolkitError, match=f"task.toml.*{message}"):
+        read(tmp_path, text)
+
+
+def test_label_lists_from_spreadsheets(tmp_path):
+    path = tmp_path / "labels.txt"
+    path.write_text(
+        '# topics\nName\tDescription\n"Food, drink"\nBilling: refund\t"money, ""back"""\n5" disk\nx(e1,e2)\n'
+    )
+    assert read_labels(path) == {name: name for name in ("Food, drink", '5" disk', "x(e1,e2)")} | {
+        "Billing: refund": 'money, "back"'
+    }
+    for text in ("a, b, c", '["a", "b"]', '[\n"a",\n"b"\n]', "sports,about games\nmoney,about banks"):
+        path.write_text(text)
+        with pytest.raises(ToolkitError, match="one name a line"):
+            read_labels(path)

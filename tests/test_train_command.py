@@ -76,6 +76,11 @@ def test_options_that_do_not_fit(mlm, tmp_path, options, message):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_vectors_that_were_not_learned_are_refused(mlm):
+    with pytest.raises(ToolkitError, match="needs learned vectors"):
+        Labeler.from_task(Task(model=mlm, template="{text} {soft} {label}", labels=["good", "bad"]))
+
+
 def test_a_causal_model_and_a_single_class_are_refused(mlm, checkpoint, tmp_path):
     with pytest.raises(ToolkitError, match="causal model"):
         train(Task(model=checkpoint("gpt2"), **SENTIMENT), FEW, tmp_path)

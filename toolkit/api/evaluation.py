@@ -20,7 +20,7 @@ from toolkit.evaluation.cells import cell, stored_prediction
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import Evaluation, LeftOut
-from toolkit.evaluation.rows import Case, Line, excerpt, no_gold, numbered, read_cases, scored, text_fields
+from toolkit.evaluation.rows import Case, excerpt, no_gold, numbered, read_cases, scored, text_fields
 from toolkit.evaluation.sampling import Sample, write_sample
 from toolkit.evaluation.scheme import Scheme
 from toolkit.evaluation.variants import FACTORS, Rewriter
@@ -60,14 +60,14 @@ class _Job:
     overwrite: bool = False
     progress: bool = False
 
-    def _open(self, limit: int | None = None) -> Iterable[Line]:
+    def _open(self, limit: int | None = None) -> Iterable[Row]:
         given = opened(self.rows)
         source = self._file = given if isinstance(given, Source) else None
         self.source, self.left_out = source.name if source else "the input", LeftOut()
         if self.report is not None:
             if str(self.report) == "-":
                 raise UsageError("The figures go to standard output, so --report needs a file, such as report.html.")
-            check_output(Path(self.report), source.path if source else None, self.overwrite, "--report")
+            check_output(Path(self.report), source, self.overwrite, "--report")
         if isinstance(given, Source):
             return sorted(given.sample(limit), key=lambda row: row.line) if limit else given.rows()
         rows = numbered(() if given is None else given, self.text_field or "text")

@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
+from toolkit.evaluation.rows import numbered
 from toolkit.jobs.examples import Labelled, read_labelled
 from toolkit.jobs.text_field import find_text_field
 from toolkit.task.answers import Answers
@@ -36,11 +36,7 @@ def labelled(
         first = list(islice(every, _ROWS_TO_FIND_TEXT))
         read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
         return read_labelled(chain(first, every), rows.name, read, answers, gold)
-    given = (
-        Row(line, b"", dict(row)) if isinstance(row, Mapping) else Row(line, b"", None, "the row is not a mapping")
-        for line, row in enumerate(rows, 1)
-    )
-    return read_labelled(given, "The examples", task.reader(text_field), answers, gold)
+    return read_labelled(numbered(rows, text_field or "text"), "The examples", task.reader(text_field), answers, gold)
 
 
 def unlabelled(rows: Source | Iterable[Any], task: Task, text_field: str | None, size: int) -> list[Values]:

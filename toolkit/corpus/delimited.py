@@ -13,7 +13,7 @@ from toolkit.corpus.formats import Name, write_pieces
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import ROW_BYTES, Row, as_text, to_json, too_large
 from toolkit.corpus.spool import Spool
-from toolkit.corpus.tables import Cells, Table, header_at, names_text, width
+from toolkit.corpus.tables import Cells, Table, header_at, names_text, restored, width
 from toolkit.errors import ToolkitError
 
 _DELIMITERS = ",\t;|"
@@ -50,8 +50,10 @@ def _fit(dialect: _Dialect, head: list[str], has_header: bool) -> _Fit:
     except csv.Error as error:
         sound = "end of data" in str(error) and len(rows) > 1 and not _is_whole(head)
     opening = re.compile(f"(^|{re.escape(dialect.delimiter)}){dialect.quote}")
+    # Under a lone heading, a line with a space after its commas is a text, and no header.
+    prose = at > 0 and not names_text(rows[at]) and any(cell.startswith(" ") for cell in rows[at])
     return _Fit(
-        len(rows[at]) > 1,
+        len(rows[at]) > 1 and not prose,
         has_header and names_text(rows[at]),
         sum(len(cells) == len(rows[at]) for cells in rows[at:]) / len(rows),
         sound,
@@ -129,10 +131,10 @@ class _Opened:
 
 def read(file: Input, binary: Any) -> Iterator[Row]:
     opened = _Opened(file, binary)
-    count = len(opened.table.header)
+    count, is_sample = len(opened.table.header), "sample_stratum" in opened.table.header
     for line, cells in opened.table.body:
         if opened.fits(cells):
-            yield Row.of(line, opened.table.fields(cells[:count]))
+            yield Row.of(line, opened.table.fields([*map(restored, cells[:count])] if is_sample else cells[:count]))
         else:
             problem = f"the row has {width(cells)} cells, and the table {count} columns; quote a text that holds "
             yield Row(line, to_json(cells), None, f"{problem}{opened.dialect.delimiter!r}")

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _JSON_VALUES = re.compile(r'\s*(\[\s*\{|\[\s*\]\s*$|\{\s*\n\s*")')  # an array of objects, or an object over lines
 _JSON_LINES = re.compile(r'\s*\{\s*"')
-_HEADER = re.compile(r'(?=.*[\t,;])(\S*[\t,;])?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
+_HEADER = re.compile(r'(?=.*[\t,;])(\S*[,;]|.*\t)?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
 
 
 class ReadOptions(TypedDict, total=False):
@@ -93,7 +93,15 @@ class Input:
             return "tsv" if "\t" in (reading.delimiter or text.partition("\n")[0]) else "csv"
         if _JSON_VALUES.match(text) or (named == "json" and text.lstrip().startswith("[")):
             return "json"
-        return "txt" if named == "txt" and not _JSON_LINES.match(text) else "jsonl"
+        if named != "txt" or _JSON_LINES.match(text):
+            return "jsonl"
+        tabs = [line.strip().count("\t") for line in text.split("\n")[:-1][:20] if line.strip()]
+        if len(tabs) > 1 and len(set(tabs)) == 1 and tabs[0]:
+            raise ToolkitError(
+                f"{self.name} has tabs in every line. Add --format tsv if it is a table, or --format txt if each line "
+                "is one text."
+            )
+        return "txt"
 
     @cached_property
     def format(self) -> str:

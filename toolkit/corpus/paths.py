@@ -23,7 +23,7 @@ class Listing(NamedTuple):
 
 def _in_folder(folder: Path) -> list[Path]:
     def shown(names: list[str]) -> list[str]:
-        return sorted(name for name in names if not name.startswith((".", "_", "~$")))
+        return sorted(name for name in names if not name.upper().startswith((".", "_", "~$", "README.", "LICENSE.")))
 
     def refuse(error: OSError) -> None:
         raise error

@@ -1,5 +1,6 @@
 """What CSV and xlsx share: finding the header among a table's first lines, and naming the columns."""
 
+import re
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from statistics import median_high
@@ -13,7 +14,18 @@ MOST_COLUMNS = 16_384  # a spreadsheet's
 HEAD_ROWS = 20
 _MOST_TITLES = 5
 
+_FORMULA = re.compile(r"'*(?![+-][\d.]+$)[=+\-@\t\r]")
+
 Cells = Sequence[Any]
+
+
+def defused(value: object) -> object:
+    """CSV has no types, and a spreadsheet would run such a text as a formula."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def restored(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def blank(value: object) -> bool:
@@ -37,7 +49,7 @@ def header_at(rows: Sequence[Cells]) -> int:
             return at
         if width(cells) >= needed or sum(not blank(cell) for cell in cells) > 2:
             # Headings that each span several columns have gaps between them.
-            return at + (any(map(blank, cells[1:])) and any(map(names_text, rows[at + 1 : at + 2])))
+            return at + (any(map(blank, cells[1 : width(cells)])) and any(map(names_text, rows[at + 1 : at + 2])))
     return 0
 
 

@@ -48,7 +48,7 @@ class _Exact(float):
 
 
 def _value(cell: Any) -> Any:
-    if isinstance(value := cell.value, str):
+    if isinstance(value := getattr(cell.value, "text", cell.value), str):  # An array formula wraps its text.
         return as_text(unescape(value))
     if (
         isinstance(value, datetime.datetime)
@@ -110,9 +110,13 @@ def _reading(file: Input) -> Iterator[None]:
 
 def _read_lines(file: Input, binary: Any) -> Iterator[tuple[int, _Line]]:
     with _reading(file):
-        if sum(part.file_size for part in zipfile.ZipFile(binary).infolist()) > _UNPACKED_BYTES:
+        archive = zipfile.ZipFile(binary)
+        if sum(part.file_size for part in archive.infolist()) > _UNPACKED_BYTES:
             raise ToolkitError(f"{file.name} unpacks to over the limit of {_UNPACKED_BYTES >> 30} GiB. Save it as CSV.")
-        book = openpyxl.load_workbook(binary, read_only=True, data_only=True, keep_links=False)
+        # Programs such as pandas save any text that starts with = as a formula, and leave it to be calculated.
+        settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
+        calculated = b'fullCalcOnLoad="1"' not in settings
+        book = openpyxl.load_workbook(binary, read_only=True, data_only=calculated, keep_links=False)
         lines = _lines(_sheet(file, book))
     with closing(book):
         while True:

@@ -1,6 +1,5 @@
 """Write a short list of rows in any format."""
 
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -11,14 +10,8 @@ from toolkit.corpus.formats import TABLES, Name, is_stream
 from toolkit.corpus.rows import Fields, Row, as_text
 from toolkit.corpus.sink import check_free, open_stream, staging, sync
 from toolkit.corpus.source import module_for
+from toolkit.corpus.tables import defused
 from toolkit.storage import sole_writer
-
-_FORMULA = re.compile(r"(?![+-][\d.]+$)[=+\-@\t\r]")
-
-
-def _defused(value: object) -> object:
-    """CSV has no types, and a spreadsheet would run such a text as a formula."""
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 def write_rows(
@@ -46,7 +39,7 @@ def write_rows(
         if name.format == "xlsx":
             module_for("xlsx").write(staged, header, table, choices or {})
         elif name.format in TABLES:
-            cells = (list(map(_defused, row)) for row in [header, *table])
+            cells = (list(map(defused, row)) for row in [header, *table])
             module_for("csv").write(staged, cells, "," if name.format == "csv" else "\t", "\r\n", marked=True)
         elif name.format == "parquet":
             from toolkit.corpus import schema

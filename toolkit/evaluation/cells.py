@@ -1,5 +1,6 @@
 """Read fields as people and spreadsheets write them. In a table every cell may be text."""
 
+import ast
 import json
 import math
 import re
@@ -35,6 +36,8 @@ def decoded(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value)  # as pandas writes them to a table
     return value
 
 
@@ -69,6 +72,6 @@ def stored_prediction(fields: Fields, prefix: str) -> Prediction:
     if scores is not None and not (isinstance(scores, dict) and scores):
         return Prediction(None, None, None, f"'{prefix}_scores' does not map names to scores")
     if score is not None and ((score := number(score)) is None or not 0 <= score <= 1):
-        return Prediction(None, None, None, f"'{prefix}_score' is not a number from 0 to 1")
+        return Prediction(None, None, None, f"'{prefix}_score' is not a number from 0 to 1, with a decimal point")
     is_name = isinstance(label, str) and label in (scores or ())
     return Prediction(label if is_name else decoded(label), score, scores)

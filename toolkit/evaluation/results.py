@@ -121,9 +121,9 @@ class LeftOut:
     errors: int = 0
     first_error: str | None = None
 
-    def add_error(self, line: int, cause: str) -> None:
+    def add_error(self, file: str, line: int, cause: str) -> None:
         self.errors += 1
-        self.first_error = self.first_error or f"line {line}: {cause}"
+        self.first_error = self.first_error or f"{file and file + ', '}line {line}: {cause}"
 
     def __str__(self) -> str:
         counts = {

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from toolkit.corpus.rows import Row
 from toolkit.errors import ToolkitError, suggest
 from toolkit.evaluation.cells import Fields, cell, key_of, printable
 from toolkit.evaluation.results import LeftOut
@@ -16,25 +17,10 @@ _LONGEST_TEXT = 400
 _ROWS_FOR_FIELDS = 1000
 
 
-class Line(Protocol):
-    @property
-    def line(self) -> int: ...
-    @property
-    def fields(self) -> Fields | None: ...
-    @property
-    def problem(self) -> str: ...
-
-
-class _Given(NamedTuple):
-    line: int
-    fields: Fields | None
-    problem: str
-
-
-def numbered(rows: Iterable[object], text_field: str) -> Iterator[Line]:
+def numbered(rows: Iterable[object], text_field: str) -> Iterator[Row]:
     for line, row in enumerate(rows, 1):
-        fields = {text_field: row} if isinstance(row, str) else row if isinstance(row, Mapping) else None
-        yield _Given(line, fields, f"the row is of type {type(row).__name__}, and must be text or a mapping")
+        fields = {text_field: row} if isinstance(row, str) else dict(row) if isinstance(row, Mapping) else None
+        yield Row(line, b"", fields, f"the row is of type {type(row).__name__}, and must be text or a mapping")
 
 
 @dataclass(frozen=True)
@@ -43,15 +29,16 @@ class Case:
     fields: Fields
     gold: Any  # as it was written; None where it was not
     stratum: Stratum | None
+    file: str = ""  # where the corpus has several
 
 
-def read_cases(rows: Iterable[Line], source: str, gold: str, left_out: LeftOut, *, need_gold: bool) -> list[Case]:
+def read_cases(rows: Iterable[Row], source: str, gold: str, left_out: LeftOut, *, need_gold: bool) -> list[Case]:
     """With `need_gold`, other rows are counted and not kept, so a corpus with few checked rows takes no room."""
     cases: list[Case] = []
     seen: dict[str, None] = {}
     for row in rows:
         if row.fields is None:
-            left_out.add_error(row.line, row.problem)
+            left_out.add_error(row.file, row.line, row.problem)
             continue
         if left_out.no_gold < _ROWS_FOR_FIELDS:
             seen.update(dict.fromkeys(map(str, islice(row.fields, 50))))
@@ -59,9 +46,9 @@ def read_cases(rows: Iterable[Line], source: str, gold: str, left_out: LeftOut, 
             left_out.no_gold += 1
             continue
         try:
-            cases.append(Case(row.line, row.fields, given, stratum_of(row.fields)))
+            cases.append(Case(row.line, row.fields, given, stratum_of(row.fields), row.file))
         except ValueError as error:
-            raise ToolkitError(f"{source}, line {row.line}: {error}") from None
+            raise ToolkitError(f"{row.file or source}, line {row.line}: {error}") from None
     if not seen:
         cause = f"; {left_out.first_error}" if left_out.errors else ""
         raise ToolkitError(f"{source} has no rows that can be read{cause}. Give a file of rows with named fields.")
@@ -91,8 +78,8 @@ def _check_strata(cases: Sequence[Case], source: str) -> None:
             if alike and fits and own.corpus_rows == first.corpus_rows and counts[own.number] <= own.rows:
                 continue
         raise ToolkitError(
-            f"{source}, line {case.line}: the file mixes rows of a sample with others, or repeats them. Evaluate each "
-            f"sample alone, or remove the fields {', '.join(STRATUM_FIELDS)} to count every row alike."
+            f"{case.file or source}, line {case.line}: the file mixes rows of a sample with others, or repeats them. "
+            f"Evaluate each sample alone, or remove the fields {', '.join(STRATUM_FIELDS)} to count every row alike."
         )
 
 
@@ -103,13 +90,13 @@ def scored(
     kept = []
     for case, prediction in zip(cases, predictions, strict=True):
         if prediction.error:
-            left_out.add_error(case.line, prediction.error)
+            left_out.add_error(case.file, case.line, prediction.error)
         else:
             kept.append((case, prediction))
     if not kept:
         raise ToolkitError(
-            f"{source} has no row that can be scored; {left_out.first_error}. Check --text-field, --prefix and the "
-            "template's fields."
+            f"{source} has no row that can be scored; {left_out.first_error}. Correct that field, or check "
+            "--text-field and --prefix."
         )
     return [case for case, _ in kept], [prediction for _, prediction in kept]
 

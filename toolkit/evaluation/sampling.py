@@ -132,7 +132,7 @@ def _count(rows: Iterable[tuple[Row, str | None]], source: Source) -> tuple[Coun
     for row, name in rows:
         if row.fields and STRATUM_FIELDS[0] in row.fields:
             raise ToolkitError(
-                f"{source.name}, line {row.line}: the row has {STRATUM_FIELDS[0]!r}, so it is from a sample already. "
+                f"{source.where(row)}: the row has {STRATUM_FIELDS[0]!r}, so it is from a sample already. "
                 "Draw from the whole labelled corpus."
             )
         if name is None:
@@ -169,7 +169,7 @@ def write_sample(
         raise UsageError(f"{gold!r} cannot be the field to fill in. Name another with --gold, such as `checked`.")
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
-    check_output(output, source.path, overwrite, "-o")
+    check_output(output, source, overwrite, "-o")
     Name.of(output).check()
     progress = progress and sum(file.path.stat().st_size for file in source.files) > _QUICK_BYTES
     with Progress(None, 0, progress) as bar:

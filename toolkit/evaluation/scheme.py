@@ -103,7 +103,7 @@ class Scheme:
                 if found[-1] is None and self.kind == "regression":
                     raise ValueError("the predicted number is missing. Label the row again, or remove it.")
             except ValueError as error:
-                raise ToolkitError(f"{source}, line {case.line}: {error}{hint}") from None
+                raise ToolkitError(f"{case.file or source}, line {case.line}: {error}{hint}") from None
         return found
 
 

@@ -85,10 +85,13 @@ def _check_sample(source: Source, sample: list[Item]) -> None:
     readable = [item for item in sample if item.source.fields is not None]
     if 2 * len(readable) < len(sample) and len(readable) <= 1:
         readable = []  # A stray line of a file in another format can pass for a row.
+    lacking = [item for item in readable if isinstance(item.values, MissingField)]
     if not sample:
         log.warning("%s has no rows.", source.name)
-    elif all(isinstance(item.values, MissingField) for item in readable):
-        first = min(readable or sample, key=lambda item: (item.source.file, item.source.line))
+    elif len(sample) == 1 and source.files[0].parts.format == "json" and "holds a dict" in sample[0].values:
+        raise ToolkitError(f'{source.name} holds columns, not rows. In pandas, save it with orient="records".')
+    elif len(lacking) == len(readable) or (source.root and 2 * len(lacking) > len(readable)):
+        first = min(lacking or sample, key=lambda item: (item.source.file, item.source.line))
         if readable:
             remedy = "Name the text's field with --text-field, or correct the template."
         elif source.files[0].format in ("jsonl", "json"):

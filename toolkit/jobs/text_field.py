@@ -46,10 +46,14 @@ def find_text_field(
     names = dict.fromkeys(name for row in rows for name in row.fields or ())
     if given is not None or tuple(fields) != ("text",) or not names or any(n.strip().lower() == "text" for n in names):
         return given
-    runs = tuple(name.removesuffix("scores") for name in names if name.endswith("_scores"))
-    own = [name for name in names if name.strip().casefold() != besides.casefold() and not name.startswith(runs)]
-    prose, words = ([name for name in _columns_with(pattern, rows) if name in own] for pattern in (_PROSE, _WORD))
-    found = prose or words
+    runs = [name.removesuffix("label") for name in names if name.endswith("_label") and f"{name[:-5]}score" in names]
+    added = {besides.casefold(), *(run + name for run in runs for name in ("label", "scores", "error", "raw"))}
+    prose, words, sentences = (
+        [name for name in _columns_with(pattern, rows) if name.strip().casefold() not in added]
+        for pattern in (_PROSE, _WORD, _SENTENCE)
+    )
+    # Two words may be a person's name, so they are no likelier to be the text than a column of single words.
+    found = prose if set(prose) & set(sentences) else list(dict.fromkeys(prose + words))
     doubtful = [name for name in found if _header_may_be_data(source, name, rows)]
     nested = any(isinstance(row.fields.get(name), list | dict) for row in rows if row.fields for name in found)
     if len(found) == 1 and not doubtful and not nested:

@@ -31,7 +31,7 @@ def _plain(name: str) -> str:
 
 def _listed(text: str) -> list[Any]:
     try:
-        return json.loads(text) if text.lstrip().startswith("[") else re.split("[,;]", text)
+        return json.loads(text) if text.lstrip().startswith("[") else re.split("[,;\n]", text)
     except (ValueError, RecursionError):
         raise ValueError(f'{text[:80]!r} is not a list in JSON. Write it as ["a", "b"], or as a, b.') from None
 
@@ -96,7 +96,9 @@ class Answers:
             return self._name(value[0] if isinstance(value, list) else value)
         if isinstance(value, str) and _plain(value) not in self._by_spelling:
             value = _listed(value)
-        given = {self._name(item) for item in (value if isinstance(value, list | tuple) else [value]) if item != ""}
+        given = {
+            self._name(item) for item in (value if isinstance(value, list | tuple) else [value]) if str(item).strip()
+        }
         return [name for name in self.names if name in given] or ([self.none_label] if self.none_label else [])
 
     def classes(self, answer: Any) -> list[str]:

@@ -1,5 +1,7 @@
 """Read task files and lists of labels."""
 
+import csv
+import logging
 import re
 import tomllib
 from collections.abc import Mapping
@@ -12,6 +14,8 @@ from toolkit.errors import ToolkitError, suggest
 from toolkit.task.spec import Demonstrations, Task, Words, as_word
 from toolkit.task.template import escape
 
+log = logging.getLogger(__name__)
+
 _KEYS = Task.__struct_fields__
 _ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "labels", "demonstrations")
 _CHOICES = {
@@ -21,6 +25,19 @@ _CHOICES = {
     "masks": "own, longest",
     "select": "sample, nearest, random, fixed",
 }
+_BACKSLASH = "In double quotes a backslash is an escape: write paths with / or in single quotes."
+_HINTS = [
+    ("[“”‘’]\\s*\n", "Replace the curly quotes with straight ones."),  # noqa: RUF001
+    ("[\xa0\u200b]", "Replace the line's no-break or invisible spaces with plain ones."),
+    ("^```", "Remove the ``` lines."),
+    (r"\\", _BACKSLASH),
+    (r"=\s*(True|False|TRUE|FALSE)", "Write true or false in small letters."),
+    ("Cannot overwrite|Cannot declare", "Give each key once."),
+    (
+        r"^[^\"'=\n]*[^\w\"'=\s-][^=\n]*=|^\w+ +\w[^=\n]*=|^[^=\n]*[^\0-\x7f][^=\n]*=",
+        "Put the name before = in quotes.",
+    ),
+]
 
 
 def _read_text(path: Path) -> str:
@@ -45,29 +62,55 @@ def task_from(settings: Mapping[str, Any]) -> Task:
         return msgspec.convert(settings, Task)
     except msgspec.ValidationError as error:
         cause = str(error).replace("$.", "").replace(" | null", "").replace("object", "table")
+        cause += ". Put names and words in quotes" * ("Expected `str`" in cause)
         choices = [f" Choose from: {values}." for key, values in _CHOICES.items() if f"{key}`" in cause]
         raise ToolkitError(f"{cause}.{''.join(choices)}") from None
+
+
+def _is_setting(key: str, value: object) -> bool:
+    """Whether an entry of [labels] or [template] was meant as a key of the task. Some keys are fair names too."""
+    if "_" in (folded := key.lower().replace("-", "_")):
+        return folded in _KEYS
+    words = value if isinstance(value, list) else [value]
+    are_words = all(isinstance(word, str) and not word.startswith("LABEL_") for word in words)
+    return key in _KEYS and not (key in _ALSO_WORDS and are_words)
 
 
 def _check_placement(settings: Mapping[str, Any]) -> None:
     """In TOML, a setting written below [labels] becomes a label."""
     for name in ("labels", "template"):
         table = settings.get(name)
-        for key in table if isinstance(table, dict) else ():
-            if key in _KEYS and key not in settings and key not in _ALSO_WORDS:
+        for key, value in table.items() if isinstance(table, dict) else ():
+            if key not in settings and _is_setting(key, value):
                 raise ToolkitError(
                     f"`{key}` stands below [{name}], so TOML reads it as part of that table. Move it above that "
                     f"line. If it does belong there, also set `{key}` above."
                 )
+            if isinstance(value, dict):
+                raise ToolkitError(f"In [{name}], a name that begins {key!r} has a full stop. Put the name in quotes.")
+            if key == "instruction" and key not in settings:
+                log.warning("`instruction` stands below [%s], and so is a label. If it is not one, move it up.", name)
+
+
+def _toml_fault(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
+    hint = next((hint for sign, hint in _HINTS if re.search(sign, f"{line}\n{error}")), "Text needs straight quotes.")
+    return f"{error}{f': {line[:100]}' if line else ''}. {hint}"
 
 
 def read_task(path: Path) -> Task:
     text = _read_text(path)
     try:
         _check_placement(settings := tomllib.loads(text))
-        return task_from(settings)
+        task = task_from(settings)
+        if not all(
+            name.isprintable() for name in (task.model, task.demonstrations.examples if task.demonstrations else "")
+        ):
+            raise ToolkitError(f"a path holds a control character. {_BACKSLASH}")
+        return task
     except tomllib.TOMLDecodeError as error:
-        raise ToolkitError(f"{path} is not valid TOML: {error}. Text values need straight quotes.") from None
+        raise ToolkitError(f"{path} is not valid TOML: {_toml_fault(text, error)}") from None
     except ToolkitError as error:
         raise ToolkitError(f"{path}: {error}") from None
 
@@ -90,14 +133,26 @@ def read_words(path: Path) -> list[str]:
 
 
 def read_labels(path: Path) -> Words:
-    """One name a line. A description after a tab or `: ` stands for the name in the prompt."""
-    labels: Words = {}
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
-        if line.strip():
-            name, *description = (piece.strip() for piece in re.split(r"\t|: ", line.strip(), maxsplit=1))
-            if name in labels:
-                raise ToolkitError(f"{path}, line {number}: the label {name!r} is given twice. Give each label once.")
-            labels[name] = escape(description[0]) if description else as_word(name)
-    if not labels:
+    """One name a line, quoted or not. A description after a tab or `: ` stands for the name in the prompt."""
+    lines = {at: line.strip() for at, line in enumerate(_read_text(path).split("\n"), 1) if line.strip()}
+    lines = {at: line for at, line in lines.items() if not line.startswith("# ")}
+    if not lines:
         raise ToolkitError(f"{path} holds no labels. Write one name a line.")
+    commas = r"[,;]\S" if len(lines) > 1 else "[,;]"
+    bare = [re.sub(r'"[^"]*"|\([^)]*\)|(\t|: ).*', "", line) for line in lines.values()]
+    if all(re.search(commas, line) for line in bare) or bare[0] == "[":
+        raise ToolkitError(
+            f"{path} seems to have commas or brackets between its entries. Write one name a line, with a tab before "
+            "any description. A name that has a comma may stand in double quotes."
+        )
+    labels: Words = {}
+    for number, line in lines.items():
+        quoted = re.match(r'"([^"]|"")*"(\t|$)|[^\t]*\t"([^"]|"")*"$', line)
+        cells = next(csv.reader([line], "excel-tab")) if quoted else line.split("\t" if "\t" in line else ": ", 1)
+        name, *description = (cell.strip() for cell in cells)
+        if not labels and re.fullmatch(r"(name|label|class|category)s?\tdescriptions?", line.lower()):
+            continue
+        if name in labels:
+            raise ToolkitError(f"{path}, line {number}: the label {name!r} is given twice. Give each label once.")
+        labels[name] = escape(description[0]) if description else as_word(name)
     return labels
