@@ -31,7 +31,10 @@ def train_learner(job: Job, learner: Learner, stage: Stage) -> Result:
         if untrained := [choice for at, choice in enumerate(job.task.choices) if at not in train]:
             log.warning("There is no example for the template of %s, which stays as it began.", ", ".join(untrained))
     # Without dev examples there is nothing to choose a recipe by.
-    plans = [options.recipes(stage, len(own), job.network.width)[: None if dev else 1] for own, dev in groups]
+    plans = [
+        options.recipes(stage, len(own), job.network.width, bool(job.task.range))[: None if dev else 1]
+        for own, dev in groups
+    ]
     with job.progress(sum(recipe.steps * recipe.batch for recipes in plans for recipe in recipes)) as progress:
         scores = [
             learner.fit(*group, recipes, options.seed, progress.advance)

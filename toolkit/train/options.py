@@ -10,6 +10,7 @@ MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt"]
 Preset = Literal["laptop", "paper"]
 Stage = Literal["finetune", "soft", "pattern", "distill", "knowprompt"]
 
+_RATE = 5e-5
 _ONLY_FOR = {
     "demonstrations": ("finetune", "soft"),
     "dev": ("finetune", "soft", "knowprompt"),
@@ -73,12 +74,14 @@ class Options:
         if self.shots and self.total:
             raise UsageError("--shots counts examples for each class, and --total in all. Give one of them.")
 
-    def recipes(self, stage: Stage, examples: int, width: int) -> list[Recipe]:
+    def recipes(self, stage: Stage, examples: int, width: int, number: bool = False) -> list[Recipe]:
         """For so many examples and a model of this hidden size. If there are several, dev chooses among them."""
         listed = _published(stage, examples, self.tune_model) if self.published else []
         recipes = listed or [_for_a_laptop(stage, examples, width, self.tune_model)]
         if stage == "distill":
             return recipes
+        if number and not listed and (own := recipes[0]).rate:  # A scale takes longer to learn than a boundary.
+            recipes = [replace(own, steps=max(own.steps, 100), rate=_RATE * 768 / width)]
         return list(dict.fromkeys(map(self._adjusted, recipes)))
 
     def _adjusted(self, recipe: Recipe) -> Recipe:
@@ -93,9 +96,9 @@ def _flag(name: str) -> str:
 
 def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> Recipe:
     """More examples get more steps and fewer passes. They bear a higher rate, and so does a narrower model."""
-    rate = 5e-5 * min(max(examples / 96, 0.4), 1) * 768 / width
+    rate = _RATE * min(max(examples / 96, 0.4), 1) * 768 / width
     if stage == "distill":
-        return Recipe(max(2 * examples // 16, 100), 16, 5e-5 * (768 / width) ** 1.5)
+        return Recipe(max(2 * examples // 16, 100), 16, _RATE * (768 / width) ** 1.5)
     if stage == "soft" and not tune_model:
         return Recipe(
             int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)

@@ -87,7 +87,7 @@ class _Run:
         return len(self.job.data.train) + (int(ensemble.additions(self.counts, generation).sum()) if generation else 0)
 
     def recipe(self, examples: int) -> Recipe:
-        return self.job.options.recipes("pattern", examples, self.job.network.width)[0]
+        return self.job.options.recipes("pattern", examples, self.job.network.width, bool(self.job.task.range))[0]
 
     def _train(self, learner: Learner, data: Data, recipe: Recipe, seed: int, advance: Advance) -> None:
         loss = with_language_modelling(learner.loss(data.train), learner, data.unlabelled, recipe.unlabelled)

@@ -30,7 +30,10 @@ def rerank(
     network: Network, candidates: Sequence[Candidate], data: Data, options: Options, show_progress: bool
 ) -> list[Candidate]:
     """Best first. A candidate that was dropped early ranks below all that went on."""
-    recipe, ranked = options.recipes("finetune", len(data.train), network.width)[0], list(candidates)
+    recipe, ranked = (
+        options.recipes("finetune", len(data.train), network.width, bool(candidates[0].task.range))[0],
+        list(candidates),
+    )
     plan = rounds(len(ranked), recipe.steps, halving=not options.published)
     pretrained, dev_rows = network.snapshot(everything=True), [example.values for example in data.dev]
 
