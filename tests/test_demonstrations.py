@@ -147,7 +147,7 @@ def test_a_loaded_index_keeps_its_ef_and_finds_the_nearest(tmp_path):
     [
         ('{"text": "a", "label": "positiv"}', "line 1: 'positiv' is no label.*Did you mean 'positive'"),
         ('{"text": "a", "label": "Positive"}', "no example of 'negative'"),
-        ('\n{"body": "a", "label": "positive"}', "line 2: there is no field 'text'"),
+        ('{"text": "b", "label": "negative"}\n{"body": "a", "label": "positive"}', "line 2: there is no field 'text'"),
         ('{"text": "a"}', "line 1: there is no field 'label'"),
         ("text,label", "line 1: the line is not valid JSON"),
     ],

@@ -168,7 +168,7 @@ def test_what_is_ambiguous_or_damaged_is_refused_with_its_cause(labeler, tmp_pat
 def test_the_text_field_is_found_where_it_is_plain(labeler, tmp_path, header):
     corpus = saved(tmp_path / "in.csv", f"{header}\nab-1,a good film,2024-03-01 10:00,happy\n")
     (row,) = read_output(Path(labeler.label_file(corpus, tmp_path / "out.jsonl").output))
-    assert row["pred_scores"] == next(labeler.label(["good film"])).scores
+    assert row["pred_scores"] == next(labeler.label(["a good film"])).scores
 
 
 def test_a_csv_keeps_its_form_and_its_odd_rows(labeler, tmp_path):

@@ -91,7 +91,13 @@ def test_template_by_equals_a_task_for_each_template(request, kind, labels):
 def test_candidates_share_passes_and_truncation_leaves_them_room(mlm, monkeypatch):
     batches = watch(monkeypatch)
     labeler = Labeler.from_task(
-        Task(model=mlm, labels=["good sports", "bad politics", "okay"], calibration="none", max_tokens=30)
+        Task(
+            model=mlm,
+            labels=["good sports", "bad politics", "okay"],
+            calibration="none",
+            max_tokens=30,
+            long_text="truncate",
+        )
     )
     batches.clear()
     assert next(labeler.label(["slow " * 99])).error is None

@@ -183,7 +183,7 @@ def test_below_the_minimum_score_the_label_is_none_and_the_scores_stay(mlm):
     ("task", "message"),
     [
         ({"labels": {"a": "good", "b": " good"}}, "'a' and 'b' have the same tokens"),
-        ({"labels": ["good", "bad"], "multi_label": True}, "Use an NLI model"),
+        ({"labels": ["good", "bad"], "multi_label": True}, "use an NLI model"),
         ({"labels": ["good", "bad"], "max_tokens": 9999}, "from 1 to 253"),
         ({"labels": ["good", "bad"], "prior": {"good": 1}}, "no share for 'bad'"),
         ({"labels": ["good", "bad", "okay"], "range": (0, 1)}, "needs two labels"),

@@ -1,18 +1,20 @@
 """Long texts, scored whole."""
 
+import msgspec
 import numpy as np
 import pytest
 
 from tests import oracle
 from tests.conftest import SENTIMENT, read_output, texts, write_corpus
-from toolkit import Labeler, Task, ToolkitError
+from toolkit import Labeler, Plan, Task, ToolkitError
+from toolkit.jobs.label import _State
 from toolkit.scoring import windows
 
 LONG = " ".join(texts(12, seed=3))
 
 
 def labeler(model, **keys):
-    return Labeler.from_task(Task(model=model, max_tokens=48, long_text="windows", **keys), exact=True)
+    return Labeler.from_task(Task(model=model, max_tokens=48, **keys), exact=True)
 
 
 def windows_of(loaded, *row):
@@ -63,6 +65,15 @@ def test_of_a_pair_the_longer_text_is_split(mlm, tmp_path):
     assert {row[0] for row, _ in windows_of(loaded, "ok", LONG)} == {"ok"}
     corpus = write_corpus(tmp_path / "in.jsonl", [{"a": "ok", "b": LONG}, {"a": LONG, "b": LONG}])
     assert loaded.label_file(corpus).tally.shortened == 1
+
+
+def test_a_stored_plan_from_before_windows_goes_on_truncating(mlm):
+    keys = {"calibration": "none", **SENTIMENT}
+    cut = Labeler.from_task(Task(model=mlm, max_tokens=48, long_text="truncate", **keys), exact=True)
+    stored = _State.of({"plan": {"offsets": [0, 0]}}).plan
+    assert not _State.of({"plan": msgspec.to_builtins(Plan([0, 0]))}).plan.truncates
+    whole = labeler(mlm, **keys)
+    assert list(whole.label([LONG], plan=stored)) == list(cut.label([LONG])) != list(whole.label([LONG]))
 
 
 def test_limits_on_labels_and_templates():

@@ -27,7 +27,6 @@ from toolkit.train.options import Options, Preset
 from toolkit.train.search.candidates import Candidate, ZeroShot
 from toolkit.train.search.verbalizers import label_words
 from toolkit.train.vectors import has_vectors
-from toolkit_export import cache, source
 
 if TYPE_CHECKING:
     from toolkit.train.search.templates import Writer
@@ -169,6 +168,8 @@ def search_prompts(
     progress: bool = False,
 ) -> Search:
     """Find better label words ("verbalizer") or a better "template". With `output`, write the best as a task file."""
+    from toolkit_export import cache, source
+
     options = Options(preset=preset, seed=seed, shots=shots, steps=steps)
     options.check()
     check_device_name(device)

@@ -29,7 +29,6 @@ from toolkit.task.spec import Demonstrations, Task
 from toolkit.train.data import Data, split, with_swapped_choices
 from toolkit.train.measure import NAMES
 from toolkit.train.options import Options
-from toolkit_export import cache, source
 
 if TYPE_CHECKING:
     from toolkit.train.job import Job
@@ -85,6 +84,7 @@ def _pool(task: Task, task_file: Path | None, examples: object, data: Data, devi
 
 def _train(job: "Job", source_task: str) -> _Trained:
     from toolkit.train import finetune, knowprompt, pet
+    from toolkit_export import source
 
     options, data, folder = job.options, job.data, job.scratch / "training"
     student = options.student and source.fingerprint(job.student)
@@ -131,6 +131,8 @@ def train_bundle(
     **settings: Any,
 ) -> Training:
     """Train on a few examples, and write a bundle. `settings` are the other options of `toolkit train`."""
+    from toolkit_export import cache, source
+
     options, folder = Options(**settings), Path(output).resolve()
     options.check(dev=dev, unlabeled=unlabeled)
     check_device_name(device)

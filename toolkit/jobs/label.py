@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 import msgspec
 
@@ -53,6 +54,11 @@ class _State(msgspec.Struct):
     audit: Audit = Audit()
     tally: Tally = msgspec.field(default_factory=Tally)
     checksum: int = 0  # of the rows read, which is all that can identify a stream
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "_State":
+        plan = stored.get("plan") and {"truncates": True} | stored["plan"]
+        return msgspec.convert(stored | {"plan": plan}, cls)
 
     def add(self, part: Part) -> None:
         self.plan, self.audit = part.plan, part.audit
@@ -135,7 +141,7 @@ def label_file(
         "kind of output": "assembled" if job.output.is_assembled else None,
     }
     with open_sink(job.output, identity, job.overwrite) as sink:
-        state = msgspec.convert(sink.resumed or {}, _State)
+        state = _State.of(sink.resumed or {})
         if resumed_at := state.tally.rows:
             log.info("Resuming after row %s.", f"{resumed_at:,}")
             _skip_done(work.rows, state, job)

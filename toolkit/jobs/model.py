@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -59,11 +59,12 @@ class Model:
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
         usable = [item.values for item in sample if isinstance(item.values, tuple)]
         large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
-        offsets = plan.offsets if plan else None
+        offsets, truncates = (plan.offsets, plan.truncates) if plan else (None, False)
+        method = replace(self.method, windows=False) if truncates else self.method
         plan, evidence = fitting.fit(
-            self.method, usable, workers, advance, exact=self.exact, large=large, known_offsets=offsets
+            method, usable, workers, advance, exact=self.exact, large=large, known_offsets=offsets
         )
-        cascade = Cascade(self.method, structs.replace(plan, made_for=made_for), workers)
+        cascade = Cascade(method, structs.replace(plan, made_for=made_for, truncates=truncates), workers)
         if evidence:
             cascade.adopt(evidence)
         return cascade

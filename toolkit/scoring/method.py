@@ -54,7 +54,7 @@ class Method:
         scorer.independent |= offsets is not None and (task.multi_label or task.none_label is not None)
         calibration = task.calibration or scorer.default_calibration
         decision = _decision(task, export, scorer, min_score)
-        windows = task.long_text == "windows"
+        windows = task.long_text != "truncate" and not task.spans
         if calibration != "none" and task.has_row_words:
             raise ToolkitError(
                 "The labels' words come from each row, so they have no bias to calibrate. Remove `calibration`."

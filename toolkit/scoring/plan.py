@@ -18,6 +18,7 @@ class Plan(msgspec.Struct, frozen=True):
     reason: str = ""  # why there is no fast tier
     tightened: int = 0
     made_for: str = ""  # a digest of the model, task and minimum score
+    truncates: bool = False  # whatever the task says: the run was begun by a release that had no windows
 
     def exact(self, reason: str) -> "Plan":
         return replace(self, precision="fp32", threshold=0.0, reason=reason)

@@ -19,6 +19,7 @@ from toolkit.tokens import Array, Sequences
 
 # Attention's memory grows with the square of the length, so models that take more must be asked for it.
 _DEFAULT_LIMIT = 2048
+NO_DEMONSTRATIONS: Values = ()  # as `like`
 
 
 def rows_by_choice(choice: Array) -> dict[int, Array]:
@@ -99,6 +100,7 @@ class Prompts:
         """`reserve` is the room to leave for an answer of several tokens. `like` lends all rows its demonstrations."""
         reserve = np.broadcast_to(reserve, len(rows))
         rendered = self._render_queries(rows, reserve)
+        reserve = np.full(len(rows), self.limit) if like == NO_DEMONSTRATIONS else reserve
         return (
             self.demonstrator.add(rendered, [like] * len(rows) if like else rows, reserve)
             if self.demonstrator

@@ -1,6 +1,7 @@
 """The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from itertools import islice
@@ -95,7 +96,8 @@ class Cascade:
     """Scores rows under one plan, and remembers recent ones so that a repeated text is scored once."""
 
     def __init__(self, method: Method, plan: Plan, workers: Workers) -> None:
-        self.method, self.plan, self.workers = method, plan, workers
+        self.plan, self.workers = plan, workers
+        self.method = replace(method, windows=False) if plan.truncates else method
         prompts = method.scorer.prompts
         slots = prompts.demonstrator.slots if prompts.demonstrator and method.shows_demonstrations else 0
         self.record = np.dtype(

@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 
 import numpy as np
 
+from toolkit.scoring.prompts import NO_DEMONSTRATIONS
 from toolkit.scoring.scorer import Logits, Run, Scorer
 from toolkit.task.fields import Values
 from toolkit.tokens import Array
@@ -60,7 +61,7 @@ class Windowed:
         every = ((at, row, tokens / totals[at]) for at in long for row, tokens in self._windows[at])
         while some := list(islice(every, int(_SEQUENCES_AT_ONCE / scorer.cost) + 1)):
             owners, rows, shares = map(list, zip(*some, strict=True))
-            rendered = scorer.render(rows)
+            rendered = scorer.render(rows, NO_DEMONSTRATIONS)  # They give way first, and one might be the row itself.
             found = scorer.logits(rendered, wanted[owners], run)
             np.logical_or.at(self.rendered.shortened, owners, rendered.shortened)
             np.minimum.at(margins, owners, found.order_margins)
