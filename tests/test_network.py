@@ -11,11 +11,11 @@ from tests.conftest import SENTIMENT
 from tests.lessons import examples
 from toolkit import Task, ToolkitError
 from toolkit.jobs.examples import Labelled
+from toolkit.jobs.model import no_progress
 from toolkit.train import loop, losses
 from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
 from toolkit.train.logits import label_logits
-from toolkit.train.measure import ignore
 from toolkit.train.options import Options, Recipe
 from toolkit.train.vectors import softened, vectors_of
 
@@ -45,7 +45,7 @@ def test_a_masked_lm_with_learned_vectors_equals_its_saved_checkpoint(family, ch
     if "deberta" not in family and family not in ("albert", "xlm-roberta"):  # These read the stop as "▁." after a mask.
         assert learner.logits(ROWS) == pytest.approx(np.array(plain), abs=1e-4)
 
-    loop.fit(network, Recipe(3, 4, 1e-3, 1e-2), learner.loss(EXAMPLES), len(EXAMPLES), 0, ignore)
+    loop.fit(network, Recipe(3, 4, 1e-3, 1e-2), learner.loss(EXAMPLES), len(EXAMPLES), 0, no_progress)
     network.save(tmp_path)
     names = [name for vector in vectors_of(task, network.tokenizer) for name in vector.names]
     prompt = "".join(names[:2]) + " _" + "".join(names[2:])
@@ -103,7 +103,7 @@ def test_the_loop_takes_plain_adamw_steps_with_clipping(checkpoint):
     folder = checkpoint("roberta")
     learner = Learner(network := network_of(folder), Task(**SENTIMENT))
     recipe = Recipe(3, len(EXAMPLES), 1e-3, warmup=0, weight_decay=0, frozen=0)
-    loop.fit(network, recipe, learner.loss(EXAMPLES), len(EXAMPLES), 0, ignore)
+    loop.fit(network, recipe, learner.loss(EXAMPLES), len(EXAMPLES), 0, no_progress)
 
     tokenizer, model = oracle.load.__wrapped__(folder, oracle.transformers.AutoModelForMaskedLM)
     inputs = tokenizer([f"{e.values[0]} It was <mask>." for e in EXAMPLES], padding=True, return_tensors="pt")
@@ -139,7 +139,7 @@ def test_the_best_weights_on_dev_are_kept_and_the_later_of_equals(mlm):
         seen.append(learner.logits(ROWS))
         return next(scores)
 
-    assert loop.fit(network, Recipe(8, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, ignore, judge) == 0.9
+    assert loop.fit(network, Recipe(8, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, no_progress, judge) == 0.9
     assert [np.allclose(learner.logits(ROWS), logits) for logits in seen] == [False, True, False]
 
 
@@ -147,14 +147,14 @@ def test_of_several_recipes_the_best_on_dev_is_kept(mlm):
     recipes, results = [Recipe(1, 1, 1e-9), Recipe(40, 8, 3e-3), Recipe(1, 2, 1e-9)], []
     for some in (recipes, recipes[1:2]):
         learner = Learner(network_of(mlm), Task(**SENTIMENT))
-        results.append((learner.fit(EXAMPLES, EXAMPLES, some, 0, ignore), learner.logits(ROWS).tolist()))
+        results.append((learner.fit(EXAMPLES, EXAMPLES, some, 0, no_progress), learner.logits(ROWS).tolist()))
     assert results[0] == results[1]
 
 
 def test_a_diverged_run_is_an_error(mlm):
     learner = Learner(network := network_of(mlm), Task(**SENTIMENT))
     with pytest.raises(ToolkitError, match="diverged.*--rate"):
-        loop.fit(network, Recipe(5, 4, 1e30), learner.loss(EXAMPLES), 8, 0, ignore)
+        loop.fit(network, Recipe(5, 4, 1e30), learner.loss(EXAMPLES), 8, 0, no_progress)
 
 
 def test_the_paper_preset_has_the_published_settings():
@@ -170,6 +170,6 @@ def test_the_paper_preset_has_the_published_settings():
 def test_by_default_the_embeddings_and_the_lower_half_stay_as_they_are(checkpoint):
     learner = Learner(network := network_of(checkpoint("roberta", num_hidden_layers=4)), Task(**SENTIMENT))
     before = network.snapshot(everything=True)
-    loop.fit(network, Recipe(2, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, ignore)
+    loop.fit(network, Recipe(2, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, no_progress)
     changed = [name for name, weight in network.snapshot(everything=True).items() if not weight.equal(before[name])]
     assert {name.split(".")[4] for name in changed if "lm_head" not in name} == {"2", "3"}

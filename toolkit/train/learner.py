@@ -8,6 +8,8 @@ from torch import Tensor
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
+from toolkit.jobs.model import no_progress
+from toolkit.jobs.parts import Advance
 from toolkit.runtime.batching import batches
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method
@@ -21,7 +23,7 @@ from toolkit.task.words import word_ids
 from toolkit.tokens import Array, Ragged
 from toolkit.train import loop, losses, measure
 from toolkit.train.logits import label_logits, masked_logs
-from toolkit.train.measure import Advance, ignore, raw_logits
+from toolkit.train.measure import raw_logits
 from toolkit.train.network import Network
 from toolkit.train.options import Recipe
 
@@ -49,7 +51,7 @@ class Learner:
         )
         self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
 
-    def logits(self, rows: Sequence[Values], advance: Advance = ignore) -> Array:
+    def logits(self, rows: Sequence[Values], advance: Advance = no_progress) -> Array:
         return raw_logits(self.scorer, rows, self._run, advance) + self.offsets
 
     def score(self, examples: Sequence[Labelled]) -> float:

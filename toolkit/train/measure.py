@@ -1,25 +1,22 @@
 """How well logits answer labelled examples, as one number to choose by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from toolkit.jobs.examples import Labelled
+from toolkit.jobs.model import no_progress
+from toolkit.jobs.parts import Advance
 from toolkit.scoring.decisions import Decision
 from toolkit.scoring.scorer import Run, Scorer, log_softmax
 from toolkit.task.answers import Answers
 from toolkit.task.fields import Values
 from toolkit.tokens import Array
 
-Advance = Callable[[float], object]
 NAMES = {"one": "accuracy", "several": "micro-F1", "number": "Pearson", "text": "P@1"}
 
 
-def ignore(rows: float) -> None:
-    pass
-
-
-def raw_logits(scorer: Scorer, rows: Sequence[Values], run: Run, advance: Advance = ignore) -> Array:
+def raw_logits(scorer: Scorer, rows: Sequence[Values], run: Run, advance: Advance = no_progress) -> Array:
     """Rows by labels. A row that does not fit the model gets zeros."""
     found, size = [], int(np.clip(len(rows) // 16, 128, 2048))
     for start in range(0, len(rows), size):

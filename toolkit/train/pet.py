@@ -18,6 +18,7 @@ from msgspec import structs
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
+from toolkit.jobs.parts import Advance
 from toolkit.scoring.method import default_template
 from toolkit.storage import cached, digest, read_record, write_record
 from toolkit.task.spec import Task
@@ -28,7 +29,6 @@ from toolkit.train.data import Data
 from toolkit.train.distill import distill, load_student
 from toolkit.train.job import Job, Result, as_trained
 from toolkit.train.learner import Learner
-from toolkit.train.measure import Advance
 from toolkit.train.options import Recipe
 
 log = logging.getLogger(__name__)

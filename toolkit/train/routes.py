@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from toolkit.jobs.parts import Advance
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Export
 from toolkit.runtime.workers import Workers
 from toolkit.task.fields import Values
 from toolkit.tokens import Array
 from toolkit.train.learner import Learner
-from toolkit.train.measure import Advance, raw_logits
+from toolkit.train.measure import raw_logits
 from toolkit_export import cache
 
 # Tokens from which int8 repays an export, against torch in bf16 and in fp32. Both costs grow with the model alike.

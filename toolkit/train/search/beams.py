@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from toolkit.train.measure import Advance, ignore
+from toolkit.jobs.model import no_progress
+from toolkit.jobs.parts import Advance
 from toolkit.train.search.t5 import SharedDecoder
 
 _INPUTS_AT_ONCE = 16
@@ -30,7 +31,12 @@ class Grammar:
 
 @torch.no_grad()
 def shared_beam_search(
-    model: Any, inputs: Sequence[Sequence[int]], grammar: Grammar, beam: int, longest: int, advance: Advance = ignore
+    model: Any,
+    inputs: Sequence[Sequence[int]],
+    grammar: Grammar,
+    beam: int,
+    longest: int,
+    advance: Advance = no_progress,
 ) -> list[tuple[float, list[int]]]:
     """Finished texts with their scores, best first. They keep their places in the beam, with no length penalty."""
     ordered = sorted(inputs, key=len)

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
+from msgspec import structs
+
 from toolkit.jobs.examples import Labelled
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Ending, Export
@@ -14,6 +16,8 @@ from toolkit.scoring.scorer import Run
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
 from toolkit.train import measure
+
+_MOST_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class ZeroShot:
     def judge(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
         """The score, and the likelihood that breaks its ties."""
         method, answers = Method.of(task, self.export), Answers.of(task)
+        if method.scorer.runs_per_pass > _MOST_RUNS:  # Many long names would take longer than the whole search.
+            method = Method.of(structs.replace(task, decoding="one-pass", masks="longest"), self.export)
         with self.running(method.scorer.ending) as run:
             logits = measure.raw_logits(method.scorer, [example.values for example in examples], run)
         return measure.score(answers, method.decision, logits, examples), measure.likelihood(answers, logits, examples)

@@ -9,12 +9,12 @@ import transformers
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
+from toolkit.jobs.parts import Advance
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
 from toolkit.task.template import Field, Slot, merge_text, unparse
 from toolkit.tokens import plain_tokenizer
 from toolkit.train.hardware import has_bf16
-from toolkit.train.measure import Advance
 from toolkit.train.search.beams import Grammar, shared_beam_search
 from toolkit_export import checkpoint, source
 
