@@ -7,6 +7,7 @@ python -m bench.cluster BUNDLE corpus.jsonl --kill     # also a run in which one
 import filecmp
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,7 +49,11 @@ def label(
         while midway and run.poll() is None and not (written.exists() and written.stat().st_size > size):
             time.sleep(0.01)
         if midway:
-            midway()
+            run.send_signal(signal.SIGSTOP)  # or else a short job could end while the node is being killed
+            try:
+                midway()
+            finally:
+                run.send_signal(signal.SIGCONT)
         messages = run.communicate()[1]
     assert output.exists(), messages
     return time.perf_counter() - started, messages

@@ -23,13 +23,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has cluster
 
 
 def test_a_killed_node_changes_nothing(bundle, tmp_path):
-    corpus = write_corpus(tmp_path / "in.jsonl", [*texts(8000, longest=15), ""])
+    corpus = write_corpus(tmp_path / "in.jsonl", [*texts(60_000, longest=15), ""])
     Labeler.from_bundle(bundle).label_file(corpus, whole := tmp_path / "whole.jsonl")
     with cluster.two_nodes() as (address, kill_node):
         job = (corpus, "--bundle", bundle, "--ray", address)
         _, messages = cluster.label(output := tmp_path / "out.jsonl", *job, midway=kill_node)
     assert output.read_bytes() == whole.read_bytes()
-    for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "8,001/8,001", "first is line 8001"):
+    for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "60,001/60,001", "first is line 60001"):
         assert expected in messages
 
 
