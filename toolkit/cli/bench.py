@@ -39,8 +39,7 @@ def bench(
 
     options.be_quiet(quiet)
     Source(corpus, **reading)  # A wrong path should not wait for a model to download.
-    settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
-    settings |= {"multi_label": multi_label, "none_label": none_label}
+    settings = running.task_keys(labels, label, model, template, multi_label, none_label)
     labeler = running.load(
         Labeler, bundle, task, settings, {"device": device, "threads": threads, "min_score": min_score}
     )

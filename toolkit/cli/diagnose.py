@@ -58,7 +58,6 @@ def diagnose(
         overwrite=overwrite,
         progress=not quiet,
     )
-    settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
-    settings |= {"multi_label": multi_label, "none_label": none_label}
+    settings = running.task_keys(labels, label, model, template, multi_label, none_label)
     run = {"max_length": max_length, "words": words, "exact": exact, "device": device, "threads": threads}
     evaluate.show(job.run(evaluate.load(bundle, task, settings, run)), as_json)

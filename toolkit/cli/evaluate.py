@@ -82,8 +82,7 @@ def evaluate(
     job = EvaluationJob(
         rows=options.source(corpus, reading), text_field=text_field, progress=not quiet, **files | judging
     )
-    settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
-    settings |= {"multi_label": multi_label, "none_label": none_label}
+    settings = running.task_keys(labels, label, model, template, multi_label, none_label)
     run = {"top_k": top_k, "max_length": max_length, "words": words, "min_score": min_score, "exact": exact}
     runner = None
     if bundle or task or any(settings.values()) or not job.is_labelled:

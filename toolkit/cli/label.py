@@ -44,8 +44,7 @@ def label(
     """
     from toolkit.api import Labeler
 
-    settings = {"labels": running.label_words(labels, label), "model": model, "template": template}
-    settings |= {"multi_label": multi_label, "none_label": none_label}
+    settings = running.task_keys(labels, label, model, template, multi_label, none_label)
     run = {"device": device, "threads": threads, "exact": exact, "min_score": min_score, "ray": ray}
     run["show_demonstrations"] = show_demonstrations
     running.run_file(

@@ -33,6 +33,19 @@ def label_words(lists: list[str] | None, singles: list[str] | None) -> Any:
     return read_labels(Path(lists[0][1:]).expanduser())
 
 
+def task_keys(
+    labels: list[str] | None,
+    label: list[str] | None,
+    model: str | None,
+    template: list[str] | None,
+    multi_label: bool,
+    none_label: str | None,
+) -> dict[str, Any]:
+    """The options that stand in for a task file."""
+    keys = {"labels": label_words(labels, label), "model": model, "template": template}
+    return keys | {"multi_label": multi_label, "none_label": none_label}
+
+
 def load(
     kind: type[Loaded], bundle: Path | None, task: Path | None, settings: dict[str, Any], options: dict[str, Any]
 ) -> Loaded:

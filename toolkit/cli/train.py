@@ -67,10 +67,8 @@ def train(
     from toolkit.task.files import task_from
 
     options.be_quiet(quiet)
-    keys = {"labels": running.label_words(labels, label), "model": model, "template": template}
-    keys = {
-        key: value for key, value in (keys | {"multi_label": multi_label, "none_label": none_label}).items() if value
-    }
+    keys = running.task_keys(labels, label, model, template, multi_label, none_label)
+    keys = {key: value for key, value in keys.items() if value}
     if keys and task:
         flag = next(iter(keys)).replace("_", "-")
         raise UsageError(f"{task} brings its own model, labels and template, so it cannot be combined with --{flag}.")

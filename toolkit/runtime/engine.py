@@ -126,6 +126,10 @@ class Engine:
                     log.warning("Using fp32 alone. %s", error)
             return self._graphs[precision]
 
+    @property
+    def fastest(self) -> Precision:
+        return self.device.fast if self.graph(self.device.fast) else "fp32"
+
     def _load(self, precision: Precision) -> Loaded:
         if not self.export.has(self.device.kind, precision):
             raise DeviceError(f"The export has no {precision} graph: this model's values do not fit in {precision}.")

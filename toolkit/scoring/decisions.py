@@ -31,7 +31,7 @@ class Prediction(msgspec.Struct, frozen=True, gc=False):
     demonstrations: list[list[int]] | None = None  # if asked for: each prompt's examples, by line in their file
 
 
-def _sigmoid(logits: Array) -> Array:
+def sigmoid(logits: Array) -> Array:
     return np.exp(-np.logaddexp(0, -logits))
 
 
@@ -122,7 +122,7 @@ class BestOrNone(Best):
     """The likeliest of independent labels if it is above one half, and else the last name, which means none."""
 
     def scores(self, logits: Array) -> Array:
-        return _sigmoid(with_none(logits))
+        return sigmoid(with_none(logits))
 
     def _best(self, logits: Array) -> Array:
         return np.where(logits.max(axis=1) > 0, logits.argmax(axis=1), logits.shape[1])
@@ -142,7 +142,7 @@ class Several(Decision):
         return len(self.names) > logits.shape[1]
 
     def scores(self, logits: Array) -> Array:
-        return _sigmoid(with_none(logits) if self._has_none(logits) else logits)
+        return sigmoid(with_none(logits) if self._has_none(logits) else logits)
 
     def _distances(self, logits: Array) -> Array:
         labels = logits - (self.cut if self.cut > -math.inf else 0)

@@ -10,19 +10,16 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from toolkit.errors import suggest
+from toolkit.task.fields import MissingField, find_field
 from toolkit.task.spec import Task
 
 Kind = Literal["one", "several", "number", "text"]
 
 
 def gold_of(row: Mapping[str, Any], key: str) -> object:
-    matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]
-    if len(matches) != 1:
-        raise ValueError(
-            f"there is no field {key!r}; the row has {', '.join(map(repr, list(row)[:20])) or 'none'}. "
-            "Add it, or name the answers' field with --gold."
-        )
-    return row[matches[0]]
+    if isinstance(value := find_field(row, key), MissingField):
+        raise ValueError(f"{value}. Add it, or name the answers' field with --gold.")
+    return value
 
 
 def _plain(name: str) -> str:

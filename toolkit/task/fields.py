@@ -24,6 +24,14 @@ class MissingField(Unusable):
     __slots__ = ()
 
 
+def find_field(row: Mapping[Any, Any], key: str) -> Any:
+    """The value under that name, or else under its only other spelling in letter case; or else a MissingField."""
+    matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]
+    if len(matches) != 1:
+        return MissingField(f"there is no field {key!r}; the row has {', '.join(map(repr, list(row)[:20])) or 'none'}")
+    return row[matches[0]]
+
+
 class FieldReader:
     def __init__(
         self, fields: tuple[str, ...], text_field: str | None = None, needs: Mapping[str, Collection[str]] | None = None
@@ -66,12 +74,8 @@ class FieldReader:
         return Unusable(f"{' and '.join(map(repr, filter(None, keys)))} holds no text")
 
     def _as_text(self, row: Mapping[Any, Any], key: str) -> str:
-        matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]
-        if len(matches) != 1:
-            return MissingField(
-                f"there is no field {key!r}; the row has {', '.join(map(repr, list(row)[:20])) or 'none'}"
-            )
-        value = row[matches[0]]
+        if isinstance(value := find_field(row, key), MissingField):
+            return value
         if isinstance(value, str):
             # A lone surrogate is valid in JSON, but no tokenizer takes it.
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -62,7 +62,7 @@ def split(
     dev = [example for example in (drawn_dev if dev is None else dev) if same_text(example.values) not in trained]
     groups = [[e.values[-1] if task.template_by else ""] for e in dev]
     few = splits.per_class([example.line for example in dev], groups, _MOST_DEV, options.seed)[0]
-    return Data(train, [] if options.method in ("pet", "ipet") else [dev[at] for at in sorted(few)])
+    return Data(train, [dev[at] for at in sorted(few)])
 
 
 def _report_classes(train: Sequence[Labelled], answers: Answers, options: Options) -> None:

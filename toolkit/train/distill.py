@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from toolkit.scoring.decisions import with_none
+from toolkit.scoring.decisions import sigmoid, with_none
 from toolkit.scoring.scorer import log_softmax
 from toolkit.task.fields import Values
 from toolkit.task.spec import Pattern, Task, fields_of
@@ -47,7 +47,7 @@ def student_task(task: Task, model: str, most_tokens: int) -> Task:
 
 def soft_targets(task: Task, logits: Array) -> Array:
     if task.multi_label:
-        return np.exp(-np.logaddexp(0, -logits / TEMPERATURE))
+        return sigmoid(logits / TEMPERATURE)
     return np.exp(log_softmax((with_none(logits) if task.none_label else logits) / TEMPERATURE))
 
 

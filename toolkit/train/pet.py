@@ -164,10 +164,7 @@ def pet(job: Job) -> Result:
     task = job.task
     if not task.labels or task.demonstrations:
         raise ToolkitError("PET needs a task with `labels`, and without [demonstrations].")
-    independent = task.multi_label or task.none_label
-    if (job.options.method == "ipet" and (independent or task.range)) or (
-        not job.data.train and (independent or task.range)
-    ):
+    if (task.multi_label or task.none_label or task.range) and (job.options.method == "ipet" or not job.data.train):
         raise ToolkitError(
             "With `multi_label`, `none_label` or `range`, use --method pet, and give it at least a few examples."
         )

@@ -34,5 +34,5 @@ def score_rows(learner: Learner, rows: Sequence[Values], scratch: Path, advance:
         cache.run_exporter(learner.task.model, checkpoint, exported, False)
         engine = Engine.open(Export.open(exported), "cpu", ending=learner.scorer.ending)
         with Workers(engine) as workers:
-            run = partial(workers.run, precision="int8" if engine.graph("int8") else "fp32")
+            run = partial(workers.run, precision=engine.fastest)
             return raw_logits(learner.scorer, rows, run, advance) + learner.offsets

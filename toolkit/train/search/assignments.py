@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from toolkit.scoring.decisions import sigmoid
 from toolkit.tokens import Array
 from toolkit.train.measure import correlation
 
@@ -48,7 +49,7 @@ def by_accuracy(logs: Array, classes: Array, words: Array, count: int, beam: int
 def by_correlation(logs: Array, values: Array, words: Array, count: int) -> tuple[Array, Array]:
     """The same for a regression's two poles, by Pearson's correlation."""
     low, high = logs[:, words[0]].T, logs[:, words[1]].T
-    scores = np.array([correlation(np.exp(-np.logaddexp(0, word - high)), values) for word in low])
+    scores = np.array([correlation(sigmoid(high - word), values) for word in low])
     scores[words[0][:, None] == words[1]] = -np.inf
     first, second = np.divmod(
         np.argsort(-scores, axis=None, kind="stable")[: min(count, np.isfinite(scores).sum())], len(high)

@@ -37,7 +37,7 @@ class ZeroShot:
     def running(self, ending: Ending) -> Iterator[Run]:
         engine = self._engine(ending)
         with Workers(engine) as workers:
-            yield partial(workers.run, precision=engine.device.fast if engine.graph(engine.device.fast) else "fp32")
+            yield partial(workers.run, precision=engine.fastest)
 
     def judge(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
         """The score, and the likelihood that breaks its ties."""
