@@ -8,6 +8,7 @@ import sys
 import typer
 
 from toolkit.cli import bench, diagnose, evaluate, export, fill, label, sample, search, train
+from toolkit.cli.groups import flattened
 from toolkit.errors import ToolkitError
 
 app = typer.Typer(
@@ -28,7 +29,7 @@ for command in (
     diagnose.diagnose,
     bench.bench,
 ):
-    app.command()(command)
+    app.command()(flattened(command))
 
 
 def main() -> None:

@@ -1,98 +1,58 @@
-"""From a command's options to a loaded model, and to a finished file."""
+"""What `label` and `fill` share: their options, and the way from a corpus to a finished file."""
 
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit
+from typer import Exit, Option
 
-from toolkit.cli.options import be_quiet, split_commas
-from toolkit.errors import UsageError
+from toolkit.cli import options
 
 if TYPE_CHECKING:
-    from toolkit.api import Filler, Labeler, Summary
+    from toolkit import Summary
 
 log = logging.getLogger(__name__)
 
-Loaded = TypeVar("Loaded", "Labeler", "Filler")
+
+@dataclass(frozen=True)
+class Run(options.Hardware):
+    exact: options.Exact = False
+    min_score: options.MinScore = None
+    ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address; `local` starts one.")] = None
 
 
-def label_words(lists: list[str] | None, singles: list[str] | None) -> Any:
-    from toolkit.task.files import read_labels
-
-    if not lists:
-        return singles
-    if not any(entry.startswith("@") for entry in lists):
-        if names := [name for entry in lists for name in split_commas(entry)] + (singles or []):
-            return names
-        raise UsageError("--labels holds no names. Write them as in --labels sports,business.")
-    if len(lists) > 1 or singles:
-        raise UsageError("--labels @FILE stands alone. Put the other labels in that file.")
-    return read_labels(Path(lists[0][1:]).expanduser())
-
-
-def task_keys(
-    labels: list[str] | None,
-    label: list[str] | None,
-    model: str | None,
-    template: list[str] | None,
-    multi_label: bool,
-    none_label: str | None,
-) -> dict[str, Any]:
-    """The options that stand in for a task file."""
-    keys = {"labels": label_words(labels, label), "model": model, "template": template}
-    return keys | {"multi_label": multi_label, "none_label": none_label}
-
-
-def load(
-    kind: type[Loaded], bundle: Path | None, task: Path | None, settings: dict[str, Any], options: dict[str, Any]
-) -> Loaded:
-    """What the options describe. `settings` are task keys, unset where they are false."""
-    from toolkit.runtime.devices import check_device_name
-    from toolkit.task.files import task_from
-
-    check_device_name(options["device"])
-    needed = "--labels or --model" if "labels" in settings else "--model and --template"
-    settings = {key: value for key, value in settings.items() if value}
-    flags = [f"--{key.replace('_', '-')}" for key in settings]
-    chosen = [flag for flag, given in (("--bundle", bundle), ("--task", task)) if given]
-    if chosen and len(chosen + flags) > 1:
-        first, second = (chosen + flags)[:2]
-        raise UsageError(f"{first} brings its own model, labels and template, so it cannot be combined with {second}.")
-    if settings and not settings.keys() & {"labels", "model"}:
-        raise UsageError(f"{flags[0]} is not enough: give {needed}. With a task file, set it there.")
-
-    if settings:
-        loaded = kind.from_task(task_from(settings), **options)
-    elif bundle or (not task and Path("bundle").is_dir()):
-        loaded = kind.from_bundle(bundle or "bundle", check_task_file=not bundle, **options)
-    elif task or Path("task.toml").is_file():
-        loaded = kind.from_task(task or "task.toml", **options)
-    else:
-        raise UsageError(f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}.")
-    log.info("Running %s on %s.", loaded.task.model, loaded.device)
-    return loaded
+@dataclass(frozen=True)
+class Files:
+    corpus: options.Corpora
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A file, a folder, or - for standard output.  [default: NAME.labeled.EXT]"),
+    ] = None
+    output_format: Annotated[
+        str | None, Option(help="Such as parquet or jsonl.gz, for a folder.  [default: the input's]")
+    ] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished or a different output.")] = False
+    text_field: options.TextField = None
+    limit: Annotated[int | None, Option(min=1, help="Take only a random sample of this many rows.")] = None
+    keep: Annotated[str | None, Option(help="Copy only these fields, with commas between.")] = None
+    prefix: Annotated[str, Option(help="What the new fields' names begin with.")] = "pred"
 
 
 def run_file(
-    prepare: Callable[[], Callable[..., "Summary"]],
-    corpus: list[Path],
-    output: Path | None,
-    quiet: bool,
-    keep: str | None,
-    **job: Any,
+    prepare: Callable[[], Callable[..., "Summary"]], files: Files, reading: options.Reading, quiet: bool
 ) -> None:
     """`prepare` loads the model, and gives its method for files."""
     from toolkit.api.runner import label_job
 
-    be_quiet(quiet)
-    job["keep"] = None if keep is None else split_commas(keep)
-    target = label_job(corpus, output, **job).output.path  # A wrong path should not wait for a model to download.
+    job = vars(files) | vars(reading)
+    job["keep"] = None if files.keep is None else options.split_commas(files.keep)
+    target = label_job(**job).output.path  # A wrong path should not wait for a model to download.
     on_screen = str(target) == "-" and sys.stdout.isatty()
     try:
-        summary = prepare()(corpus, output, progress=not (quiet or on_screen), **job)
+        summary = prepare()(**job, progress=not (quiet or on_screen))
     except KeyboardInterrupt:
         log.error("Interrupted. Run the same command to go on.")
         raise Exit(130) from None

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import toolkit
 from toolkit.cli import options
 
 log = logging.getLogger(__name__)
 
 
-@options.reads_rows
 def sample(
     labelled: Annotated[
         list[Path], Argument(help="The files that `toolkit label` or `fill` wrote.", show_default=False)
@@ -34,11 +34,8 @@ def sample(
 
     Fill in the labels, and `toolkit evaluate` estimates the whole corpus's accuracy and class shares from them.
     """
-    from toolkit import api
-
-    options.be_quiet(quiet)
-    drawn = api.sample(
-        options.source(labelled, reading),
+    drawn = toolkit.sample(
+        reading.source(labelled),
         rows,
         output,
         seed=seed,

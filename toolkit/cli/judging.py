@@ -1,0 +1,46 @@
+"""What `evaluate` and `diagnose` share."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from toolkit.cli import loading, options
+
+if TYPE_CHECKING:
+    from toolkit import Diagnosis, Evaluation
+    from toolkit.api.evaluation_models import Loaded
+
+
+@dataclass(frozen=True)
+class Answering:
+    max_length: Annotated[
+        int | None, Option(min=1, max=10, help="Filling: the most tokens in an answer.  [default: 1]")
+    ] = None
+    words: Annotated[
+        str | None, Option(help="Filling: the only answers allowed, in a file or with commas between.")
+    ] = None
+    exact: options.Exact = False
+
+
+@dataclass(frozen=True)
+class Reporting:
+    report: Annotated[Path | None, Option(help="Also write a self-contained HTML page.")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False
+
+
+def load(chosen: loading.LabelTask, *, words: str | None, **run: Any) -> "Loaded":
+    """A task with labels, or one to fill."""
+    from toolkit.api.evaluation_models import Loaded
+
+    return chosen.load(Loaded, words=options.allowed_words(words), **run)
+
+
+def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
+    text = json.dumps(result.to_dict()) if as_json else str(result)
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # A pipe on Windows is not UTF-8.
+    if result.left_out.errors:
+        raise Exit(3)
