@@ -1,9 +1,12 @@
+import ast
+import inspect
 import json
 import subprocess
 import sys
 
 import pytest
 
+import toolkit
 from tests import tiny
 from tests.conftest import cli, command, read_output, texts, write_corpus
 
@@ -98,7 +101,7 @@ import os, sys
 def refuse(event, arguments):
     assert not event.startswith(("socket.connect", "socket.getaddrinfo", "socket.sendto", "subprocess")), event
     if event == "import":
-        assert arguments[0].partition(".")[0] not in {names}, arguments[0]
+        assert {names}.isdisjoint([arguments[0], arguments[0].partition(".")[0]]), arguments[0]
         assert arguments[0] != "onnxruntime" or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 os.environ.pop("ORT_DISABLE_TELEMETRY", None)
 sys.addaudithook(refuse)
@@ -109,6 +112,12 @@ main()
 
 def test_what_is_never_imported_or_opened(bundle, corpus):
     heavy = {"torch", "transformers", "optimum", "onnx", "huggingface_hub", "toolkit_export"}
-    heavy |= {"pyarrow", "openpyxl", "xlsxwriter", "ray"}
+    heavy |= {"pyarrow", "openpyxl", "xlsxwriter", "ray", "toolkit.evaluation", "toolkit.train"}
     for names, arguments in ((heavy, ["label", corpus, "--bundle", bundle]), ({"numpy", "tokenizers"}, ["--help"])):
         subprocess.run([sys.executable, "-c", WATCHED.format(names=names), *arguments], check=True)
+
+
+def test_type_checkers_see_the_names_that_the_package_gives():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(toolkit))) if isinstance(node, ast.ImportFrom)]
+    declared = {name.asname: node.module for node in imports for name in node.names if name.asname}
+    assert declared == {name: getattr(toolkit, name).__module__ for name in toolkit.__all__}

@@ -1,4 +1,4 @@
-"""Sample, evaluate and diagnose. scikit-learn and scipy are imported on first use, so labelling never loads them."""
+"""Sample, evaluate and diagnose. scikit-learn and scipy are imported on first use, so sampling never loads them."""
 
 import heapq
 import logging
@@ -13,14 +13,14 @@ from toolkit.api.evaluation_models import Loaded, scheme_of, seen_by, seen_in, t
 from toolkit.api.examples import Rows, opened
 from toolkit.api.runner import Runner, RunOptions
 from toolkit.corpus.formats import Name
-from toolkit.corpus.rows import Row
+from toolkit.corpus.rows import Row, numbered
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cells import cell, stored_prediction
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import Evaluation, LeftOut
-from toolkit.evaluation.rows import Case, excerpt, no_gold, numbered, read_cases, scored, text_fields
+from toolkit.evaluation.rows import Case, excerpt, no_gold, read_cases, scored, text_fields
 from toolkit.evaluation.sampling import Sample, write_sample
 from toolkit.evaluation.scheme import Scheme
 from toolkit.evaluation.variants import FACTORS, Rewriter

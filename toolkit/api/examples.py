@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from toolkit.corpus.rows import numbered
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.evaluation.rows import numbered
 from toolkit.jobs.examples import Labelled, read_labelled
 from toolkit.jobs.text_field import find_text_field
 from toolkit.task.answers import Answers

@@ -1,7 +1,7 @@
 """A row, whatever its file's format, and the limits on it."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -76,3 +76,10 @@ def as_text(value: object) -> str:
         return "" if value is None else to_json(value).decode().strip('"')
     except UnicodeEncodeError:
         return as_text(json.dumps(value, ensure_ascii=False))
+
+
+def numbered(rows: Iterable[object], text_field: str) -> Iterator[Row]:
+    """Rows that were given in Python."""
+    for line, row in enumerate(rows, 1):
+        fields = {text_field: row} if isinstance(row, str) else dict(row) if isinstance(row, Mapping) else None
+        yield Row(line, b"", fields, f"the row is of type {type(row).__name__}, and must be text or a mapping")

@@ -1,7 +1,7 @@
 """Rows with their gold labels, from a file or from Python."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -15,12 +15,6 @@ from toolkit.scoring.decisions import Prediction
 
 _LONGEST_TEXT = 400
 _ROWS_FOR_FIELDS = 1000
-
-
-def numbered(rows: Iterable[object], text_field: str) -> Iterator[Row]:
-    for line, row in enumerate(rows, 1):
-        fields = {text_field: row} if isinstance(row, str) else dict(row) if isinstance(row, Mapping) else None
-        yield Row(line, b"", fields, f"the row is of type {type(row).__name__}, and must be text or a mapping")
 
 
 @dataclass(frozen=True)
