@@ -9,26 +9,20 @@ from contextlib import suppress
 from typing import Any
 
 from toolkit.scoring.decisions import Prediction
+from toolkit.task.answers import plain
+from toolkit.task.fields import filled, spellings
 
 Fields = Mapping[str, Any]
 
 
 def key_of(fields: Fields, name: str) -> str | None:
     """The field of that name, or else of that name in another letter case."""
-    if name in fields:
-        return name
-    return next((key for key in fields if str(key).strip().casefold() == name.casefold()), None)
-
-
-def _filled(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy's arrays and numbers
-        value = value.tolist()
-    return None if value != value or (isinstance(value, str) and not value.strip()) else value
+    return next(iter(spellings(fields, name)), None)
 
 
 def cell(fields: Fields, name: str) -> Any:
     """A field's value, or None where it is missing, null, blank or NaN."""
-    return _filled(fields.get(key_of(fields, name) or name))
+    return filled(fields.get(key_of(fields, name) or name))
 
 
 def decoded(value: Any) -> Any:
@@ -50,7 +44,7 @@ def number(value: Any) -> float | None:
 
 def folded(value: object) -> str:
     """Equal for values that differ only in letter case, in spaces and underscores, or as 1 and 1.0 do."""
-    text = " ".join(str(value).replace("_", " ").casefold().split())
+    text = plain(str(value))
     return text if (found := number(text)) is None else repr(found)
 
 
@@ -62,7 +56,7 @@ def printable(value: object) -> str:
 def stored_prediction(fields: Fields, prefix: str) -> Prediction:
     """What `toolkit label` or `toolkit fill` added to a row."""
     label, score, scores, error = (
-        _filled(fields.get(f"{prefix}_{name}")) for name in ("label", "score", "scores", "error")
+        filled(fields.get(f"{prefix}_{name}")) for name in ("label", "score", "scores", "error")
     )
     if error is not None:
         return Prediction(None, None, None, re.sub(r"^(line|row) \d+: ", "", printable(error)))

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from toolkit.errors import suggest
-from toolkit.task.fields import MissingField, find_field
+from toolkit.task.fields import MissingField, filled, find_field
 from toolkit.task.spec import Task
 
 Kind = Literal["one", "several", "number", "text"]
@@ -22,7 +22,7 @@ def gold_of(row: Mapping[str, Any], key: str) -> object:
     return value
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
 
@@ -55,14 +55,14 @@ class Answers:
     def _by_spelling(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in filter(None, [*self.names, self.none_label]):
-            found.setdefault(_plain(name), []).append(name)
+            found.setdefault(plain(name), []).append(name)
         return found
 
     def _name(self, value: object) -> str:
         text = str(value).strip()
-        if _plain(text) not in self._by_spelling and re.fullmatch(r"-?\d+\.0", text):
+        if plain(text) not in self._by_spelling and re.fullmatch(r"-?\d+\.0", text):
             text = text[:-2]  # A table program writes a column of whole numbers that has gaps as 1.0, 2.0.
-        alike = self._by_spelling.get(_plain(text), [])
+        alike = self._by_spelling.get(plain(text), [])
         if text in alike or len(alike) == 1:
             return text if text in alike else alike[0]
         choices = list(filter(None, [*self.names, self.none_label]))
@@ -73,15 +73,14 @@ class Answers:
         with suppress(ValueError, TypeError, OverflowError):
             if low <= float(value) <= high and math.isfinite(float(value)):
                 return float(value)
-        if self.bounds and len(self.names) == 2 and _plain(str(value)) in self._by_spelling:
+        if self.bounds and len(self.names) == 2 and plain(str(value)) in self._by_spelling:
             return self.bounds[self.names.index(self._name(value))]
         within = f" from {low:g} to {high:g}" if self.bounds else ""
         raise ValueError(f"{str(value)[:80]!r} is not a number{within}. Correct it, or the task's `range`.")
 
     def parse(self, value: Any) -> Any:
         """None for an empty cell. Raises ValueError with cause and remedy."""
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None or value != value or (isinstance(value, str) and not value.strip()):
+        if (value := filled(value)) is None:
             return None
         if self.kind == "number":
             return self._number(value)
@@ -91,7 +90,7 @@ class Answers:
             if isinstance(value, list) and len(value) != 1:
                 raise ValueError(f"it has {len(value)} labels, and the task gives one. Set `multi_label` for several.")
             return self._name(value[0] if isinstance(value, list) else value)
-        if isinstance(value, str) and _plain(value) not in self._by_spelling:
+        if isinstance(value, str) and plain(value) not in self._by_spelling:
             value = _listed(value)
         given = {
             self._name(item) for item in (value if isinstance(value, list | tuple) else [value]) if str(item).strip()

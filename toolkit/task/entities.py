@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.errors import ToolkitError
-from toolkit.task.fields import FieldReader, MissingField, Unusable, Values
+from toolkit.task.fields import FieldReader, MissingField, Unusable, Values, find_field
 from toolkit.task.template import Field, Part
 
 _STRETCHES = (
@@ -35,9 +35,8 @@ def around_entities(parts: tuple[Part, ...]) -> Iterator[Part]:
 
 
 def _span(row: Mapping[Any, Any], key: str, text: str) -> tuple[int, int] | Unusable:
-    if key not in row:
-        return MissingField(f"there is no field {key!r}; the row has {', '.join(map(repr, list(row)[:20]))}")
-    value = row[key]
+    if isinstance(value := find_field(row, key), MissingField):
+        return value
     # A table holds the pair as text.
     pair = re.fullmatch(r"[\[( ]*(\d{1,12})[,; ]+(\d{1,12})[\]) ]*", str(value))
     if not pair or not text[int(pair[1]) : int(pair[2])].strip() or int(pair[2]) > len(text):

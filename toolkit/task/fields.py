@@ -24,9 +24,21 @@ class MissingField(Unusable):
     __slots__ = ()
 
 
+def spellings(row: Mapping[Any, Any], name: str) -> list[Any]:
+    """The row's key of that name, or else those that differ from it only in letter case and outer spaces."""
+    return [name] if name in row else [key for key in row if str(key).strip().casefold() == name.casefold()]
+
+
+def filled(value: Any) -> Any:
+    """A cell's value as a plain Python one, or None where it is null, blank or NaN."""
+    if hasattr(value, "tolist"):  # numpy's arrays and numbers
+        value = value.tolist()
+    return None if value != value or (isinstance(value, str) and not value.strip()) else value
+
+
 def find_field(row: Mapping[Any, Any], key: str) -> Any:
-    """The value under that name, or else under its only other spelling in letter case; or else a MissingField."""
-    matches = [key] if key in row else [name for name in row if str(name).strip().casefold() == key.casefold()]
+    """The value under that name, or else under its only other spelling; or else a MissingField."""
+    matches = spellings(row, key)
     if len(matches) != 1:
         return MissingField(f"there is no field {key!r}; the row has {', '.join(map(repr, list(row)[:20])) or 'none'}")
     return row[matches[0]]
