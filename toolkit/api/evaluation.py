@@ -15,10 +15,10 @@ from toolkit.api.runner import Runner, RunOptions
 from toolkit.corpus.formats import Name
 from toolkit.corpus.rows import Row, numbered
 from toolkit.corpus.source import Source
+from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cells import cell, stored_prediction
 from toolkit.evaluation.diagnosis import Diagnosis
-from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import Evaluation, LeftOut
 from toolkit.evaluation.rows import Case, excerpt, no_gold, read_cases, scored, text_fields
 from toolkit.evaluation.sampling import Sample, write_sample

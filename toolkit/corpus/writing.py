@@ -1,7 +1,8 @@
-"""Write a short list of rows in any format."""
+"""Outputs that are small enough to write in one go: a short list of rows in any format, or a page."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -9,9 +10,44 @@ from toolkit.corpus import jsonl
 from toolkit.corpus.formats import TABLES, Name, is_stream
 from toolkit.corpus.rows import Fields, Row, as_text
 from toolkit.corpus.sink import check_free, open_stream, staging, sync
-from toolkit.corpus.source import module_for
+from toolkit.corpus.source import Source, module_for
 from toolkit.corpus.tables import defused
+from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import sole_writer
+
+
+def check_output(path: Path, source: Source | None, overwrite: bool, option: str) -> None:
+    """Refuse before the work what could not be written after it."""
+    if is_stream(path):
+        return
+    if path.is_dir():
+        raise ToolkitError(f"{path} is a folder. Name a file with {option}.")
+    if not path.resolve().parent.is_dir():
+        raise ToolkitError(f"The folder {path.parent} does not exist. Create it, or name another file with {option}.")
+    places = [*(file.path for file in source.files), *source.folders] if source else []
+    if any(path.resolve().is_relative_to(place.resolve()) for place in places):
+        raise UsageError(f"{path} is the input, or lies in it. Name another file with {option}.")
+    if path.exists() and not overwrite:
+        raise ToolkitError(f"{path} already exists. Add --overwrite to replace it, or name another file with {option}.")
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once the block succeeds."""
+    with sole_writer(path), staging(path) as folder:
+        yield (staged := folder / path.name)
+        sync(staged)
+        staged.replace(path)
+        shutil.rmtree(folder)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    if is_stream(path):
+        with open_stream(path) as file:
+            file.write(content)
+    else:
+        with _whole(path.resolve()) as staged:
+            staged.write_bytes(content)
 
 
 def write_rows(
@@ -34,8 +70,7 @@ def write_rows(
     header = list(dict.fromkeys(chain(*rows, choices or ())))
     table: list[Sequence[object]] = [[row.get(column) for column in header] for row in rows]
     check_free([] if overwrite else [path])
-    with sole_writer(path), staging(path) as folder:
-        staged = folder / path.name
+    with _whole(path) as staged:
         if name.format == "xlsx":
             module_for("xlsx").write(staged, header, table, choices or {})
         elif name.format in TABLES:
@@ -47,6 +82,3 @@ def write_rows(
             schema.write(staged, rows, [(Row(0, b"", row), {}) for row in rows], None, {})
         else:
             jsonl.write(staged, name.format == "json", lines)
-        sync(staged)
-        staged.replace(path)
-        shutil.rmtree(folder)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from toolkit.corpus.writing import write_whole
 from toolkit.evaluation.diagnosis import TITLES, Diagnosis
-from toolkit.evaluation.files import write_whole
 from toolkit.evaluation.results import Evaluation, confusion_table, counted, shown, title_of
 
 

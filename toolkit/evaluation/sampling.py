@@ -15,10 +15,9 @@ import numpy as np
 from toolkit.corpus.formats import Name
 from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source
-from toolkit.corpus.writing import write_rows
+from toolkit.corpus.writing import check_output, write_rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import Fields, cell, key_of, number, printable, stored_prediction
-from toolkit.evaluation.files import check_output
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import Table, as_text
 from toolkit.jobs.progress import Progress
