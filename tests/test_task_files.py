@@ -1,4 +1,5 @@
 import pytest
+from msgspec import json, structs
 
 from toolkit import Task, ToolkitError
 from toolkit.task.files import model_of, read_labels, read_task
@@ -114,3 +115,11 @@ def test_label_lists_from_spreadsheets(tmp_path):
         path.write_text(text)
         with pytest.raises(ToolkitError, match="one name a line"):
             read_labels(path)
+
+
+def test_parsed_templates_are_no_part_of_a_task():
+    task = Task(template="{title} {label}", labels=["a"])
+    assert task.fields == ("title",)
+    assert json.encode(task) == b'{"template":"{title} {label}","labels":["a"]}'
+    changed = structs.replace(task, template="{body} {label}", labels=["b"])
+    assert (changed.fields, list(changed.all_patterns()[0].words)) == (("body",), ["b"])

@@ -20,7 +20,7 @@ from toolkit.jobs.progress import Progress
 from toolkit.runtime.devices import check_device_name
 from toolkit.task.answers import Answers
 from toolkit.task.files import model_of
-from toolkit.task.spec import Task, as_word
+from toolkit.task.spec import Task
 from toolkit.train import measure, splits
 from toolkit.train.data import Data, split
 from toolkit.train.options import Options, Preset
@@ -112,8 +112,7 @@ def _templates(
     if not written:
         raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
     if own_words := task.templates("")[0].labels:  # T5 wrote around these.
-        shared = task.labels if isinstance(task.labels, dict) else {name: as_word(name) for name in task.labels}
-        task = structs.replace(task, labels=shared | own_words)
+        task = structs.replace(task, labels=task.label_words | own_words)
     tasks = [structs.replace(task, template=template) for template in written]
     log.info("Scoring %d templates zero-shot.", len(tasks))
     scored = []

@@ -12,7 +12,7 @@ from toolkit.errors import UsageError
 from toolkit.evaluation.lexicon import PARTS_OF_SPEECH, POLES, cased_like, other_number, sense_of
 from toolkit.scoring.entailment import Entailment
 from toolkit.scoring.scorer import Scorer
-from toolkit.task.spec import OwnWords, Task, as_word
+from toolkit.task.spec import OwnWords, Task
 from toolkit.task.template import escape
 
 FACTORS = ("template", "position", "words", "form", "classes")
@@ -211,8 +211,7 @@ class Rewriter:
 
     def _with_classes(self, how: str, kept: list[str], added: dict[str, str]) -> Variant:
         task = self._task
-        given = task.labels if isinstance(task.labels, dict) else {name: as_word(name) for name in task.labels}
-        labels = {name: given[name] for name in kept} | {word: word for word in added}
+        labels = {name: task.label_words[name] for name in kept} | {word: word for word in added}
         template = task.template
         if isinstance(template, list):
             template = [

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
@@ -78,8 +79,8 @@ class Pattern:
         return merge_text(pieces)
 
 
-class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The keys of a task file."""
+class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+    """The keys of a task file. Its `__dict__` holds only cached properties, which are neither stored nor compared."""
 
     model: str = DEFAULT_MODEL
     template: str | list[str | OwnWords] | dict[str, str] | None = None
@@ -144,26 +145,38 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     def choices(self) -> list[str]:
         return list(self.template) if isinstance(self.template, dict) else []
 
-    def all_patterns(self) -> list[Pattern]:
-        return [pattern for group in self.patterns("{text} {label}") for pattern in group]
+    @cached_property
+    def label_words(self) -> Words:
+        """Each label's words, which in a plain list of labels are their names."""
+        return self.labels if isinstance(self.labels, dict) else {name: as_word(name) for name in self.labels}
 
-    @property
+    @cached_property
+    def _groups(self) -> list[list[Pattern]]:
+        return self._parsed("{text} {label}")
+
+    def all_patterns(self) -> list[Pattern]:
+        return [pattern for group in self._groups for pattern in group]
+
+    @cached_property
     def fields(self) -> tuple[str, ...]:
         """What is read from each row. The field that picks the template comes last."""
         return fields_of(self.all_patterns()) + ((self.template_by,) if self.template_by else ())
 
-    @property
+    @cached_property
     def has_row_words(self) -> bool:
         return any(field_names(pattern.candidates) for pattern in self.all_patterns())
 
     def reader(self, text_field: str | None = None) -> FieldReader:
         if self.spans:
             return EntityReader(self.fields, text_field, self.spans)
-        needs = zip(self.choices, map(fields_of, self.patterns("{text} {label}")), strict=False)
+        needs = zip(self.choices, map(fields_of, self._groups), strict=False)
         return FieldReader(self.fields, text_field, dict(needs))
 
     def patterns(self, default_template: str) -> list[list[Pattern]]:
         """For each value of `template_by`, or else just once: the templates whose logits are averaged."""
+        return self._groups if self.template else self._parsed(default_template)
+
+    def _parsed(self, default_template: str) -> list[list[Pattern]]:
         if isinstance(self.template, dict):
             return [[self._pattern(at, OwnWords(text))] for at, text in enumerate(self.template.values())]
         return [[self._pattern(at, template) for at, template in enumerate(self.templates(default_template))]]
@@ -191,8 +204,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
                 raise ToolkitError(
                     f"A template gives words to {name!r}, which is no label. {suggest(name, self.labels)}"
                 )
-        shared = self.labels if isinstance(self.labels, dict) else {name: as_word(name) for name in self.labels}
-        given = enumerate((shared | template.labels).items())
+        given = enumerate((self.label_words | template.labels).items())
         words = {name: _parse_words(name, own, f"label{at}") for at, (name, own) in given}
         return Pattern(template.text, tuple(around_entities(parts)) if self.spans else parts, words)
 
