@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import structs
@@ -16,27 +16,21 @@ from toolkit.api.bundles import StrPath, examples_path, given_task
 from toolkit.api.examples import Rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.progress import Progress
 from toolkit.runtime.devices import check_device_name
 from toolkit.task.answers import Answers
 from toolkit.task.files import model_of
 from toolkit.task.spec import Task
-from toolkit.train import measure, splits
+from toolkit.train import measure
 from toolkit.train.data import Data, split
 from toolkit.train.options import Options, Preset
 from toolkit.train.search.candidates import Candidate, ZeroShot
 from toolkit.train.search.verbalizers import label_words
 from toolkit.train.vectors import has_vectors
 
-if TYPE_CHECKING:
-    from toolkit.train.search.templates import Writer
-
 log = logging.getLogger(__name__)
 
 Target = Literal["verbalizer", "template"]
 _MOST_SHOTS = 64  # of each class; a search on more would take hours and find the same
-_WRITING_EXAMPLES = 48
-_MOST_DECODED = 10_000  # examples times beams; each holds up to a megabyte of t5-base's keys and values
 
 
 @dataclass(frozen=True)
@@ -95,32 +89,6 @@ def _data(known: list[Labelled], dev: list[Labelled] | None, task: Task, options
     if reranks and not data.dev:
         raise ToolkitError("No examples are left for dev. Give more, or --dev FILE, or use --no-rerank.")
     return data
-
-
-def _templates(
-    writer: "Writer", task: Task, data: Data, zero_shot: ZeroShot, options: Options, beam: int | None, progress: bool
-) -> list[Candidate]:
-    from toolkit.train.search.templates import positions
-
-    answers, examples, paper = Answers.of(task), data.train, options.published
-    beam, classes = beam or (100 if paper else 30), [answers.classes(example.answer) for example in examples]
-    count = min(len(examples) if paper else max(_WRITING_EXAMPLES, len(task.labels)), max(_MOST_DECODED // beam, 2))
-    few = [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
-    log.info("Writing templates around %d examples.", len(few))
-    with Progress(len(few) * len(positions(task)), 0, progress) as bar:
-        written = dict.fromkeys(writer.templates(task, few, beam, bar.advance))
-    if not written:
-        raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
-    if own_words := task.templates("")[0].labels:  # T5 wrote around these.
-        task = structs.replace(task, labels=task.label_words | own_words)
-    tasks = [structs.replace(task, template=template) for template in written]
-    log.info("Scoring %d templates zero-shot.", len(tasks))
-    scored = []
-    with Progress(len(tasks) * len(examples), 0, progress) as bar:
-        for own in tasks:
-            scored.append((zero_shot.judge(own, examples), own))
-            bar.advance(len(examples))
-    return [Candidate(own, score) for (score, _), own in sorted(scored, key=lambda pair: pair[0], reverse=True)]
 
 
 def _write_task(task: Task, task_file: Path | None, output: Path) -> None:
@@ -201,7 +169,7 @@ def search_prompts(
     from toolkit.train import hardware
     from toolkit.train.job import load_network
     from toolkit.train.search import rerank as reranking
-    from toolkit.train.search.templates import Writer
+    from toolkit.train.search.templates import Writer, written_templates
 
     processor, count = hardware.torch_device(device), candidates or (100 if options.published else 12)
     with hardware.session(processor, threads, seed):
@@ -209,7 +177,7 @@ def search_prompts(
             found = label_words(own, data.train, zero_shot, top_k, count, beam)
         else:
             writer = Writer(generator, source.locate(model_of(generator, None)), processor)
-            found = _templates(writer, own, data, zero_shot, options, beam, progress)
+            found = written_templates(writer, own, data, zero_shot, options, beam, progress)
             del writer
         found = [*[candidate for candidate in found[:count] if candidate.task != own], first]
         if rerank:

@@ -1,25 +1,36 @@
 """Candidate templates for fixed label words, written by T5 around each example's own word."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from msgspec import structs
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
 from toolkit.jobs.parts import Advance
+from toolkit.jobs.progress import Progress
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
 from toolkit.task.template import Field, Slot, merge_text, unparse
 from toolkit.tokens import plain_tokenizer
+from toolkit.train import splits
+from toolkit.train.data import Data
 from toolkit.train.hardware import has_bf16
+from toolkit.train.options import Options
 from toolkit.train.search.beams import Grammar, shared_beam_search
+from toolkit.train.search.candidates import Candidate, ZeroShot
 from toolkit_export import checkpoint, source
+
+log = logging.getLogger(__name__)
 
 _LONGEST_TEMPLATE = 18
 _LONGEST_TEXT = 256
+_WRITING_EXAMPLES = 48
+_MOST_DECODED = 10_000  # examples times beams; each holds up to a megabyte of t5-base's keys and values
 Position = tuple[Field | None, Field | None]  # the fields before and after what is generated
 
 
@@ -79,3 +90,28 @@ class Writer:
             with torch.autocast(self.model.device.type, torch.bfloat16, has_bf16(self.model.device)):
                 found = shared_beam_search(self.model, inputs, self.grammar, beam, _LONGEST_TEMPLATE, advance)
             yield from (self._template(tokens, position) for _, tokens in found)
+
+
+def written_templates(
+    writer: Writer, task: Task, data: Data, zero_shot: ZeroShot, options: Options, beam: int | None, progress: bool
+) -> list[Candidate]:
+    """The templates that the generator writes, best first by their zero-shot scores."""
+    answers, examples, paper = Answers.of(task), data.train, options.published
+    beam, classes = beam or (100 if paper else 30), [answers.classes(example.answer) for example in examples]
+    count = min(len(examples) if paper else max(_WRITING_EXAMPLES, len(task.labels)), max(_MOST_DECODED // beam, 2))
+    few = [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
+    log.info("Writing templates around %d examples.", len(few))
+    with Progress(len(few) * len(positions(task)), 0, progress) as bar:
+        written = dict.fromkeys(writer.templates(task, few, beam, bar.advance))
+    if not written:
+        raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
+    if own_words := task.templates("")[0].labels:  # T5 wrote around these.
+        task = structs.replace(task, labels=task.label_words | own_words)
+    tasks = [structs.replace(task, template=template) for template in written]
+    log.info("Scoring %d templates zero-shot.", len(tasks))
+    scored = []
+    with Progress(len(tasks) * len(examples), 0, progress) as bar:
+        for own in tasks:
+            scored.append((zero_shot.judge(own, examples), own))
+            bar.advance(len(examples))
+    return [Candidate(own, score) for (score, _), own in sorted(scored, key=lambda pair: pair[0], reverse=True)]
