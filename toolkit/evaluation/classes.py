@@ -1,24 +1,23 @@
 """Figures for labels. One label a row is the special case of several, and an abstention is the empty set."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
 from toolkit.evaluation.design import Design, Ratio
+from toolkit.evaluation.pairs import Pairs
 from toolkit.evaluation.results import NO_LABEL, Confusion, Estimate, Figures, Part
 from toolkit.tokens import Array
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Labelled(Pairs):
     """Rows by labels, with a last column that is never set: scikit-learn takes a lone column for two classes."""
 
     names: list[str]
-    gold: Array
-    predicted: Array
     ignored: Sequence[str]
 
     @classmethod
@@ -31,14 +30,11 @@ class Labelled:
             grid[[at for at, own in enumerate(rows) for _ in own], [places[name] for own in rows for name in own]] = (
                 True
             )
-        return cls(names, grids[0], grids[1], ignored)
-
-    def among(self, rows: Array) -> Self:
-        return replace(self, gold=self.gold[rows], predicted=self.predicted[rows])
+        return cls(grids[0], grids[1], names, ignored)
 
     @property
     def right(self) -> Array:
-        return (self.gold == self.predicted).all(axis=1)
+        return super().right.all(axis=1)
 
     def _f1(self, columns: Sequence[int], part: float = 1.0) -> Ratio:
         gold, predicted = self.gold[:, columns], self.predicted[:, columns]

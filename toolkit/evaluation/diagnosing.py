@@ -69,6 +69,7 @@ class Diagnoser:
         planned = {factor: variants for factor in factors if (variants := self._plan(rewriter, factor))}
         own = self._run(self._task, self._model, cases)
         self._cases, predictions = scored(cases, own.predictions, left_out, self._judge.source)
+        checked = self._checked = [at for at, case in enumerate(self._cases) if case.gold is not None]
         self._runs[self._key(self._task)] = replace(own, predictions=predictions)
         self._run_all([variant for variants in planned.values() for variant in variants], progress)
         ran = {
@@ -80,7 +81,6 @@ class Diagnoser:
         trial = self._trial(itself)
         rewordings = [variant for factor, variants in ran.items() if factor != "classes" for variant in variants]
         flips = self._flips([replace(variant, against=None) for variant in rewordings])
-        checked = [at for at, case in enumerate(self._cases) if case.gold is not None]
         with_gold = [self._cases[at] for at in checked], [predictions[at] for at in checked]
         return Diagnosis(
             source=self._judge.source,
@@ -163,8 +163,7 @@ class Diagnoser:
 
     def _figures(self, variant: Variant) -> Figures:
         """Against the gold labels. A variant with fewer classes is judged on the rows of those."""
-        scheme, source = self._judge.scheme, self._judge.source
-        checked = [at for at, case in enumerate(self._cases) if case.gold is not None]
+        scheme, source, checked = self._judge.scheme, self._judge.source, self._checked
         if not checked:
             return {}
         cases, answers = [self._cases[at] for at in checked], self._answers(variant)

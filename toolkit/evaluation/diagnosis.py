@@ -109,7 +109,7 @@ class Diagnosis:
         return [
             f"{self.rows:,} rows of {self.source}, {checked} gold labels.",
             f"For {self.flips:.1%} of them, the answer {changes} under some rewording.",
-            *([f"Left out: {self.left_out}."] if str(self.left_out) else []),
+            *self.left_out.sentences,
             *(f"Skipped {printable(what)}: {why}." for what, why in self.skipped.items()),
         ]
 

@@ -125,6 +125,10 @@ class LeftOut:
         self.errors += 1
         self.first_error = self.first_error or f"{file and file + ', '}line {line}: {cause}"
 
+    @property
+    def sentences(self) -> list[str]:
+        return [f"Left out: {self}."] if str(self) else []
+
     def __str__(self) -> str:
         counts = {
             "with no gold label": self.no_gold,
@@ -173,8 +177,11 @@ class Evaluation:
     def scope(self) -> list[str]:
         """Sentences that say what the figures are about."""
         drawn = f", weighted to stand for the corpus's {self.corpus_rows:,}" if self.corpus_rows else ""
-        left_out = [f"Left out: {self.left_out}."] if str(self.left_out) else []
-        return [f"{self.rows:,} rows of {self.source}{drawn}. Intervals are 95%.", *left_out, *self.notes]
+        return [
+            f"{self.rows:,} rows of {self.source}{drawn}. Intervals are 95%.",
+            *self.left_out.sentences,
+            *self.notes,
+        ]
 
     def tables(self) -> list[Table]:
         overall = [[title_of(name), shown(own, name)] for name, own in self.figures.items()]

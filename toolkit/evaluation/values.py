@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.metrics import f1_score, mean_absolute_error, root_mean_squared_err
 
 from toolkit.evaluation.cells import folded
 from toolkit.evaluation.design import Design
+from toolkit.evaluation.pairs import Pairs
 from toolkit.evaluation.results import Estimate, Figures
 from toolkit.scoring.decisions import Prediction
 from toolkit.tokens import Array
@@ -30,18 +31,7 @@ def _correlation(one: Array, other: Array, design: Design, variance: float = 1.0
     return Estimate(value, float((value - arm) / (1 - value * arm)), float((value + arm) / (1 + value * arm)))
 
 
-@dataclass(frozen=True)
-class Numbers:
-    gold: Array
-    predicted: Array
-
-    def among(self, rows: Array) -> Self:
-        return replace(self, gold=self.gold[rows], predicted=self.predicted[rows])
-
-    @property
-    def right(self) -> Array:
-        return self.gold == self.predicted
-
+class Numbers(Pairs):
     def figures(self, design: Design) -> Figures:
         figures = {}
         if np.ptp(self.gold) and np.ptp(self.predicted):
@@ -53,9 +43,9 @@ class Numbers:
 
 
 @dataclass(frozen=True)
-class Words:
-    gold: Array  # of several right answers, the one that was given, or else the first
-    predicted: Array
+class Words(Pairs):
+    """Of several right answers, `gold` has the one that was given, or else the first."""
+
     ranks: Array  # of the best right answer in each row's list, from 1; infinite where there is none
     depth: int  # the length of the lists
 
@@ -70,13 +60,6 @@ class Words:
         nearest = [word if word in right else next(iter(right), "") for word, right in zip(given, rights, strict=True)]
         depth = max(len(own.scores or ()) for own in predictions)
         return cls(np.array(nearest, object), np.array(given, object), np.array(ranks), depth)
-
-    def among(self, rows: Array) -> Self:
-        return replace(self, gold=self.gold[rows], predicted=self.predicted[rows], ranks=self.ranks[rows])
-
-    @property
-    def right(self) -> Array:
-        return self.gold == self.predicted
 
     def figures(self, design: Design) -> Figures:
         depths = sorted({self.depth, *(depth for depth in _DEPTHS if depth < self.depth)})
