@@ -286,6 +286,17 @@ def test_many_files_give_a_mirrored_folder(labeler, folder, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.jsonl", "data", "data.labeled"]
 
 
+@pytest.mark.parametrize("pattern", ["**/*.*", "*"])
+def test_a_pattern_passes_over_its_own_earlier_output(labeler, tmp_path, pattern):
+    for name in ("a.txt", "b.csv", "2024/c.csv"):
+        saved(tmp_path / name, "text\ngood\n" if name.endswith("csv") else "bad\n")
+    labeler.label_file(tmp_path / pattern)
+    with pytest.raises(ToolkitError, match="already exists"):
+        labeler.label_file(tmp_path / pattern)
+    assert labeler.label_file(tmp_path / pattern, overwrite=True).tally.rows == 3
+    assert counts(tmp_path / "labeled") == {"a.jsonl": 1, "b.csv": 1, "2024/c.csv": 1}
+
+
 def test_many_files_never_replace_an_input_or_each_other(labeler, folder):
     saved(folder / "a.txt", "ok")
     for corpus, output, options, message in [

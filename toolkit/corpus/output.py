@@ -43,6 +43,19 @@ def _default_path(source: Source, extension: str | None) -> Path:
     return file.path.with_name(str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.labeled")))
 
 
+def _pass_over_earlier_output(source: Source, folder: Path) -> None:
+    """A pattern such as `**` also matches what an earlier run wrote to the default folder. Take that out of `source`."""
+
+    def unextended(path: Path) -> Path:
+        return path.parent.resolve() / Name.of(path).stem
+
+    mirrored = {unextended(folder / source.relative(file)) for file in source.files}
+    kept = [file for file in source.files if unextended(file.path) not in mirrored]
+    if kept and not any(file.path.resolve().is_relative_to(folder.resolve()) for file in kept):
+        source.folders = [own for own in source.folders if not own.resolve().is_relative_to(folder.resolve())]
+    source.files = kept or source.files
+
+
 class Output:
     """JSON Lines is written as rows are labelled. All else is assembled at the end, from input and answers."""
 
@@ -51,6 +64,8 @@ class Output:
         self.is_stream, name = is_stream(self.path), Name.of(self.path)
         names_file = name.format or name.compression
         self.is_folder = bool(source.root) and not self.is_stream and (self.path.is_dir() or not names_file)
+        if path is None and self.is_folder and self.path.is_dir():
+            _pass_over_earlier_output(source, self.path)
         self._files, first = source.files, source.files[0]
         if self.is_folder:
             self.names = [
