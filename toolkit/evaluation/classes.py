@@ -34,7 +34,7 @@ class Labelled(Pairs):
 
     @property
     def right(self) -> Array:
-        return super().right.all(axis=1)
+        return (self.gold == self.predicted).all(axis=1)
 
     def _f1(self, columns: Sequence[int], part: float = 1.0) -> Ratio:
         gold, predicted = self.gold[:, columns], self.predicted[:, columns]
