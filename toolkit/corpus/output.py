@@ -44,7 +44,7 @@ def _default_path(source: Source, extension: str | None) -> Path:
 
 
 def _pass_over_earlier_output(source: Source, folder: Path) -> None:
-    """A pattern such as `**` also matches what an earlier run wrote to the default folder. Take that out of `source`."""
+    """Take out of `source` what an earlier run wrote to the default folder, which a pattern such as `**` matches."""
 
     def unextended(path: Path) -> Path:
         return path.parent.resolve() / Name.of(path).stem
