@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test check-install
 
 demo: .venv/installed-export
 	$(BIN)/toolkit label examples/requests.jsonl --overwrite \
@@ -14,6 +14,10 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q
+
+# Installs the built wheel and the last commit as a user would. PYTHONS names further interpreters for the base install.
+check-install: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tests.install_check $(PYTHONS)
 
 # The tests' extra needs a C++ compiler, for hnswlib. The demo's does not.
 .venv/installed-%: pyproject.toml constraints.txt
