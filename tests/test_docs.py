@@ -1,16 +1,14 @@
 import re
-import tomllib
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
+from tests.manual import PAGES, ROOT, text_of
 from toolkit import Demonstrations, Task
 from toolkit.cli import app
-from toolkit.task.files import read_task, task_from
+from toolkit.task.files import read_task
 
-ROOT = Path(__file__).parents[1]
-DOCS = "\n".join(path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+DOCS = "\n".join(map(text_of, PAGES))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")) + sorted(ROOT.glob("bench/tasks/*")), ids=str)
@@ -18,10 +16,21 @@ def test_example_tasks_are_valid(path):
     assert read_task(path).fields
 
 
-def test_tasks_in_the_docs_are_valid():
-    blocks = re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)
-    assert blocks
-    assert all(task_from(tomllib.loads(block)).labels for block in blocks)
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"({page})" not in text_of("README.md")] == ["README.md"]
 
 
 def test_every_key_and_option_is_documented():
