@@ -136,7 +136,7 @@ def test_asking_for_cuda_without_a_gpu_fails(bundle):
 @without_gpu
 def test_a_gpu_whose_libraries_do_not_load_is_never_used_silently(bundle, monkeypatch, caplog, capfd):
     monkeypatch.setattr(devices, "visible_gpus", lambda: 1)
-    with pytest.raises(ToolkitError, match=r"pip install '\.\[gpu\]'"):
+    with pytest.raises(ToolkitError, match="`gpu` extra: run `pip install"):
         Labeler.from_bundle(bundle, device="cuda")
     assert Labeler.from_bundle(bundle).device.startswith("cpu")
     assert "Using the CPU, because the GPU cannot be used" in caplog.text

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
+from toolkit.extras import install_command
 from toolkit.runtime.export import Export
 from toolkit.storage import cached, digest
 from toolkit_export import source
@@ -21,7 +22,7 @@ EXPORTER_VERSION = 1
 def require_libraries(job: str, otherwise: str = "") -> None:
     if missing := [name for name in ("torch", "transformers", "optimum", "onnx") if not importlib.util.find_spec(name)]:
         raise ToolkitError(
-            f"{job} needs {', '.join(missing)}. Run `pip install '.[export]'` in toolkit's checkout{otherwise}."
+            f"{job} needs {', '.join(missing)}, of the `export` extra. Run `{install_command('export')}`{otherwise}."
         )
 
 

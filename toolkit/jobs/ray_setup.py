@@ -12,6 +12,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from toolkit.errors import ToolkitError
+from toolkit.extras import install_command
 
 # With clusters switched off, which is Ray's default on a Mac, every process listens on loopback alone.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -21,7 +22,7 @@ PRIVATE_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU":
 
 def require_ray() -> None:
     if not importlib.util.find_spec("ray"):
-        raise ToolkitError("--ray needs Ray. Run `pip install '.[ray]'` in toolkit's checkout, on every node.")
+        raise ToolkitError(f"--ray needs the `ray` extra. Run `{install_command('ray')}` on every node.")
 
 
 @contextmanager

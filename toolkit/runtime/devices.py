@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime as ort
 
 from toolkit.errors import ToolkitError, UsageError
+from toolkit.extras import install_command
 from toolkit.runtime.export import INT8_PROBE, PROBE_WIDTH, Layout, Manifest, Precision
 from toolkit.tokens import Array
 
@@ -149,7 +150,7 @@ class Cuda:
         if _CUDA not in ort.get_available_providers():
             raise DeviceError(
                 "The installed ONNX Runtime is the CPU-only build. "
-                "Run `pip uninstall onnxruntime onnxruntime-gpu`, then `pip install '.[gpu]'` in toolkit's checkout."
+                f"Run `pip uninstall onnxruntime onnxruntime-gpu`, then `{install_command('gpu')}`."
             )
         complaints = _load_cuda_libraries()
         try:
@@ -157,7 +158,7 @@ class Cuda:
         except Exception as error:
             raise DeviceError(
                 f"ONNX Runtime cannot use GPU {unit}: {complaints or error}. It needs free GPU memory, a driver for "
-                "CUDA 13, and the CUDA libraries: run `pip install '.[gpu]'` in toolkit's checkout."
+                f"CUDA 13, and the CUDA libraries of the `gpu` extra: run `{install_command('gpu')}`."
             ) from error
 
 

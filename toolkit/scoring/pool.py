@@ -1,5 +1,6 @@
 """The stored examples that demonstrations are drawn from, with their vectors and the encoder that made them."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,6 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.extras import install_command
 from toolkit.runtime.devices import Device
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import MANIFEST, REMEDY, Export
@@ -19,6 +21,8 @@ from toolkit.task.render import Renderer
 from toolkit.task.spec import Demonstrations
 from toolkit.task.template import Field
 from toolkit.tokens import Array, Sequences
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 INDEX = "pool.json"
@@ -84,6 +88,8 @@ class Pool:
         self._indexed = [
             f"{label}.hnsw" in self._index.checksums and neighbours.has_hnswlib() for label in range(len(self.members))
         ]
+        if settings.retrieves and max(map(len, self.members)) >= neighbours.HNSW_FROM and not neighbours.has_hnswlib():
+            log.info("So many examples are searched faster with the `hnsw` extra: `%s`.", install_command("hnsw"))
         self.identity = [checksums(folder, [INDEX])[INDEX], any(self._indexed)]
 
     def load_encoder(self, device: Device) -> None:
