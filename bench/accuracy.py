@@ -12,7 +12,7 @@ import numpy as np
 import typer
 from msgspec import structs
 
-from bench.common import print_table, read_rows, write_rows
+from bench.common import ROBERTA, label_names, print_table, read_rows, write_rows
 from toolkit import Demonstrations, Labeler, Task
 from toolkit.api.bundles import load_task
 from toolkit.runtime.engine import Engine
@@ -20,12 +20,12 @@ from toolkit.runtime.workers import Workers
 from toolkit.scoring.method import Method
 from toolkit.task.files import read_task
 
-MASKED, CAUSAL = "FacebookAI/roberta-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAUSAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = {"World": "World", "Sports": "Sports", "Business": "Business", "Sci/Tech": "Technology"}
 PROMPTS = {
-    ("sst2", MASKED): ("{text} It was {label}.", {"negative": "terrible", "positive": "great"}),
+    ("sst2", ROBERTA): ("{text} It was {label}.", {"negative": "terrible", "positive": "great"}),
     ("sst2", CAUSAL): ("Review: {text}\nSentiment: {label}", {"negative": "Negative", "positive": "Positive"}),
-    ("agnews", MASKED): ("{text} Category: {label}.", TOPICS),
+    ("agnews", ROBERTA): ("{text} Category: {label}.", TOPICS),
     ("agnews", CAUSAL): ("Article: {text}\nAnswer: {label}", TOPICS),
 }
 
@@ -72,9 +72,9 @@ def demonstrations(data: Path, rows: int) -> None:
 
 def lengths(data: Path, rows: int) -> None:
     """Do long label names lose? Scored once, in int8, and decided with and without the default calibration."""
-    names = sorted({row["label"] for row in read_rows(data / "banking77" / "test.jsonl")})
+    names = label_names(data / "banking77" / "test.jsonl")
     test = read_rows(data / "banking77" / "test.jsonl", rows)
-    task, export, _ = load_task(Task(model=MASKED, template="{text} This is about {label}.", labels=names))
+    task, export, _ = load_task(Task(model=ROBERTA, template="{text} This is about {label}.", labels=names))
     scorer = Method.of(task, export).scorer
     with Workers(Engine.open(export, "cpu", ending=scorer.ending)) as workers:
         rendered = scorer.render([(row["text"],) for row in test])

@@ -6,16 +6,26 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-OUT = Path(__file__).parent / "out"
+from toolkit.task.files import read_task
+from toolkit.task.spec import Task
+
+OUT, TASKS = Path(__file__).parent / "out", Path(__file__).parent / "tasks"
+ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-cased"
 SEEDS = (13, 21, 42)
 TEST_ROWS = 1000
+Rows = list[dict[str, Any]]
 
 
-def read_rows(path: Path, limit: int | None = None) -> list[dict[str, Any]]:
+def task_named(name: str) -> Task:
+    return read_task(TASKS / f"{name}.toml")
+
+
+def read_rows(path: Path, limit: int | None = None) -> Rows:
     with path.open("rb") as file:
         return [json.loads(line) for line in islice(file, limit)]
 
@@ -24,6 +34,17 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+def label_names(path: Path) -> list[str]:
+    return sorted({row["label"] for row in read_rows(path)})
+
+
+def lama_templates(folder: Path) -> dict[str, str]:
+    return {
+        row["relation"]: row["template"].replace("[X]", "{subject}").replace("[Y]", "{label}")
+        for row in read_rows(folder / "relations.jsonl")
+    }
 
 
 def timed(job: Callable[..., object], *arguments: object) -> float:
@@ -36,10 +57,13 @@ def remembered(name: str, job: Callable[..., Any], *arguments: object) -> Any:
     """A long job's result, which is kept in bench/out. Delete its file there to measure it again."""
     path = OUT / f"{name}.json"
     if not path.exists():
-        result = job(*arguments)
-        OUT.mkdir(exist_ok=True)
-        path.write_text(json.dumps(result))
+        remember(name, job(*arguments))
     return json.loads(path.read_text())
+
+
+def remember(name: str, result: object) -> None:
+    OUT.mkdir(exist_ok=True)
+    (OUT / f"{name}.json").write_text(json.dumps(result))
 
 
 def labels_in(path: Path) -> list[Any]:
@@ -51,8 +75,17 @@ def agreement(labels: Sequence[Any], reference: Sequence[Any]) -> float:
     return sum(a == b for a, b in zip(labels, reference, strict=False)) / len(labels)
 
 
+def mean_precision(found: Sequence[str], rows: Rows) -> float:
+    """P@1 for each relation, averaged over the relations."""
+    hits: dict[str, list[bool]] = {}
+    for answer, row in zip(found, rows, strict=True):
+        hits.setdefault(row["relation"], []).append(answer == row["object"])
+    return fmean(map(fmean, hits.values()))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    """Each row is printed as soon as `rows` gives it."""
+    for row in chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

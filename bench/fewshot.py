@@ -16,7 +16,23 @@ import torch
 from msgspec import structs
 from sklearn.metrics import f1_score
 
-from bench.common import SEEDS, TEST_ROWS, agreement, print_table, read_rows, remembered, timed
+from bench.common import (
+    BERT,
+    ROBERTA,
+    SEEDS,
+    TASKS,
+    TEST_ROWS,
+    Rows,
+    agreement,
+    label_names,
+    lama_templates,
+    mean_precision,
+    print_table,
+    read_rows,
+    remembered,
+    task_named,
+    timed,
+)
 from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
@@ -24,19 +40,12 @@ from toolkit.task.files import read_task
 from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
 
-TASKS, ROBERTA = Path(__file__).parent / "tasks", "FacebookAI/roberta-base"
 RELATIONS = ["P19", "P20", "P27", "P106", "P413", "P495"]
-Rows = list[dict[str, Any]]
-
-
-def task_named(name: str) -> Task:
-    return read_task(TASKS / f"{name}.toml")
 
 
 def score(found: Sequence[Any], rows: Rows) -> float:
     if "object" in rows[0]:
-        hits = [(row["relation"], answer == row["object"]) for answer, row in zip(found, rows, strict=True)]
-        return float(np.mean([np.mean([hit for own, hit in hits if own == relation]) for relation in RELATIONS]))
+        return mean_precision(found, rows)
     gold = [row["label"] for row in rows]
     if "head_span" in rows[0]:
         return f1_score(gold, found, labels=sorted({*gold, *found} - {"Other"}), average="micro")
@@ -80,12 +89,8 @@ def untrained(tasks: Sequence[Task], test: Rows) -> dict[str, Any]:
 
 
 def lama(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
-    templates = {
-        row["relation"]: row["template"].replace("[X]", "{subject}").replace("[Y]", "{label}")
-        for row in read_rows(data / "relations.jsonl")
-        if row["relation"] in RELATIONS
-    }
-    task = Task(model="google-bert/bert-base-cased", template=templates, template_by="relation")
+    templates = {relation: own for relation, own in lama_templates(data).items() if relation in RELATIONS}
+    task = Task(model=BERT, template=templates, template_by="relation")
     train, test = ([r for r in read_rows(data / f"{n}.jsonl") if r["relation"] in RELATIONS] for n in ("train", "test"))
     test, asked = test[:TEST_ROWS], {(row["subject"], row["relation"]) for row in test}
     train = [row for row in train if (row["subject"], row["relation"]) not in asked]
@@ -103,9 +108,6 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
         test = read_rows(data / name / "test.jsonl", TEST_ROWS)
         return partial(trained, task or task_named(f"roberta-{name}"), examples, test, **options)
 
-    def names(name: str) -> list[str]:
-        return sorted({row["label"] for row in read_rows(data / name / "train.jsonl")})
-
     runs = {f"{name}-{seed}": on(name, shots=16, seed=seed) for seed in SEEDS for name in ("sst2", "agnews", "trec")}
     for name in ("sst2", "trec"):
         shown = Demonstrations(str(data / name / "train.jsonl"), sets=4)
@@ -113,7 +115,9 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
         runs[f"{name}-demonstrations"] = on(name, task, shots=16)
     runs |= {name: on(name, shots=16) for name in ("snli", "stsb")}
     runs["copa"] = on("copa", read_task(TASKS.parents[1] / "examples" / "copa.toml"), total=32)
-    intents = {name: f"{{soft:{name.replace('_', ' ').lower()}}}" for name in names("banking77")}
+    intents = {
+        name: f"{{soft:{name.replace('_', ' ').lower()}}}" for name in label_names(data / "banking77" / "train.jsonl")
+    }
     runs["banking77"] = on("banking77", Task(model=ROBERTA, template="{text} Topic: {label}.", labels=intents), shots=8)
 
     pet, corpus = task_named("roberta-agnews-pet"), {"unlabeled": data / "agnews" / "train.jsonl"}
@@ -125,7 +129,8 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
     runs["agnews-10-pet-minilm"] = on("agnews", pet, method="pet", total=10, student=minilm, **corpus)
     runs["agnews-0-ipet"] = on("agnews", pet, method="ipet", examples=None, **corpus)
 
-    relations = Task(model=ROBERTA, labels=names("semeval2010"), spans=("head_span", "tail_span"))
+    names = label_names(data / "semeval2010" / "train.jsonl")
+    relations = Task(model=ROBERTA, labels=names, spans=("head_span", "tail_span"))
     runs["semeval-knowprompt"] = on("semeval2010", relations, method="knowprompt", shots=16)
     runs["semeval-finetune"] = on("semeval2010", relations, shots=16)
     return runs | lama(data / "lama_trex")

@@ -9,8 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from bench.common import agreement, print_table, read_rows, remembered
-from bench.fewshot import task_named
+from bench.common import agreement, print_table, read_rows, remembered, task_named
 from toolkit import Labeler
 
 TASKS = {"imdb": "roberta-sst2", "gnad10": "xlm-roberta-gnad10"}

@@ -5,7 +5,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from bench.footprint import TINY, WORDS
+WORDS = "the of a to in and said new for on that with as it by at from was has its will after over year".split()  # noqa: SIM905
+TINY = """
+import sys, toolkit
+from tests import tiny
+toolkit.export(toolkit.Task(model=str(tiny.save(sys.argv[1] + "/model", "bert", max_position_embeddings=512)),
+                            labels=["good", "bad"]), sys.argv[1] + "/bundle")
+"""
 
 
 def bundle_named(name: str, folder: str) -> str:

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 import transformers
 
+from bench.common import Rows
+from bench.peers import by_length
 from toolkit_export.source import locate
 
-Rows = list[dict[str, Any]]
 Peer = Callable[[Rows, int], list[str]]  # rows and a token budget to labels
 
 
@@ -24,13 +25,8 @@ def _load(name: str, kind: Any) -> tuple[Any, Any]:
 
 
 def _batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
-    order, start = sorted(range(len(ids)), key=lambda at: -len(ids[at])), 0
-    while start < len(order):
-        width = len(ids[order[start]])
-        rows = order[start : start + max(budget // width, 1)]
-        mask = torch.arange(width) < torch.tensor([[len(ids[row])] for row in rows])
-        yield rows, torch.tensor([ids[row] + [1] * (width - len(ids[row])) for row in rows]), mask.long()
-        start += len(rows)
+    for rows, batch in by_length(ids, budget, pad=1):
+        yield rows, torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["attention_mask"])
 
 
 def _at_masks(

@@ -14,7 +14,7 @@ from statistics import median
 import typer
 
 from bench import method_peers
-from bench.common import agreement, labels_in, print_table, read_rows, timed, write_rows
+from bench.common import ROBERTA, agreement, labels_in, mean_precision, print_table, read_rows, timed, write_rows
 from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.task.files import read_task
 
@@ -43,7 +43,7 @@ def main(
             peers = {"torch bf16": method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)}
         elif method == "masks":
             template = "{text}. This is about {label}."
-            settings = Task(model="FacebookAI/roberta-base", template=template, labels=PHRASES, calibration="none")
+            settings = Task(model=ROBERTA, template=template, labels=PHRASES, calibration="none")
             peers = both(partial(method_peers.max_first, settings.model, template, PHRASES))
         else:
             raise typer.BadParameter("Give masks, fill with --task, or causal with --examples.")
@@ -71,7 +71,7 @@ def main(
         reference = labels_in(output)
         agreed, jobs["toolkit"] = {"toolkit --exact": 1.0}, ours(False)
         if method == "fill":
-            print(f"Mean P@1 over relations, --exact: {mean_precision(read_rows(output)):.2%}")
+            print(f"Mean P@1 over relations, --exact: {mean_precision(reference, everything):.2%}")
         for _ in range(rounds):
             for runner, job in jobs.items():
                 seconds.setdefault(runner, []).append(timed(job))
@@ -84,13 +84,6 @@ def main(
             for runner, rate in rates.items()
         ],
     )
-
-
-def mean_precision(rows: list[dict[str, str]]) -> float:
-    hits: dict[str, list[bool]] = {}
-    for row in rows:
-        hits.setdefault(row["relation"], []).append(row["pred_label"] == row["object"])
-    return sum(sum(own) / len(own) for own in hits.values()) / len(hits)
 
 
 if __name__ == "__main__":

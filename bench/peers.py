@@ -22,6 +22,19 @@ Batch = dict[str, np.ndarray]
 Peer = Callable[[list[str], int], np.ndarray]
 
 
+def by_length(ids: list[list[int]], budget: int, pad: int, step: int = 1) -> Iterator[tuple[list[int], Batch]]:
+    """Sorted batches with about `budget` tokens in each, and widths rounded up to a multiple of `step`."""
+    order = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
+    start = 0
+    while start < len(order):
+        width = -(-len(ids[order[start]]) // step) * step
+        rows = order[start : start + max(budget // width, 1)]
+        padded = np.array([ids[row] + [pad] * (width - len(ids[row])) for row in rows])
+        mask = np.arange(width) < np.array([[len(ids[row])] for row in rows])
+        yield rows, {"input_ids": padded, "attention_mask": mask.astype(np.int64)}
+        start += len(rows)
+
+
 @dataclass
 class Problem:
     """A task with one template over `{text}`, one word per label and no calibration, as transformers sees it."""
@@ -61,27 +74,13 @@ class Problem:
         pairs = [(text, self.hypothesis.format(word)) for text in texts for word in self.words]
         return self.tokenizer(pairs, truncation="only_first", max_length=512)["input_ids"]
 
-    def batches(self, ids: list[list[int]], budget: int, step: int = 1) -> Iterator[tuple[list[int], Batch]]:
-        """Sorted by length, with about `budget` tokens in each, and widths rounded up to a multiple of `step`."""
-        order = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
-        start = 0
-        while start < len(order):
-            width = -(-len(ids[order[start]]) // step) * step
-            rows = order[start : start + max(budget // width, 1)]
-            padded = np.full((len(rows), width), self.tokenizer.pad_token_id)
-            for line, row in zip(padded, rows, strict=True):
-                line[: len(ids[row])] = ids[row]
-            mask = (padded != self.tokenizer.pad_token_id).astype(np.int64)
-            yield rows, {"input_ids": padded, "attention_mask": mask}
-            start += len(rows)
-
     def pick(self, logits: Any, input_ids: Any) -> Any:
         return (logits if self.nli else logits[input_ids == self.tokenizer.mask_token_id])[:, self.columns]
 
     def sorted_peer(self, run: Callable[[list[Batch]], list[np.ndarray]], step: int = 1) -> Peer:
         def score(texts: list[str], budget: int) -> np.ndarray:
             ids = self.encode(texts)
-            rows, batches = zip(*self.batches(ids, budget, step), strict=True)
+            rows, batches = zip(*by_length(ids, budget, self.tokenizer.pad_token_id, step), strict=True)
             logits = np.empty((len(ids), len(self.columns)))
             logits[np.concatenate(rows)] = np.concatenate(run(list(batches)))
             return torch.tensor(logits.reshape(len(texts), -1)).softmax(1).numpy()
@@ -152,9 +151,8 @@ def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:
 def openvino(problem: Problem, hint: str) -> Peer:
     import openvino as ov
 
-    example = {
-        name: torch.tensor(value) for name, value in next(problem.batches(problem.encode(["a b", "c"]), 99))[1].items()
-    }
+    _, batch = next(by_length(problem.encode(["a b", "c"]), 99, problem.tokenizer.pad_token_id))
+    example = {name: torch.tensor(value) for name, value in batch.items()}
     converted = ov.convert_model(problem.model(torchscript=True), example_input=example)
     compiled = ov.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": hint})
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from msgspec import structs
 
-from bench.common import TEST_ROWS, print_table, read_rows, remembered
-from bench.fewshot import ROBERTA, task_named, trained
+from bench.common import ROBERTA, TEST_ROWS, label_names, print_table, read_rows, remembered, task_named
+from bench.fewshot import trained
 from toolkit import Task
 from toolkit.api.search import search_prompts
 
@@ -22,7 +22,7 @@ NAMES = ["sst2-verbalizer", "sst2-template", "trec-verbalizer", "trec-template",
 def run(data: Path, name: str, target: Any) -> dict[str, Any]:
     examples, options = data / name / "train.jsonl", {"shots": 16}
     if name == "banking77":  # for the time that 77 classes take before any fine-tuning
-        labels = sorted({row["label"] for row in read_rows(examples)})
+        labels = label_names(examples)
         task, options = (
             Task(model=ROBERTA, template="{text} Topic: {label}.", labels=labels),
             {"shots": 8, "rerank": False},
