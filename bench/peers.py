@@ -62,7 +62,8 @@ class Problem:
     @cached_property
     def columns(self) -> list[int]:
         if self.nli:
-            return [transformers.AutoConfig.from_pretrained(self.folder).label2id["entailment"]]
+            classes = transformers.AutoConfig.from_pretrained(self.folder).id2label
+            return [at for at, name in classes.items() if name == "entailment"]
         return [self.tokenizer.encode(word, add_special_tokens=False)[0] for word in self.targets]
 
     def prompts(self, texts: list[str]) -> list[str]:
