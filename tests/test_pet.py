@@ -9,9 +9,9 @@ from tests.conftest import texts, write_corpus
 from tests.lessons import accuracy, examples, train
 from tests.test_training import assert_scores, labelled
 from toolkit import Task, ToolkitError
+from toolkit.students.subject import student_task
 from toolkit.tokens import Ragged, Sequences
 from toolkit.train import auxiliary, ensemble, loop, pet, routes
-from toolkit.train.distill import student_task
 
 TEMPLATES = ["{text} It was {label}.", "It was {label} {text}", "{text} Category {label}"]
 LABELS = {"negative": "terrible", "positive": "great"}

@@ -20,6 +20,7 @@ _MODULES = {
     "Labeler": "toolkit.api.labeler",
     "Search": "toolkit.api.search",
     "search_prompts": "toolkit.api.search",
+    "Distillation": "toolkit.api.students",
     "Training": "toolkit.api.training",
     "train_bundle": "toolkit.api.training",
     "Source": "toolkit.corpus.source",
@@ -28,6 +29,7 @@ _MODULES = {
     "Evaluation": "toolkit.evaluation.results",
     "Sample": "toolkit.evaluation.sampling",
     "Summary": "toolkit.jobs.summary",
+    "Certificate": "toolkit.scoring.certificate",
     "Prediction": "toolkit.scoring.decisions",
     "Plan": "toolkit.scoring.plan",
     "Demonstrations": "toolkit.task.spec",
@@ -43,6 +45,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from toolkit.api.labeler import Labeler as Labeler
     from toolkit.api.search import Search as Search
     from toolkit.api.search import search_prompts as search_prompts
+    from toolkit.api.students import Distillation as Distillation
     from toolkit.api.training import Training as Training
     from toolkit.api.training import train_bundle as train_bundle
     from toolkit.corpus.source import Source as Source
@@ -51,6 +54,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from toolkit.evaluation.results import Evaluation as Evaluation
     from toolkit.evaluation.sampling import Sample as Sample
     from toolkit.jobs.summary import Summary as Summary
+    from toolkit.scoring.certificate import Certificate as Certificate
     from toolkit.scoring.decisions import Prediction as Prediction
     from toolkit.scoring.plan import Plan as Plan
     from toolkit.task.spec import Demonstrations as Demonstrations

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from filelock import FileLock, Timeout
 from toolkit.errors import ToolkitError
 
 Record = TypeVar("Record")
+_LARGE_FILE, _SETTLED = 16_000_000, 3  # bytes, seconds
 
 
 def digest(value: object) -> str:
@@ -23,15 +25,33 @@ def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()
 
 
+def cache_folder(kind: str, key: str) -> Path:
+    return Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_path("cloze-toolkit")) / kind / key[:32]
+
+
+def _checksum(path: Path) -> str:
+    """A large file's is noted in the cache, and holds for as long as the system knows of no change to the file."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        state = [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        note = cache_folder("checksums", digest([os.fsencode(path.resolve()), state]))
+        # A change within the clock's last tick could leave the file's times as they are.
+        lasting = status.st_size > _LARGE_FILE and time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED
+        with suppress(OSError, ValueError):
+            if lasting and len(noted := note.read_text()) == 64:
+                return noted
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if lasting:
+        with suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(found)
+    return found
+
+
 def checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
     """The SHA-256 of each named file in a folder."""
-
-    def checksum(name: str) -> tuple[str, str]:
-        with (folder / name).open("rb") as file:
-            return name, hashlib.file_digest(file, "sha256").hexdigest()
-
     with ThreadPoolExecutor() as pool:
-        return dict(pool.map(checksum, sorted(names)))
+        return dict(pool.map(lambda name: (name, _checksum(folder / name)), sorted(names)))
 
 
 def verify(folder: Path, expected: dict[str, str], remedy: str) -> None:
@@ -113,7 +133,7 @@ def sole_writer(target: Path) -> Iterator[None]:
 
 def cached(kind: str, key: str, make: Callable[[Path], object], read: Callable[[Path], Record]) -> Record:
     """Read a folder of the cache, first making it if it is absent or damaged."""
-    folder = Path(os.environ.get("TOOLKIT_CACHE") or platformdirs.user_cache_path("cloze-toolkit")) / kind / key[:32]
+    folder = cache_folder(kind, key)
     with suppress(ToolkitError, OSError):
         return read(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)

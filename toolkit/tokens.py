@@ -56,6 +56,16 @@ class Ragged:
         """From a matrix with -1 for no token."""
         return cls.from_flat(rows[rows >= 0], (rows >= 0).sum(axis=1))
 
+    @classmethod
+    def concatenate(cls, groups: Sequence["Ragged"]) -> Self:
+        """One group's rows after another's."""
+        offsets = np.cumsum([0, *(len(group.values) for group in groups)])
+        return cls(
+            np.concatenate([group.values for group in groups]),
+            np.concatenate([group.starts + offset for group, offset in zip(groups, offsets, strict=False)]),
+            np.concatenate([group.lengths for group in groups]),
+        )
+
     def take(self, rows: Array) -> "Ragged":
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
 
@@ -88,6 +98,11 @@ class Sequences:
         targets = None if self.targets is None else self.targets[rows]
         return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows], targets, self.branches)
 
+    def compact(self) -> "Sequences":
+        """Holding no tokens but its own."""
+        branches = None if self.branches is None else replace(self.ids, values=self.branches).flat()
+        return replace(self, ids=Ragged.from_flat(self.ids.flat(), self.ids.lengths), branches=branches)
+
     def begin_with(self, prefix: Sequence[int]) -> Array:
         """Which sequences start with these tokens, and ask about none of them."""
         matches = np.count_nonzero((self.picks >= 0) & (self.picks < len(prefix)), axis=1) == 0
@@ -111,12 +126,7 @@ class Sequences:
     def concatenate(cls, groups: Sequence["Sequences"]) -> "Sequences":
         if len(groups) == 1:
             return groups[0]
-        offsets = np.cumsum([0, *(len(group.ids.values) for group in groups)])
-        ids = Ragged(
-            np.concatenate([group.ids.values for group in groups]),
-            np.concatenate([group.ids.starts + offset for group, offset in zip(groups, offsets, strict=False)]),
-            np.concatenate([group.ids.lengths for group in groups]),
-        )
+        ids = Ragged.concatenate([group.ids for group in groups])
         return cls(ids, np.concatenate([g.second for g in groups]), np.concatenate([g.picks for g in groups]))
 
 

@@ -16,6 +16,7 @@ from toolkit.runtime.export import (
     MANIFEST,
     PREFIX_GRAPH,
     TOKENIZER,
+    VECTORS_GRAPH,
     Ending,
     Manifest,
     Precision,
@@ -79,6 +80,8 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
         graphs["cpu", "int8"] = int8.quantise(exact, seen, folder / "weights-int8.bin")
         if seen.peak < _FP16_MAX:
             graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
+        if vectors := heads.token_vectors(exact, folder, len(checkpoint.tokenizer)):
+            onnx.save(vectors, folder / VECTORS_GRAPH)
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))
         if samples.words:

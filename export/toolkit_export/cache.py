@@ -5,18 +5,20 @@ import logging
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.extras import install_command
-from toolkit.runtime.export import Export
-from toolkit.storage import cached, digest
+from toolkit.runtime.export import MANIFEST, Export
+from toolkit.storage import cache_folder, cached, checksums, digest
 from toolkit_export import source
 
 log = logging.getLogger("toolkit.export")
 
 # Raise this whenever a change gives different graphs for the same checkpoint.
-EXPORTER_VERSION = 1
+EXPORTER_VERSION = 2
+ENCODER_VERSION = 1  # the same for a sentence encoder, which has fp32 graphs alone
 
 
 def require_libraries(job: str, otherwise: str = "") -> None:
@@ -31,13 +33,17 @@ def cached_export(model: str, encoder: bool = False) -> Export:
     require_libraries(f"Exporting {model}", ", or label with a bundle made elsewhere")
     checkpoint = source.locate(model)
     source.read_config(checkpoint)
-    key = digest([EXPORTER_VERSION, encoder, source.fingerprint(checkpoint)])
+    files, newest = source.fingerprint(checkpoint), ENCODER_VERSION if encoder else EXPORTER_VERSION
+    *earlier, key = (digest([version, encoder, files]) for version in range(1, newest + 1))
 
     def make(scratch: Path) -> None:
         log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)
         run_exporter(model, checkpoint, scratch, encoder)
 
-    return cached("exports", key, make, Export.open)
+    # An unfinished run knows its model by the export that it began with.
+    folders = [folder for own in earlier if ((folder := cache_folder("exports", own)) / MANIFEST).is_file()]
+    formerly = tuple(checksums(folder, [MANIFEST])[MANIFEST] for folder in folders)
+    return replace(cached("exports", key, make, Export.open), formerly=formerly)
 
 
 def run_exporter(model: str, checkpoint: Path, target: Path, encoder: bool) -> None:

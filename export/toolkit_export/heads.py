@@ -14,6 +14,18 @@ def only_output(model: ModelProto, folder: Path, name: str) -> ModelProto:
     return graph.finish()
 
 
+def token_vectors(model: ModelProto, folder: Path, vocabulary: int) -> ModelProto | None:
+    """A graph that only looks tokens up in the model's first table, which a student starts from."""
+    graph = Rewrite(model, folder)
+    tables = (graph.constants.get(node.input[0]) for node in model.graph.node if node.op_type == "Gather")
+    if not (table := next((own for own in tables if own and len(own.dims) == 2 and own.dims[0] >= vocabulary), None)):
+        return None
+    graph.inputs = []
+    vectors = graph.add("Gather", [table.name, graph.input("ids", "tokens")], "vectors")
+    graph.outputs = [helper.make_tensor_value_info(vectors, TensorProto.FLOAT, ["tokens", "width"])]
+    return graph.finish()
+
+
 def over_vocabulary(model: ModelProto, folder: Path) -> ModelProto:
     """Log-probabilities over the whole vocabulary, of which only a few leave the device.
 

@@ -38,9 +38,9 @@ def fingerprint(folder: Path) -> dict[str, str]:
     return checksums(folder, _matching(folder, _SETTINGS) + weight_files(folder))
 
 
-def locate(model: str) -> Path:
+def locate(model: str, offline: bool = False) -> Path:
     """The folder of a local checkpoint or of a hub model, which is downloaded unless it is already at hand."""
-    folder = Path(model) if Path(model).is_dir() else _download(model)
+    folder = Path(model) if Path(model).is_dir() else _download(model, offline)
     if not (folder / "config.json").is_file() or not weight_files(folder):
         raise ToolkitError(
             f"{model} is not a transformers checkpoint: it needs config.json and either model.safetensors or "
@@ -57,16 +57,19 @@ class _NoBar(tqdm):
         super().__init__(*args, **options)
 
 
-def _download(model: str) -> Path:
+def _download(model: str, offline: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: tuple[str, ...]) -> Path:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), tqdm_class=_NoBar))  # type: ignore[arg-type]
+        options: dict[str, Any] = {"allow_patterns": list(patterns), "tqdm_class": _NoBar, "local_files_only": offline}
+        return Path(snapshot_download(model, **options))
 
     try:
         folder = fetch(_SETTINGS + _SAFETENSORS)
         return folder if _matching(folder, _SAFETENSORS) else fetch(_TORCH_WEIGHTS)
     except (OSError, ValueError) as error:
+        if offline:
+            raise ToolkitError(f"{model} is not downloaded, and a bundle fetches nothing unasked.") from None
         cause = str(error).strip().splitlines()[0]
         raise ToolkitError(
             f"The model {model!r} is not a folder, and could not be fetched from Hugging Face: {cause}\n"

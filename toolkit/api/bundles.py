@@ -31,6 +31,7 @@ class Parts(NamedTuple):
     export: Export
     pool: Pool | None = None
     learned: Learned | None = None
+    bundled: bool = False  # Then no connection is opened unasked.
 
     @property
     def fills(self) -> bool:
@@ -102,7 +103,7 @@ def load_bundle(folder: Path, check_task_file: bool) -> Parts:
                 f"{'train' if learned else 'export'}` again, or choose with `--bundle {folder}` or "
                 f"`--task {os.path.relpath(task_file)}`."
             )
-    return Parts(task, bundle.export, pool, learned)
+    return Parts(task, bundle.export, pool, learned, bundled=True)
 
 
 def export(task: Task | StrPath = "task.toml", output: StrPath = "bundle", *, overwrite: bool = False) -> Path:
@@ -111,7 +112,7 @@ def export(task: Task | StrPath = "task.toml", output: StrPath = "bundle", *, ov
     An earlier bundle at `output` is replaced. A trained one, or one that this release cannot read, needs `overwrite`.
     """
     check_replaceable(Path(output), overwrite)
-    settings, exported, pool, _ = parts = load_task(task)
+    settings, exported, pool, *_ = parts = load_task(task)
     if parts.fills:
         Method.filling(settings, exported, FillOptions())
     else:

@@ -18,7 +18,7 @@ from toolkit.jobs.model import Model
 from toolkit.jobs.summary import Summary
 from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import Export
+from toolkit.runtime.export import LINEAR, Export
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.learned import fingerprint
 from toolkit.scoring.method import Method
@@ -67,7 +67,8 @@ def _load_elsewhere(kind: Any, stored: Any, options: dict[str, Any], device: str
     task = task_from(msgspec.json.decode(stored.task))
     pool = task.demonstrations and stored.pool and Pool(stored.pool, task.demonstrations)
     parts = stored._replace(task=task, export=Export.open(stored.export), pool=pool)
-    return kind(parts, **options | {"device": device, "threads": threads, "ray": None})._model
+    own = {"student": LINEAR} if options.get("student") else {}  # The driver does the teaching.
+    return kind(parts, **options | own | {"device": device, "threads": threads, "ray": None})._model
 
 
 class Runner:
@@ -90,8 +91,8 @@ class Runner:
         min_score: float | None = None,
         ray: str | None = None,
     ) -> None:
-        self.task, export, pool, self._learned = parts
-        self._ray, self._on_ray = ray, (device, threads)
+        self.task, export, pool, self._learned, _ = parts
+        self._ray, self._hardware = ray, (device, threads)
         if ray is not None:
             from toolkit.jobs.ray_setup import require_ray
 
@@ -133,7 +134,7 @@ class Runner:
 
         parts, given = self._made_from
         load = partial(_load_elsewhere, type(self), _stored(parts), given)
-        return label_file(self._model, job, progress, partial(cluster, self._ray, *self._on_ray, load))
+        return label_file(self._model, job, progress, partial(cluster, self._ray, *self._hardware, load))
 
     def fit(self, rows: Iterable[Row], *, text_field: str | None = None) -> Plan:
         """A plan for rows like these, under which a row gets the same answer in every call."""

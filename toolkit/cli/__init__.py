@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from toolkit.cli import bench, diagnose, evaluate, export, fill, label, sample, search, train
+from toolkit.cli import bench, diagnose, distill, evaluate, export, fill, label, sample, search, train
 from toolkit.cli.groups import flattened
 from toolkit.errors import ToolkitError
 
@@ -24,6 +24,7 @@ for command in (
     export.export,
     train.train,
     search.search,
+    distill.distill,
     sample.sample,
     evaluate.evaluate,
     diagnose.diagnose,

@@ -14,6 +14,13 @@ def label(
     show_demonstrations: Annotated[
         bool, Option("--show-demonstrations", help="Add the examples that each row got.")
     ] = False,
+    agreement: Annotated[
+        float | None,
+        Option(help="Let a student take the easy rows. At least this share of labels, such as 0.98, equal fp32's."),
+    ] = None,
+    student: Annotated[
+        str | None, Option(help="With --agreement: `linear`, or a small model to try too.  [default: by the work]")
+    ] = None,
     run: running.Run,
     quiet: options.Quiet = False,
     reading: options.Reading,
@@ -23,7 +30,11 @@ def label(
     With no labels, model, task or bundle given, this uses ./bundle or else ./task.toml. The same command resumes an
     unfinished run. Exit status: 0 done, 1 failed, 2 wrong usage, 3 done but some rows have errors.
     """
-    from toolkit import Labeler
+    from toolkit.api.labeler import Labeler, check_agreement
+    from toolkit.jobs.label import check_sampleable
 
-    settings = vars(run) | {"show_demonstrations": show_demonstrations}
+    check_agreement(agreement, student, run.exact)  # before a model is fetched
+    if agreement:
+        check_sampleable(reading.source(files.corpus))
+    settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
     running.run_file(lambda: chosen.load(Labeler, **settings).label_file, files, reading, quiet)

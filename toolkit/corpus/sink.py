@@ -4,8 +4,9 @@ import logging
 import os
 import shutil
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +26,7 @@ _CHECKPOINT_SECONDS = 1.0
 _START_OVER = "Add --overwrite to start again, or choose another output."
 
 ReadSpool = Callable[[Path], Spool]
+Formerly = Mapping[str, Sequence[Any]]  # other values that an unfinished run may have for keys of the identity
 
 
 class Checkpoint(msgspec.Struct):
@@ -70,8 +72,12 @@ class Sink:
 
     resumed: Any = None  # the state that an earlier run left
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, folder: Path) -> None:
+        self._file, self.folder = file, folder  # The folder is for what a run keeps until it is finished.
+
+    def lines(self) -> Iterator[bytes]:
+        """Those that an earlier run wrote. Read no more than its state counts."""
+        return iter(())
 
     def write(self, lines: bytes, state: object) -> None:
         self._file.write(lines)
@@ -82,7 +88,10 @@ class Sink:
 
 
 class _FileSink(Sink):
-    def __init__(self, path: Path, output: Output, identity: dict[str, Any], overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, output: Output, identity: dict[str, Any], overwrite: bool, formerly: Formerly
+    ) -> None:
+        self._formerly, self.folder = formerly, path.with_name(f".{path.name}.student")
         self._path, self._output, self._identity = path, output, msgspec.to_builtins(identity)
         self._partial, self._checkpoint = _beside(path, "partial"), _beside(path, "checkpoint")
         self._opened, self._saved_at, self._size = False, -_CHECKPOINT_SECONDS, 0
@@ -113,7 +122,8 @@ class _FileSink(Sink):
         earlier = read_record(self._checkpoint, Checkpoint, FORMAT, _START_OVER)
         if not earlier.size and not earlier.finished:
             return None
-        if changed := [key for key, value in self._identity.items() if earlier.identity.get(key) != value]:
+        accepted = {key: [value, *self._formerly.get(key, ())] for key, value in self._identity.items()}
+        if changed := [key for key, values in accepted.items() if earlier.identity.get(key) not in values]:
             raise ToolkitError(
                 f"{self._path} has an unfinished run, and the {' and the '.join(changed)} changed since. "
                 f"Put that back to resume. {_START_OVER}"
@@ -122,6 +132,11 @@ class _FileSink(Sink):
         if not published and (not self._partial.exists() or self._partial.stat().st_size < earlier.size):
             raise ToolkitError(f"{self._partial} lacks rows that its checkpoint records. {_START_OVER}")
         return earlier
+
+    def lines(self) -> Iterator[bytes]:
+        codec = None if self._output.is_assembled else Name.of(self._output.path).codec
+        with codec.open(self._partial) if codec else self._partial.open("rb") as file:
+            yield from file
 
     def _open(self) -> None:
         """Nothing on disk changes until there is something to write."""
@@ -161,6 +176,7 @@ class _FileSink(Sink):
         if self._output.is_assembled:
             shutil.rmtree(_staging_folder(self._path), ignore_errors=True)
             self._partial.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
         self._checkpoint.unlink()
 
     def _publish(self) -> None:
@@ -188,14 +204,16 @@ def open_stream(path: Path) -> AbstractContextManager[BinaryIO]:
 
 
 @contextmanager
-def open_sink(output: Output, identity: dict[str, Any], overwrite: bool) -> Iterator[Sink]:
+def open_sink(
+    output: Output, identity: dict[str, Any], overwrite: bool, formerly: Formerly | None = None
+) -> Iterator[Sink]:
     if output.is_stream:
-        with open_stream(output.path) as file:
-            yield Sink(file)
+        with open_stream(output.path) as file, tempfile.TemporaryDirectory() as folder:
+            yield Sink(file, Path(folder, "student"))
         return
     path = output.path.resolve() if output.path.is_symlink() or output.is_folder else output.path
     with sole_writer(path):
-        sink = _FileSink(path, output, identity, overwrite)
+        sink = _FileSink(path, output, identity, overwrite, formerly or {})
         try:
             yield sink
         except OSError as error:

@@ -12,6 +12,7 @@ from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.label import LabelJob, label_file
 from toolkit.jobs.model import Model
+from toolkit.jobs.summary import clock
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,13 @@ class Benchmark:
     def __str__(self) -> str:
         agreement = "" if self.agreement is None else f"{self.agreement:.2%} of answers equal, "
         tiers = ", ".join(f"{tier} {share:.1%}" for tier, share in self.tiers.items())
-        minutes, seconds = divmod(round(self.corpus_seconds), 60)
         return (
             f"device     {self.device}\n"
             f"sample     {self.rows:,} rows\n"
             f"default    {self.rows_per_second:,.1f} rows/s ({tiers})\n"
             f"--exact    {self.exact_rows_per_second:,.1f} rows/s\n"
             f"agreement  {agreement}mean difference {self.mean_difference:.4f}\n"
-            f"corpus     {self.corpus_rows:,} rows in about {minutes // 60}:{minutes % 60:02}:{seconds:02}"
+            f"corpus     {self.corpus_rows:,} rows in about {clock(self.corpus_seconds)}"
         )
 
 
@@ -52,7 +52,7 @@ def benchmark(model: Model, source: Source, rows: int | None, text_field: str | 
     with tempfile.TemporaryDirectory() as folder:
         for exact in (False, True):
             job = LabelJob(source, Output(source, Path(folder) / f"{exact}.jsonl"), text_field, rows, keep=[])
-            summaries.append(label_file(replace(model, exact=exact), job, show_progress))
+            summaries.append(label_file(replace(model, exact=exact, agreement=None), job, show_progress))
             labelled = map(msgspec.json.decode, job.output.path.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
     default = summaries[0]

@@ -7,10 +7,13 @@ nothing, so a shard that runs twice does no harm, and a run can be resumed with 
 import itertools
 import logging
 import math
+import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +26,13 @@ from toolkit.jobs.parts import Advance, Crew, Layout, Part, Work
 from toolkit.jobs.ray_setup import connection
 from toolkit.jobs.stream import WINDOW_BYTES, Item, Scored, audit_rows, predictions_of, stricter, work_of
 from toolkit.runtime.devices import Cpu, Cuda
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import Precision
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Cascade
 from toolkit.storage import digest
-from toolkit.tokens import Array
+from toolkit.tokens import Array, Sequences
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +43,16 @@ _FEWEST_ROWS = 32
 _LIVES = 3
 
 Load = Callable[[str, int | None], Model]  # from a device's name and a number of threads
+Files = dict[str, Array]  # a folder's, as bytes in arrays, which Ray shares without copying
+
+
+def _files_in(folder: Path) -> Files:
+    return {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in folder.rglob("*.*")}
 
 
 class _Worker:
     def __init__(self) -> None:
-        self._ranks = itertools.count()
+        self._ranks, self._lock, self._scratch = itertools.count(), threading.Lock(), tempfile.TemporaryDirectory()
         self._cascade: Cascade | None = None
 
     def load(self, load: Load, device: str, threads: int, identity: str) -> None:
@@ -51,19 +61,37 @@ class _Worker:
             raise ToolkitError("Its model or task differs from the driver's. Install the same release on every node.")
         self._workers = Workers(self._model.engine)
 
-    def fit(self, sample: list[Item], plan: Plan | None) -> Plan:
-        self._cascade = self._model.cascade(self._workers, sample, plan, no_progress)
+    def fit(self, sample: list[Item], plan: Plan | None, why_exact: str) -> Plan:
+        self._cascade = self._model.cascade(self._workers, sample, plan, no_progress, why_exact)
         return self._cascade.plan
 
-    def label(self, rows: list[Row], layout: Layout, plan: Plan) -> tuple[Part, Array]:
+    def _check(self, precision: Precision) -> None:
+        if not self._model.engine.graph(precision):
+            raise ToolkitError(f"The plan uses {precision}, which it cannot run. Add --exact.")
+
+    def run(self, sequences: Sequences, words: Array | None, top: int, precision: Precision) -> Array:
+        self._check(precision)
+        return self._workers.run(sequences, words, top, precision=precision)
+
+    def _following(self, plan: Plan, shortcut: Files | None) -> Cascade:
+        with self._lock:
+            cascade, agreement = self._cascade, self._model.agreement
+            if cascade is None or (shortcut and not cascade.names_tiers):
+                cascade = Cascade(self._model.method, plan, self._workers)
+                if shortcut and agreement:
+                    for name, content in shortcut.items():
+                        (path := Path(self._scratch.name, name)).parent.mkdir(parents=True, exist_ok=True)
+                        content.tofile(path)
+                    cascade = agreement.following(Path(self._scratch.name), cascade)
+            self._check(plan.precision)
+            self._cascade = cascade if cascade.plan == plan else cascade.under(plan)
+            return self._cascade
+
+    def label(self, rows: list[Row], layout: Layout, plan: Plan, shortcut: Files | None) -> tuple[Part, Array]:
         """The part, without its rows, and each row's difference in the audit."""
-        if (cascade := self._cascade) is None or cascade.plan != plan:
-            if not self._model.engine.graph(plan.precision):
-                raise ToolkitError(f"The plan uses {plan.precision}, which it cannot run. Add --exact.")
-            cascade = self._cascade = Cascade(self._model.method, plan, self._workers)
-        items = list(map(layout.item, rows))
+        cascade, items = self._following(plan, shortcut), list(map(layout.item, rows))
         records = cascade.score([item.values for item in items], next(self._ranks), no_progress)
-        scored = Scored(items, predictions_of(cascade, items, records), records, plan.precision, plan, Audit())
+        scored = Scored(items, predictions_of(cascade, items, records), records, cascade.fast, plan, Audit())
         return layout.part(scored)._replace(rows=[]), records["audit"].copy()
 
 
@@ -154,9 +182,39 @@ class _Pool:
         self.waiting.append(call := _Call(method, arguments))
         return call
 
+    def result(self, call: _Call) -> Any:
+        while call.result is None:
+            self.step()
+        return call.result
+
     def close(self) -> None:
         for actor in self._seats:
             ray.kill(actor)
+
+
+class _RemoteWorkers(Workers):
+    """Lets a cascade on the driver run its sequences on the cluster, which is how a student is taught and tested."""
+
+    def __init__(self, engine: Engine, pool: _Pool, calls: int, shard_tokens: int) -> None:
+        self.engine, self.window_tokens, self._cluster, self._calls = engine, calls * shard_tokens // 4, pool, calls
+
+    def run(
+        self,
+        sequences: Sequences,
+        words: Array | None = None,
+        top: int = 1,
+        *,
+        precision: Precision,
+        rank: int = 0,
+        on_batch: Callable[[float], object] | None = None,
+    ) -> Array:
+        pool, lines = self._cluster, []
+        parts = np.array_split(np.arange(len(sequences)), min(self._calls, len(sequences)))
+        for call in [pool.submit("run", sequences.take(part).compact(), words, top, precision) for part in parts]:
+            lines.append(pool.result(call))
+            if on_batch:
+                on_batch(1 / len(parts))
+        return np.concatenate(lines)
 
 
 class _Cluster:
@@ -168,17 +226,16 @@ class _Cluster:
         # A shard is a window, since fewer rows would fill the batches less well.
         self._shard_tokens = (Cuda((0,)) if on_gpus else Cpu(seats[-1].threads)).window_tokens
 
-    def label(self, work: Work, plan: Plan | None, audit: Audit, advance: Advance) -> tuple[Plan, Iterator[Part]]:
-        fitting = self._pool.submit("fit", [Item(None, item.values, item.size) for item in work.sample], plan)
-        while fitting.result is None:
-            self._pool.step()
-        return fitting.result, self._parts(work, fitting.result, audit, advance)
+    def cascade(self, sample: list[Item], advance: Advance, plan: Plan | None, why_exact: str = "") -> Cascade:
+        fitting = self._pool.submit("fit", [Item(None, item.values, item.size) for item in sample], plan, why_exact)
+        workers = _RemoteWorkers(self._model.engine, self._pool, _CALLS * len(self._seats), self._shard_tokens)
+        return Cascade(self._model.method, self._pool.result(fitting), workers)
 
-    def _shards(self, work: Work) -> Iterator[list[Row]]:
+    def _shards(self, work: Work, thrift: float) -> Iterator[list[Row]]:
         """They shrink towards the end, so that the workers finish together."""
         method, left = self._model.method, work.total
         row_tokens = np.mean([work_of(item, method) for item in work.sample] or [1]) * method.scorer.cost
-        size = most = int(self._shard_tokens / row_tokens) + 1
+        size = most = int(self._shard_tokens * thrift / row_tokens) + 1
         while True:
             if left is not None:
                 size = min(most, max(left // (_CALLS * len(self._seats)), _FEWEST_ROWS))
@@ -188,12 +245,13 @@ class _Cluster:
             left = None if left is None else left - len(rows)
             yield rows
 
-    def _parts(self, work: Work, plan: Plan, audit: Audit, advance: Advance) -> Iterator[Part]:
+    def label(self, work: Work, cascade: Cascade, audit: Audit, advance: Advance) -> Iterator[Part]:
         """As on one machine, a plan that fails its audit is replaced from the very next row."""
-        pool, shards, pending = self._pool, self._shards(work), deque[_Call]()
+        pool, shards, pending = self._pool, self._shards(work, cascade.thrift), deque[_Call]()
+        plan, shortcut = cascade.plan, work.shortcut and ray.put(_files_in(work.shortcut))
 
         def start(rows: list[Row]) -> _Call:
-            return pool.submit("label", rows, work.layout, plan)
+            return pool.submit("label", rows, work.layout, plan, shortcut)
 
         def start_again(groups: list[list[Row]]) -> deque[_Call]:
             pool.waiting.clear()
@@ -203,10 +261,8 @@ class _Cluster:
             pending.extend(map(start, itertools.islice(shards, max(_HELD * len(self._seats) - len(pending), 0))))
             if not pending:
                 return
-            while pending[0].result is None:
-                pool.step()
             call = pending.popleft()
-            rows, (part, differences) = call.arguments[0], call.result
+            rows, (part, differences) = call.arguments[0], pool.result(call)
             after, kept = audit_rows(audit, differences, self._model.method.decision.allowance)
             if kept is not None and kept < len(rows):
                 pending = start_again([rows[:kept], rows[kept:], *(later.arguments[0] for later in pending)])

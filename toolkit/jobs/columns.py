@@ -1,6 +1,7 @@
 """The fields that labelling adds to a row."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from toolkit.corpus import jsonl
 from toolkit.corpus.rows import Fields, Row, as_text
@@ -9,14 +10,21 @@ from toolkit.scoring.decisions import Prediction
 
 
 class Columns:
-    def __init__(self, prefix: str, keep: Sequence[str] | None, source: str, alone: bool = False) -> None:
-        """With `alone`, lines hold only the new fields, and the row's own are joined to them later."""
+    def __init__(
+        self, prefix: str, keep: Sequence[str] | None, source: str, alone: bool = False, tiers: bool = False
+    ) -> None:
+        """With `alone`, lines hold only the new fields, and the row's own are joined to them later.
+
+        With `tiers`, each row will say which tier answered it.
+        """
         if not prefix:
             raise UsageError("The prefix is empty. Give a word, such as `pred`.")
         self.marker, self._keep, self._source = f"{prefix}_".encode(), keep, source
         self._copied = [] if alone else keep
-        self._names = [f"{prefix}_{name}" for name in ("label", "score", "scores", "error", "raw", "demonstrations")]
-        self._reserved = {name for name in self._names if keep is None or name in keep}
+        self._names = [
+            f"{prefix}_{name}" for name in ("label", "score", "scores", "error", "raw", "demonstrations", "by")
+        ]
+        self._reserved = {name for name in self._names[: None if tiers else -1] if keep is None or name in keep}
 
     @property
     def usual(self) -> Fields:
@@ -44,9 +52,14 @@ class Columns:
                     f"--keep names {name!r}, a field not seen in {self._source}. {suggest(name, list(present)[:50])}"
                 )
 
+    def label_in(self, line: bytes) -> Any:
+        return (jsonl.parse(Row(0, line)).fields or {}).get(self._names[0])
+
     def line(self, row: Row, prediction: Prediction) -> bytes:
-        label, score, scores, error, raw, demonstrations = self._names
+        label, score, scores, error, raw, demonstrations, by = self._names
         added: Fields = {label: prediction.label, score: prediction.score, scores: prediction.scores}
+        if prediction.by is not None:
+            added[by] = prediction.by
         if prediction.demonstrations is not None:
             added[demonstrations] = prediction.demonstrations
         if prediction.error is not None:

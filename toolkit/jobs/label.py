@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -19,16 +20,19 @@ from toolkit.corpus.source import Source, Survey
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.columns import Columns
-from toolkit.jobs.model import Model
+from toolkit.jobs.model import Model, usable
 from toolkit.jobs.parts import Crew, Layout, Part, Work, this_machine
 from toolkit.jobs.progress import Progress
 from toolkit.jobs.stream import Item
-from toolkit.jobs.summary import Summary, Tally
+from toolkit.jobs.summary import Summary, Tally, clock
 from toolkit.jobs.text_field import find_text_field
 from toolkit.scoring.plan import Audit, Plan
+from toolkit.storage import digest
 from toolkit.task.fields import MissingField
 
 log = logging.getLogger(__name__)
+
+_LONG_RUN, _SECONDS_TO_JUDGE = 15 * 60, 20
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class _State(msgspec.Struct):
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "_State":
-        plan = stored.get("plan") and {"truncates": True} | stored["plan"]
+        # The checkpoint's identity says what the plan was made for, and it may name an earlier export of the model.
+        plan = stored.get("plan") and {"truncates": True} | stored["plan"] | {"made_for": ""}
         return msgspec.convert(stored | {"plan": plan}, cls)
 
     def add(self, part: Part) -> None:
@@ -68,7 +73,7 @@ class _State(msgspec.Struct):
 
 def _read(job: LabelJob, model: Model) -> tuple[Work, Survey]:
     source, prompts = job.source, model.method.scorer.prompts
-    columns = Columns(job.prefix, job.keep, source.name, alone=job.output.is_assembled)
+    columns = Columns(job.prefix, job.keep, source.name, job.output.is_assembled, model.agreement is not None)
 
     def sampled(rows: Iterator[Row]) -> list[Row]:
         return [item.source for item in model.take_sample(Item(jsonl.parse(row), (), len(row.raw)) for row in rows)]
@@ -121,18 +126,19 @@ def _skip_done(rows: Iterator[Row], state: _State, job: LabelJob) -> None:
         )
 
 
-def label_file(
-    model: Model,
-    job: LabelJob,
-    show_progress: bool,
-    hire: Callable[[Model], AbstractContextManager[Crew]] = this_machine,
-) -> Summary:
-    started = time.perf_counter()
-    work, survey = _read(job, model)
-    _check_sample(job.source, work.sample)
-    surveyed = time.perf_counter()
+def check_sampleable(source: Source) -> None:
+    if not source.is_file:
+        raise UsageError(
+            f"--agreement samples the whole corpus first, and {source.name} can be read only once. Save it as a "
+            "file, or make a student with `toolkit distill` and label the stream with that."
+        )
+
+
+def _identity(model: Model, job: LabelJob, survey: Survey) -> tuple[dict[str, Any], dict[str, Sequence[Any]]]:
+    """All that decides the rows, and the other values that an unfinished run may have begun with."""
     identity = model.identity | {
         "--exact setting": model.exact,
+        "--agreement setting": model.agreement and model.agreement.target,
         "input": survey.digest,
         "text field": job.text_field,
         "limit": job.limit,
@@ -140,21 +146,63 @@ def label_file(
         "prefix": job.prefix,
         "kind of output": "assembled" if job.output.is_assembled else None,
     }
-    with open_sink(job.output, identity, job.overwrite) as sink:
-        state = _State.of(sink.resumed or {})
+    return identity, {"--agreement setting": [None], "model": model.engine.export.formerly}
+
+
+def _mentioning_agreement(parts: Iterator[Part], rows: int, allowed: bool) -> Iterator[Part]:
+    """Say once that a long run could be shorter."""
+    started, done = time.monotonic(), 0
+    for part in parts:
+        yield part
+        done, seconds = done + len(part.rows), time.monotonic() - started
+        if allowed and seconds > _SECONDS_TO_JUDGE and (left := seconds * (rows - done) / done) + seconds > _LONG_RUN:
+            allowed = False
+            log.info(
+                "\nThis will take about %s more. With `--agreement 0.98`, a student takes the easy rows, and 98%% of "
+                "labels are still the model's. Stop this run and add the option: the finished rows are kept.",
+                clock(left),
+            )
+
+
+def label_file(
+    model: Model,
+    job: LabelJob,
+    show_progress: bool,
+    hire: Callable[[Model], AbstractContextManager[Crew]] = this_machine,
+) -> Summary:
+    if model.agreement:
+        check_sampleable(job.source)
+    started = time.perf_counter()
+    work, survey = _read(job, model)
+    _check_sample(job.source, work.sample)
+    surveyed, (identity, formerly) = time.perf_counter(), _identity(model, job, survey)
+    with open_sink(job.output, identity, job.overwrite, formerly) as sink:
+        state, cascade, certificate = _State.of(sink.resumed or {}), None, None
         if resumed_at := state.tally.rows:
             log.info("Resuming after row %s.", f"{resumed_at:,}")
             _skip_done(work.rows, state, job)
-        with hire(model) as crew, Progress(work.total, resumed_at, show_progress) as progress:
-            left = work._replace(total=work.total and work.total - resumed_at)
-            plan, parts = crew.label(left, state.plan, state.audit, progress.advance)
-            for part in parts:
-                state.add(part)
-                sink.write(part.lines, state)
+        left = work._replace(total=work.total and work.total - resumed_at)
+        with hire(model) as crew:
+            if model.agreement:
+                from toolkit.jobs.agreement import Sequential
+
+                rows = partial(job.source.chosen_by, survey) if job.limit else job.source.records
+                written = resumed_at, sink.lines, work.layout.columns.label_in
+                population = Sequential(work.total or 0, rows, lambda row: work.layout.item(row).values, *written)
+                with Progress(None, 0, show_progress, "Teaching and testing") as teaching:
+                    fit = partial(crew.cascade, work.sample, teaching.advance)
+                    own = usable(work.sample), sink.folder, digest(identity), teaching.advance
+                    cascade, certificate = model.agreement.cascade(fit, state.plan, population, *own)
+                left = left._replace(shortcut=sink.folder)
+            with Progress(work.total, resumed_at, show_progress) as progress:
+                cascade = cascade or crew.cascade(work.sample, progress.advance, state.plan)
+                parts = crew.label(left, cascade, state.audit, progress.advance)
+                for part in _mentioning_agreement(parts, left.total or 0, model.could_agree and job.source.is_file):
+                    state.add(part)
+                    sink.write(part.lines, state)
         chosen = set(survey.chosen) if job.limit else None
         sink.finish(state, lambda path: Spool(path, work.layout.columns.usual, job.keep, chosen))
     output = "standard output" if str(job.output.path) == "-" else str(job.output.path)
-    seconds = time.perf_counter() - started
-    return Summary(
-        output, crew.device, state.plan or plan, state.tally, resumed_at, seconds, surveyed - started, survey.rows
-    )
+    seconds = time.perf_counter() - started, surveyed - started
+    plan = state.plan or cascade.plan
+    return Summary(output, crew.device, plan, state.tally, resumed_at, *seconds, survey.rows, certificate)

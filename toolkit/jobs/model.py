@@ -2,10 +2,13 @@
 
 import logging
 import random
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -13,13 +16,18 @@ from toolkit.corpus.rows import SAMPLE_BYTES
 from toolkit.errors import UsageError
 from toolkit.jobs.stream import Item, score_stream
 from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import LINEAR
 from toolkit.runtime.workers import Workers
 from toolkit.scoring import fitting
-from toolkit.scoring.decisions import Prediction
+from toolkit.scoring.decisions import Best, Prediction, Several
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Cascade
 from toolkit.storage import digest
+from toolkit.task.fields import Values
+
+if TYPE_CHECKING:
+    from toolkit.jobs.agreement import Agreement
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +38,17 @@ class Model:
     engine: Engine
     exact: bool
     identity: dict[str, object]  # what decides the answers, under names that an error message can use
+    agreement: "Agreement | None" = None
 
     @property
     def sample_size(self) -> int:
         return fitting.sample_size(self.method)
+
+    @property
+    def could_agree(self) -> bool:
+        """Whether adding an agreement is possible, and might save time."""
+        has_classes = isinstance(self.method.decision, Best | Several)
+        return has_classes and not (self.agreement or self.exact or self.engine.device.kind == LINEAR)
 
     def take_sample(self, items: Iterator[Item]) -> list[Item]:
         sample: list[Item] = []
@@ -44,9 +59,14 @@ class Model:
         return sample
 
     def cascade(
-        self, workers: Workers, sample: Sequence[Item], plan: Plan | None, advance: Callable[[float], object]
+        self,
+        workers: Workers,
+        sample: Sequence[Item],
+        plan: Plan | None,
+        advance: Callable[[float], object],
+        why_exact: str = "",
     ) -> Cascade:
-        """Follow the plan, or else fit one on the sample."""
+        """Follow the plan, or else fit one on the sample: in fp32, if there is a reason for that."""
         made_for, device = digest(self.identity), self.engine.device
         if plan is not None:
             labels = len(self.method.scorer.names) * len(self.method.scorer.prompts.patterns)
@@ -57,19 +77,24 @@ class Model:
             if plan.precision in ("fp32", device.fast) and self.engine.graph(plan.precision):
                 return Cascade(self.method, plan, workers)
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
-        usable = [item.values for item in sample if isinstance(item.values, tuple)]
         large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
         offsets, truncates = (plan.offsets, plan.truncates) if plan else (None, False)
         method = replace(self.method, windows=False) if truncates else self.method
         plan, evidence = fitting.fit(
-            method, usable, workers, advance, exact=self.exact, large=large, known_offsets=offsets
+            method,
+            usable(sample),
+            workers,
+            advance,
+            why_exact=fitting.EXACT if self.exact else why_exact,
+            large=large,
+            known_offsets=offsets,
         )
         cascade = Cascade(method, structs.replace(plan, made_for=made_for, truncates=truncates), workers)
         if evidence:
             cascade.adopt(evidence)
         return cascade
 
-    def _items(self, rows: Iterable[object], text_field: str | None) -> tuple[list[Item], Iterator[Item]]:
+    def _items(self, rows: Any, text_field: str | None) -> tuple[list[Item], Iterator[Item]]:
         """A sample and all the rows. The sample is random where the rows can be indexed, and else their start."""
         read = self.method.scorer.prompts.reader(text_field)
 
@@ -78,9 +103,8 @@ class Model:
             return Item(None, values, 0 if isinstance(values, str) else sum(map(len, values)))
 
         items: Iterator[Item] = map(item, rows)
-        indexed: Any = getattr(rows, "iloc", rows)  # A pandas column's own indices are not positions.
-        if hasattr(rows, "__len__") and hasattr(indexed, "__getitem__"):
-            chosen = random.Random(0).sample(range(rows.__len__()), min(self.sample_size, rows.__len__()))
+        if (indexed := _indexed(rows)) is not None:
+            chosen = random.Random(0).sample(range(len(rows)), min(self.sample_size, len(rows)))
             return self.take_sample(item(indexed[at]) for at in chosen), items
         sample = self.take_sample(items)
         return sample, chain(sample, items)
@@ -89,11 +113,38 @@ class Model:
         with Workers(self.engine) as workers:
             return self.cascade(workers, self._items(rows, text_field)[0], None, no_progress).plan
 
-    def label(self, rows: Iterable[object], text_field: str | None, plan: Plan | None) -> Iterator[Prediction]:
+    def label(self, rows: Any, text_field: str | None, plan: Plan | None) -> Iterator[Prediction]:
+        if self.agreement and _indexed(rows) is None:
+            raise UsageError(
+                "An agreement is certified on a random sample, so it needs rows that can be indexed. "
+                "Give a list, or use `distill` for a stream."
+            )
         sample, items = self._items(rows, text_field)
-        with Workers(self.engine) as workers:
-            for scored in score_stream(items, self.cascade(workers, sample, plan, no_progress), Audit(), no_progress):
+        with Workers(self.engine) as workers, ExitStack() as stack:
+
+            def fit(plan: Plan | None, why_exact: str = "") -> Cascade:
+                return self.cascade(workers, sample, plan, no_progress, why_exact)
+
+            if self.agreement:
+                from toolkit.jobs.agreement import Sequential
+
+                population = Sequential(len(rows), rows.__iter__, self.method.scorer.prompts.reader(text_field))
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "student")
+                cascade, _ = self.agreement.cascade(fit, plan, population, usable(sample), folder, "", no_progress)
+            else:
+                cascade = fit(plan)
+            for scored in score_stream(items, cascade, Audit(), no_progress):
                 yield from scored.predictions
+
+
+def _indexed(rows: Any) -> Any:
+    """What gives the rows by position, if anything does. A pandas column's own indices are not positions."""
+    indexed = getattr(rows, "iloc", rows)
+    return indexed if hasattr(rows, "__len__") and hasattr(indexed, "__getitem__") else None
+
+
+def usable(sample: Sequence[Item]) -> list[Values]:
+    return [item.values for item in sample if isinstance(item.values, tuple)]
 
 
 def no_progress(rows: float) -> None:

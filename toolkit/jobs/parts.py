@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from toolkit.corpus import jsonl
@@ -13,6 +14,7 @@ from toolkit.jobs.stream import Item, Scored, score_stream
 from toolkit.jobs.summary import Tally
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.plan import Audit, Plan
+from toolkit.scoring.tiers import Cascade
 from toolkit.task.fields import FieldReader, Unusable
 
 Advance = Callable[[float], object]
@@ -52,6 +54,7 @@ class Work(NamedTuple):
     total: int | None
     sample: list[Item]
     layout: Layout
+    shortcut: Path | None = None  # the folder of one that the cascade follows
 
 
 class Crew(Protocol):
@@ -60,8 +63,10 @@ class Crew(Protocol):
     @property
     def device(self) -> str: ...
 
-    def label(self, work: Work, plan: Plan | None, audit: Audit, advance: Advance) -> tuple[Plan, Iterator[Part]]:
+    def cascade(self, sample: list[Item], advance: Advance, plan: Plan | None, why_exact: str = "") -> Cascade:
         """Follow the plan, or else fit one."""
+
+    def label(self, work: Work, cascade: Cascade, audit: Audit, advance: Advance) -> Iterator[Part]: ...
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,11 @@ class ThisMachine:
     def device(self) -> str:
         return str(self.model.engine.device)
 
-    def label(self, work: Work, plan: Plan | None, audit: Audit, advance: Advance) -> tuple[Plan, Iterator[Part]]:
-        cascade = self.model.cascade(self.workers, work.sample, plan, advance)
-        stream = score_stream(map(work.layout.item, work.rows), cascade, audit, advance)
-        return cascade.plan, map(work.layout.part, stream)
+    def cascade(self, sample: list[Item], advance: Advance, plan: Plan | None, why_exact: str = "") -> Cascade:
+        return self.model.cascade(self.workers, sample, plan, advance, why_exact)
+
+    def label(self, work: Work, cascade: Cascade, audit: Audit, advance: Advance) -> Iterator[Part]:
+        return map(work.layout.part, score_stream(map(work.layout.item, work.rows), cascade, audit, advance))
 
 
 @contextmanager

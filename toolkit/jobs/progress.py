@@ -11,13 +11,13 @@ _UNKNOWN = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}]"
 
 
 class Progress:
-    def __init__(self, total: int | None, done: int, shown: bool) -> None:
+    def __init__(self, total: int | None, done: int, shown: bool, title: str = "") -> None:
         self._lock, self._done = threading.Lock(), float(done)
         self._bar = tqdm(
             total=total,
             initial=done,
             unit=" rows",
-            bar_format=_KNOWN if total else _UNKNOWN,
+            bar_format=_KNOWN if total else f"{title}: " * bool(title) + _UNKNOWN,
             smoothing=0,  # Batches differ greatly in rows, so only the mean rate predicts.
             miniters=0,
             mininterval=0.2 if shown and sys.stderr.isatty() else 30,  # A log file gets a line now and then.

@@ -46,7 +46,7 @@ class Scored:
     items: list[Item]
     predictions: list[Prediction]
     records: Array
-    precision: str  # of the first tier that scored them
+    fast: str  # the name of the fast tier
     plan: Plan
     audit: Audit
 
@@ -60,7 +60,7 @@ def work_of(item: Item, method: Method) -> int:
 
 def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
     method = cascade.method
-    most_work = cascade.workers.engine.device.window_tokens / method.scorer.cost
+    most_work = cascade.workers.engine.device.window_tokens * cascade.thrift / method.scorer.cost
     window: list[Item] = []
     work = size = 0
     for item in items:
@@ -74,11 +74,18 @@ def _windows(items: Iterable[Item], cascade: Cascade) -> Iterator[list[Item]]:
         yield window
 
 
+def tier_names(fast: str) -> dict[int, str]:
+    return {Outcome.STUDENT: "student", Outcome.FAST: fast, Outcome.EXACT: "fp32"}
+
+
 def predictions_of(cascade: Cascade, items: list[Item], records: Array) -> list[Prediction]:
     predictions = cascade.method.decision.predictions(np.ascontiguousarray(records["logits"]))
     if cascade.method.shows_demonstrations and (demonstrator := cascade.method.scorer.prompts.demonstrator):
         shown = map(demonstrator.lines, records["demonstrations"])
         predictions = [msgspec.structs.replace(p, demonstrations=s) for p, s in zip(predictions, shown, strict=True)]
+    if cascade.names_tiers:
+        tiers = map(tier_names(cascade.fast).get, records["outcome"].tolist())
+        predictions = [msgspec.structs.replace(p, by=tier) for p, tier in zip(predictions, tiers, strict=True)]
     for at in np.flatnonzero(records["outcome"] > Outcome.EXACT):
         predictions[at] = Prediction(None, None, None, _CAUSES.get(records["outcome"][at]) or str(items[at].values))
     return predictions
@@ -118,11 +125,11 @@ def score_stream(
             if not pending:
                 return
             window, future = pending.popleft()
-            records, precision = future.result(), cascade.plan.precision
+            records = future.result()
             audit, kept = audit_rows(audit, records["audit"], cascade.method.decision.allowance)
             if kept is not None:
-                cascade, audit = Cascade(cascade.method, stricter(cascade.plan), cascade.workers), Audit()
+                cascade, audit = cascade.under(stricter(cascade.plan)), Audit()
                 again = [window[kept:], *(later for later, _ in pending)]
                 pending = deque(start(later, lambda _: None) for later in again if later)
                 window, records = window[:kept], records[:kept]
-            yield Scored(window, predictions_of(cascade, window, records), records, precision, cascade.plan, audit)
+            yield Scored(window, predictions_of(cascade, window, records), records, cascade.fast, cascade.plan, audit)

@@ -6,12 +6,23 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from toolkit.jobs.stream import Scored
+from toolkit.jobs.stream import Scored, tier_names
+from toolkit.scoring.certificate import RISK, Certificate, worst_classes
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Outcome
 
 _LABELS_SHOWN = 12
 _LABELS_COUNTED = 20_000  # Open-vocabulary answers have no bound, so beyond this the rarest are forgotten.
+
+
+def as_table(lines: dict[str, str]) -> str:
+    """Each text that is not empty, beside its name."""
+    return "\n".join(f"{name:<11}" + text.replace("\n", "\n" + " " * 11) for name, text in lines.items() if text)
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 class Tally(msgspec.Struct):
@@ -31,7 +42,7 @@ class Tally(msgspec.Struct):
         tally = cls(len(outcomes), int((outcomes > Outcome.EXACT).sum()))
         tally.shortened = int(scored.records["shortened"].sum())
         tally.audit = Audit(int((~np.isnan(audits)).sum()), float(np.nansum(audits)))
-        for tier, outcome in ((scored.precision, Outcome.FAST), ("fp32", Outcome.EXACT)):
+        for outcome, tier in tier_names(scored.fast).items():
             if count := int((outcomes == outcome).sum()):
                 tally.tiers[tier] = count
         answers = [prediction.label for prediction in scored.predictions if prediction.error is None]
@@ -68,6 +79,7 @@ class Summary:
     seconds: float
     survey_seconds: float  # the part of them spent counting, fingerprinting and sampling a file
     corpus_rows: int  # in that file, whatever the limit
+    certificate: Certificate | None = None  # under an agreement
 
     @property
     def rate(self) -> float:
@@ -86,11 +98,36 @@ class Summary:
             "tiers": ", ".join(f"{tier} {count / scored:.1%}" for tier, count in tally.tiers.items())
             + (f" ({self.plan.reason})" if self.plan.reason and tally.tiers else ""),
             "audit": self._audit(),
+            **self._certified(),
             "shortened": f"{tally.shortened:,} rows, to fit the token limit" * bool(tally.shortened),
             "errors": f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
             * bool(tally.errors),
         }
-        return "\n".join(f"{name:<10} {text}" for name, text in lines.items() if text)
+        return as_table(lines)
+
+    @property
+    def seconds_saved(self) -> float | None:
+        """By a student, against an estimate of the default run from the rows that the model answered first."""
+        if not (own := self.certificate) or not own.student or own.row_seconds is None:
+            return None
+        return own.row_seconds * (self.tally.rows - self.resumed_at) - self.seconds
+
+    def _certified(self) -> dict[str, str]:
+        if not (own := self.certificate):
+            return {}
+        promise = f"at least {own.agreement * 100:g}% of labels equal fp32's, with {1 - RISK:.0%} confidence"
+        lines = {
+            "student": f"{own.student}, after the model answered {own.taught:,} rows"
+            if own.student
+            else f"none: {own.reason}",
+            "promise": promise,
+            "measured": str(own.measured or ""),
+            "by label": worst_classes(own.classes),
+        }
+        if (saved := self.seconds_saved) is not None:
+            usual = f"a default run would take about {clock(saved + self.seconds)}"
+            lines["saved"] = f"about {clock(saved)}: {usual}" if saved > 0 else f"no time: {usual}"
+        return lines
 
     def _label_shares(self, scored: int) -> str:
         ranked = Counter(self.tally.labels).most_common()

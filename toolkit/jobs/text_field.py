@@ -47,7 +47,7 @@ def find_text_field(
     if given is not None or tuple(fields) != ("text",) or not names or any(n.strip().lower() == "text" for n in names):
         return given
     runs = [name.removesuffix("label") for name in names if name.endswith("_label") and f"{name[:-5]}score" in names]
-    added = {besides.casefold(), *(run + name for run in runs for name in ("label", "scores", "error", "raw"))}
+    added = {besides.casefold(), *(run + name for run in runs for name in ("label", "scores", "error", "raw", "by"))}
     prose, words, sentences = (
         [name for name in _columns_with(pattern, rows) if name.strip().casefold() not in added]
         for pattern in (_PROSE, _WORD, _SENTENCE)

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Self
@@ -14,7 +14,9 @@ from toolkit.runtime import devices
 from toolkit.runtime.batching import batches, graph_inputs
 from toolkit.runtime.devices import Device, DeviceError
 from toolkit.runtime.export import (
+    LINEAR,
     PREFIX_GRAPH,
+    VECTORS_GRAPH,
     Ending,
     Export,
     Layout,
@@ -43,6 +45,13 @@ def _past_of(folder: Path, manifest: Manifest, prefixes: Sequence[Prefix]) -> di
         inputs = graph_inputs(batch, "equal", manifest.max_tokens, session().input_names)
         pasts[prefix] = np.concatenate([empty, session().run(inputs | {"past": empty})], axis=3)
     return pasts
+
+
+def token_vectors(export: Export) -> Callable[[Array], Array] | None:
+    """Looks up the model's input vectors, if the export has a graph for that."""
+    if VECTORS_GRAPH not in export.manifest.checksums:
+        return None
+    return lambda ids: devices.Cpu(1).open(export.folder / VECTORS_GRAPH, 0).run({"ids": ids.astype(np.int32)})
 
 
 class Loaded:
@@ -105,6 +114,10 @@ class Engine:
         if threads is not None and threads < 1:
             raise UsageError(f"threads is {threads}; it must be at least 1.")
         load = partial(cls, export, ending=ending, prefixes=prefixes)
+        if export.manifest.model_type == LINEAR:
+            from toolkit.runtime.linear import Lookup
+
+            return load(Lookup())
         if device.startswith("cuda"):
             return load(devices.gpus_named(device))
         if device == "auto":

@@ -13,12 +13,14 @@ from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, read_record, verify
 from toolkit.tokens import Array, Framing, Ragged, Sequences, plain_tokenizer
 
-FORMAT = 1
+FORMAT = 2  # Only a linear student needs it.
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
 INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s
 PROBE_WIDTH = 64
 PREFIX_GRAPH = "cpu-fp32-prefix.onnx"  # gives a causal model's keys and values
+VECTORS_GRAPH = "token-vectors.onnx"  # looks up the model's own vector for each token
+LINEAR = "linear"  # the `model_type` of a linear student, and the kind of its device
 REMEDY = "Copy the bundle again, or make it anew with `toolkit export --overwrite`."
 
 Head = Literal["masked-lm", "causal-lm", "classifier", "sentence-encoder"]
@@ -29,6 +31,8 @@ Layout = Literal["equal", "padded", "packed"]
 
 
 def graph_name(device: str, precision: Precision, ending: Ending = "words") -> str:
+    if device == LINEAR:
+        return "linear.npz"
     return f"{device}-{precision}{'' if ending == 'words' else '-' + ending}.onnx"
 
 
@@ -81,7 +85,7 @@ class Described(Protocol):
 
 
 class Manifest(Facts, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     cuda_layout: Layout
     replay: Replay
     checksums: dict[str, str]
@@ -92,6 +96,7 @@ class Export:
     folder: Path
     manifest: Manifest
     digest: str  # of the manifest, and through its checksums of every file
+    formerly: tuple[str, ...] = ()  # the digests of earlier exporters' exports of the same checkpoint
 
     @classmethod
     def open(cls, folder: Path) -> Self:

@@ -23,7 +23,7 @@ class Workers:
     """The threads of one job. Whichever is free takes the waiting batch of lowest rank."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self.window_tokens = engine, engine.device.window_tokens
         units = list(engine.device.units) * engine.device.workers_per_unit
         self._own = threading.local()
         self._pool = ThreadPoolExecutor(len(units), "model", lambda: setattr(self._own, "unit", units.pop(0)))

@@ -16,6 +16,7 @@ from toolkit.scoring.scorer import log_softmax, log_sum_exp
 from toolkit.tokens import Array
 
 DECIMALS = 8
+ABSENT = -1e4  # the logit of a label that was not scored
 
 
 class Prediction(msgspec.Struct, frozen=True, gc=False):
@@ -29,6 +30,7 @@ class Prediction(msgspec.Struct, frozen=True, gc=False):
     scores: dict[str, float] | None
     error: str | None = None
     demonstrations: list[list[int]] | None = None  # if asked for: each prompt's examples, by line in their file
+    by: str | None = None  # under an agreement: the tier that answered
 
 
 def sigmoid(logits: Array) -> Array:
@@ -60,6 +62,10 @@ class Decision:
     def _labels(self, answers: Array) -> list[Any]:
         raise NotImplementedError
 
+    def classes(self, logits: Array) -> Array:
+        """Rows by boundaries: the labels that an answer holds, and last whether it is "none" or an abstention."""
+        raise NotImplementedError
+
     def margins(self, logits: Array, like: Array) -> Array:
         raise NotImplementedError
 
@@ -76,6 +82,8 @@ class Decision:
     def predictions(self, logits: Array) -> list[Prediction]:
         scores, answers, names = self.scores(logits).round(DECIMALS), self.answers(logits), self.names
         tables = [dict(zip(names, row, strict=False)) for row in zip(*scores.T.tolist(), strict=True)]
+        for at in np.flatnonzero((logits == ABSENT).any(axis=1)).tolist():
+            tables[at] = dict(compress(tables[at].items(), [*(logits[at] != ABSENT).tolist(), True]))
         return list(map(Prediction, self._labels(answers), self._top_scores(scores, answers), tables))
 
 
@@ -98,6 +106,9 @@ class Best(Decision):
 
     def answers(self, logits: Array) -> Array:
         return np.where(self._confidence(logits) >= self.cut, self._best(logits), -1)[:, None]
+
+    def classes(self, logits: Array) -> Array:
+        return self.answers(logits) % (logits.shape[1] + 1) == np.arange(logits.shape[1] + 1)
 
     def _labels(self, answers: Array) -> list[Any]:
         return np.array([*self.names, None], object)[answers[:, 0]].tolist()
@@ -153,6 +164,9 @@ class Several(Decision):
         chosen = self._distances(logits) > 0
         chosen[:, -1] &= ~chosen[:, :-1].any(axis=1)
         return chosen
+
+    def classes(self, logits: Array) -> Array:
+        return self.answers(logits)
 
     def _labels(self, answers: Array) -> list[Any]:
         abstains = self.cut > -math.inf

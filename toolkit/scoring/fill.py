@@ -10,6 +10,7 @@ import numpy as np
 
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.runtime.export import Described
+from toolkit.scoring.decisions import ABSENT
 from toolkit.scoring.masks import ask, most_confident, score_answers
 from toolkit.scoring.prompts import Prompts, up_to_label
 from toolkit.scoring.scorer import ORDER_JUMP, Logits, Run, Scorer
@@ -21,7 +22,6 @@ from toolkit.tokens import Array, Ragged, Sequences
 
 DEFAULT_TEMPLATE = "{text} {label}."
 _SPARE = 3  # answers kept beyond those asked for: two may read the same, and tiers are compared on the runner-up
-_ABSENT = -1e4
 _MOST_PHRASES = 1000
 
 
@@ -111,7 +111,7 @@ class Fill(Scorer):
         rows = np.flatnonzero(wanted.any(axis=1))
         found = self._listed(rendered, rows, run) if self._lists else self._search(rendered.sequences, rows, run)
         best, ranks = found.best(found.rows, self.kept)
-        logs, tokens = np.full((len(wanted), self.kept), _ABSENT), np.full((len(wanted), self.kept, self.longest), -1)
+        logs, tokens = np.full((len(wanted), self.kept), ABSENT), np.full((len(wanted), self.kept, self.longest), -1)
         logs[best.rows, ranks], tokens[best.rows, ranks] = best.logs, best.tokens
         logs[found.rows[~np.isfinite(found.logs)]] = np.nan
         margins, near = np.full(len(wanted), np.inf), found.logs > logs[found.rows, 0] - ORDER_JUMP

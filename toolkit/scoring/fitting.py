@@ -38,7 +38,7 @@ def fit(
     workers: Workers,
     advance: Callable[[float], object],
     *,
-    exact: bool,
+    why_exact: str,
     large: bool,
     known_offsets: Sequence[float] | None = None,
 ) -> tuple[Plan, Evidence | None]:
@@ -52,7 +52,7 @@ def fit(
         offsets = offsets - scorer.content_free(partial(workers.run, precision="fp32")).ravel()
     distinct = {row_key(values): values for values in sample}
     rows = np.inf if large else len(sample)
-    reason = EXACT if exact else _why_not_fast(method, rows, len(distinct), workers)
+    reason = why_exact or _why_not_fast(method, rows, len(distinct), workers)
     if not sample or (reason and calibration != "batch"):
         return Plan(offsets.tolist(), reason=reason), None
 
@@ -77,6 +77,8 @@ def _batch_bias(logits: Array) -> Array:
 
 def _why_not_fast(method: Method, rows: float, distinct: int, workers: Workers) -> str:
     scorer, fast = method.scorer, workers.engine.device.fast
+    if fast == "fp32":
+        return "a linear student has one tier"
     compared = min(rows, _CLOSEST_ROWS + _OTHER_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
     if distinct < _FEWEST_ROWS or rows < _EXACT_COST * compared:
         return f"too few rows to repay fitting {fast}"

@@ -1,16 +1,18 @@
 """The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from itertools import islice
+from typing import Self
 
 import numpy as np
 
 from toolkit.runtime.export import Precision
 from toolkit.runtime.workers import Workers
-from toolkit.scoring.decisions import Decision
+from toolkit.scoring.decisions import ABSENT, Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
 from toolkit.scoring.scorer import ORDER_JUMP, Logits
@@ -23,11 +25,12 @@ _MEMO_BYTES = 4_000_000
 
 
 class Outcome(IntEnum):
-    FAST = 0
-    EXACT = 1
-    UNUSABLE = 2
-    TOO_LONG = 3
-    NOT_FINITE = 4
+    STUDENT = 0
+    FAST = 1
+    EXACT = 2
+    UNUSABLE = 3
+    TOO_LONG = 4
+    NOT_FINITE = 5
 
 
 def close_calls(decision: Decision, logits: Array, order_margins: Array, threshold: float) -> Array:
@@ -48,7 +51,7 @@ class Evidence:
         self.everything = np.repeat(~self.rendered.unfit[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
-        self._rows_at_once = int(4 * workers.engine.device.window_tokens / work) + 1
+        self._rows_at_once = int(4 * workers.window_tokens / work) + 1
         self._known: dict[Precision, tuple[Array, Array]] = {}
 
     def offsets(self, flat: Sequence[float] | Array) -> Array:
@@ -95,68 +98,100 @@ class Evidence:
 class Cascade:
     """Scores rows under one plan, and remembers recent ones so that a repeated text is scored once."""
 
+    names_tiers = False  # in the output
+    thrift = 1.0  # how many rows it answers for the model's work on one
+
     def __init__(self, method: Method, plan: Plan, workers: Workers) -> None:
         self.plan, self.workers = plan, workers
         self.method = replace(method, windows=False) if plan.truncates else method
+        self.fast = workers.engine.device.fast if plan.precision == "fp32" else plan.precision
         prompts = method.scorer.prompts
         slots = prompts.demonstrator.slots if prompts.demonstrator and method.shows_demonstrations else 0
         self.record = np.dtype(
             [
-                ("logits", np.float64, (len(method.scorer.names),)),
+                ("logits", "<f8", (len(method.scorer.names),)),
                 ("outcome", np.uint8),
                 ("shortened", bool),
-                ("audit", np.float64),  # the answer's difference from fp32's, or NaN where the row is not audited
-                ("demonstrations", np.int32, (prompts.passes, slots)),
+                ("audit", "<f8"),  # the answer's difference from fp32's, or NaN where the row is not audited
+                ("demonstrations", "<i4", (prompts.passes, slots)),
             ]
         )
-        self._unusable = np.array([(0, Outcome.UNUSABLE, False, np.nan, -1)], self.record).tobytes()
+        self._unusable = self.blank(1, Outcome.UNUSABLE).tobytes()
+        self._known: dict[bytes, bytes] = {}  # for the whole run
         self._recent: dict[bytes, bytes] = {}
         self._older: dict[bytes, bytes] = {}
         self._reported: set[bytes] = set()
 
+    def under(self, plan: Plan) -> Self:
+        """The same cascade with other tiers."""
+        other = copy(self)
+        other.plan, other._recent, other._older, other._reported = plan, {}, {}, set()
+        return other
+
+    def blank(self, rows: int, outcome: Outcome) -> Array:
+        return np.repeat(np.array([(0, outcome, False, np.nan, -1)], self.record), rows)
+
+    def by_key(self, keys: Sequence[bytes], records: Array) -> dict[bytes, bytes]:
+        return dict(zip(keys, records.view(f"V{self.record.itemsize}").tolist(), strict=True))
+
+    def share_scored(self, records: Array) -> Array:
+        """Of each row's labels, by the model."""
+        return (records["logits"] != ABSENT).mean(axis=1) * (records["outcome"] != Outcome.STUDENT)
+
+    def evidence(self, rows: dict[bytes, Values], rank: int = 0) -> Evidence:
+        return Evidence(self.method, rows, self.workers, rank)
+
+    def remembered(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
+        return {key: record for key in keys if (record := self._recent.get(key) or self._older.get(key))}
+
     def adopt(self, evidence: Evidence) -> None:
         """Finish the rows that fitting began, whose progress is already reported."""
-        self._remember(self._settle(evidence, None))
+        self._remember(self.by_key(evidence.keys, self.settle(evidence, None)))
         self._reported.update(evidence.keys)
 
     def score(self, rows: Sequence[Values | str], rank: int, advance: Callable[[float], object]) -> Array:
         """A record for each row. A plain string stands for a row that cannot be scored."""
         keys = [b"" if isinstance(row, str) else row_key(row) for row in rows]
-        recent, older = self._recent, self._older
-        records = {key: recent.get(key) or older.get(key) for key in keys} | {b"": self._unusable}
+        known, recent, older = self._known, self._recent, self._older
+        records = {key: known.get(key) or recent.get(key) or older.get(key) for key in keys} | {b"": self._unusable}
         fresh = {key: row for key, row in zip(keys, rows, strict=True) if not records[key] and isinstance(row, tuple)}
         reported = self._reported.intersection(records)
         self._reported -= reported
         if fresh:
-            evidence = Evidence(self.method, fresh, self.workers, rank)
-            records.update(settled := self._settle(evidence, lambda share: advance(share * len(fresh))))
+            settled = self.by_key(list(fresh), self.answer(fresh, rank, lambda share: advance(share * len(fresh))))
+            records.update(settled)
             self._remember(settled)
         advance(len(rows) - len(fresh) - len(reported))
         return np.frombuffer(b"".join([records[key] or b"" for key in keys]), self.record)
+
+    def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
+        return self.settle(self.evidence(rows, rank), on_batch)
 
     def _remember(self, records: dict[bytes, bytes]) -> None:
         if len(self._recent) * (self.record.itemsize + 200) > _MEMO_BYTES:
             self._older, self._recent = self._recent, {}
         self._recent.update(records)
 
-    def _settle(self, evidence: Evidence, on_batch: Callable[[float], object] | None) -> dict[bytes, bytes]:
-        records = np.zeros(len(evidence.keys), self.record)
-        records["audit"], records["outcome"] = np.nan, Outcome.EXACT
+    def settle(
+        self, evidence: Evidence, on_batch: Callable[[float], object] | None, scored: Array | None = None
+    ) -> Array:
+        """The model's records, from all labels or from those that are to be `scored`."""
+        scored = evidence.everything if scored is None else scored
+        records, offsets = self.blank(len(evidence.keys), Outcome.EXACT), evidence.offsets(self.plan.offsets)
         if self.method.shows_demonstrations:
             records["demonstrations"] = evidence.rendered.demonstrations
-        logits = evidence.logits(self.plan.precision, evidence.everything, on_batch) + evidence.offsets(
-            self.plan.offsets
-        )
+        logits = evidence.logits(self.plan.precision, scored, on_batch) + offsets
+        logits[evidence.everything & ~scored] = ABSENT
         if self.plan.precision != "fp32":
-            self._rerun_close_calls(evidence, logits, records)
+            self._rerun_close_calls(evidence, scored, logits, records)
         records["shortened"] = evidence.rendered.shortened
         broken = np.isnan(logits.sum(axis=1))
         records["outcome"][broken], records["audit"][broken] = Outcome.NOT_FINITE, np.nan
         records["outcome"][evidence.rendered.unfit] = Outcome.TOO_LONG
         records["logits"] = np.where(broken[:, None], 0, logits)
-        return dict(zip(evidence.keys, records.view(f"V{self.record.itemsize}").tolist(), strict=True))
+        return records
 
-    def _rerun_close_calls(self, evidence: Evidence, logits: Array, records: Array) -> None:
+    def _rerun_close_calls(self, evidence: Evidence, scored: Array, logits: Array, records: Array) -> None:
         decision, threshold, offsets = self.method.decision, self.plan.threshold, evidence.offsets(self.plan.offsets)
         audited = np.array([key < _AUDIT_BELOW for key in evidence.keys])
         exact, done = np.empty_like(logits), np.zeros(logits.shape, bool)
@@ -164,12 +199,13 @@ class Cascade:
         while True:
             sound = np.nan_to_num(logits)
             close = close_calls(decision, sound, evidence.order_margins, threshold)
-            wanted = evidence.widen(close | np.isnan(logits)) & ~done
-            exact = evidence.logits("fp32", evidence.widen(wanted | audited[:, None])) + offsets
+            wanted = evidence.widen(close | np.isnan(logits)) & scored & ~done
+            exact = evidence.logits("fp32", evidence.widen(wanted | audited[:, None]) & scored) + offsets
             if not wanted.any():
                 break
             logits[wanted] = exact[wanted]
             done |= wanted
-        records["audit"][audited] = decision.difference(sound[audited], np.nan_to_num(exact[audited]))
-        logits[audited] = exact[audited]
+        exact = np.where(scored, exact, logits)[audited]
+        records["audit"][audited] = decision.difference(sound[audited], np.nan_to_num(exact))
+        logits[audited] = exact
         records["outcome"][~(audited | done.any(axis=1))] = Outcome.FAST

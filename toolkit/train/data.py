@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
 from toolkit.scoring.demonstrations import same_text
+from toolkit.students.subject import rearranged
 from toolkit.task.answers import Answers
 from toolkit.task.fields import Values
 from toolkit.task.spec import Task
@@ -27,14 +28,11 @@ class Data:
     unlabelled: list[Values] = field(default_factory=list)
 
     def rearranged(self, source: Task, target: Task) -> "Data":
-        """From the fields that one task reads to those of another, which may be fewer or in another order."""
-        places = [source.fields.index(name) for name in target.fields]
+        def moved(examples: list[Labelled]) -> list[Labelled]:
+            values = rearranged([example.values for example in examples], source, target)
+            return [example._replace(values=own) for example, own in zip(examples, values, strict=True)]
 
-        def moved(values: Values) -> Values:
-            return tuple(values[at] for at in places)
-
-        train, dev = ([e._replace(values=moved(e.values)) for e in own] for own in (self.train, self.dev))
-        return Data(train, dev, list(map(moved, self.unlabelled)))
+        return Data(moved(self.train), moved(self.dev), rearranged(self.unlabelled, source, target))
 
 
 def split(

@@ -1,69 +1,61 @@
-"""Teach a plain classifier to give a teacher's scores."""
+"""Teach a plain classifier to give a teacher's scores: PET's last stage, and a transformer as a student."""
 
-import numpy as np
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
 import torch
 
-from toolkit.scoring.decisions import sigmoid, with_none
-from toolkit.scoring.scorer import log_softmax
+from toolkit.jobs.progress import Progress
+from toolkit.runtime.export import Export
+from toolkit.students.models import Subject
+from toolkit.students.subject import rearranged, soft_targets, student_classes, student_task
 from toolkit.task.fields import Values
-from toolkit.task.spec import Pattern, Task, fields_of
-from toolkit.task.template import Field, Part, unparse
+from toolkit.task.spec import Task
 from toolkit.tokens import Array
-from toolkit.train import loop
-from toolkit.train.data import Data
-from toolkit.train.job import Job, Result, load_network
+from toolkit.train import hardware, loop
+from toolkit.train.job import Result, load_network
 from toolkit.train.learner import Learner
+from toolkit.train.options import Options
+from toolkit_export import cache
 
 TEMPERATURE = 2.0
 
 
-def _plain_template(task: Task, patterns: list[Pattern], choice: str = "") -> str:
-    """The row's fields with no prompt. Where it brings its own candidates: the prompt once with each."""
-    segments: list[tuple[Part, ...]] = [(Field(name),) for name in (["text"] if task.spans else fields_of(patterns))]
-    if task.has_row_words and not task.spans:
-        segments = [patterns[0].filled(words[0]) for words in patterns[0].words.values()]
-    elif choice:
-        segments.append((choice,))
-    return "{sep}".join(map(unparse, segments))
-
-
-def student_task(task: Task, model: str, most_tokens: int) -> Task:
-    groups = task.patterns("{text} {label}")
-    by_choice = {
-        choice: _plain_template(task, group, choice) for choice, group in zip(task.choices, groups, strict=False)
-    }
-    return Task(
-        model=model,
-        template=by_choice or _plain_template(task, groups[0]),
-        template_by=task.template_by,
-        spans=task.spans,
-        range=task.range,
-        none_label=task.none_label if task.multi_label else None,
-        max_tokens=task.max_tokens and min(task.max_tokens, most_tokens),
-        prior=task.prior,
-        long_text=task.long_text,
-    )
-
-
-def soft_targets(task: Task, logits: Array) -> Array:
-    if task.multi_label:
-        return sigmoid(logits / TEMPERATURE)
-    return np.exp(log_softmax((with_none(logits) if task.none_label else logits) / TEMPERATURE))
-
-
-def load_student(job: Job) -> Learner:
-    task, name = job.task, job.options.student or job.task.model
-    classes = [*task.labels, *[task.none_label] * bool(task.none_label and not task.multi_label)]
-    torch.manual_seed(job.options.seed)
-    network = load_network(name, job.student, job.network.device, classes=classes, multi_label=task.multi_label)
+def load_student(task: Task, names: Sequence[str], name: str, folder: Path, device: torch.device, seed: int) -> Learner:
+    """The checkpoint in `folder`, with a new head for the teacher's task and its logits' names."""
+    torch.manual_seed(seed)
+    network = load_network(name, folder, device, classes=student_classes(task, names), multi_label=task.multi_label)
     return Learner(network, student_task(task, name, network.manifest.max_tokens))
 
 
-def distill(job: Job, student: Learner, rows: list[Values], logits: Array) -> Result:
-    """`rows` hold the teacher's fields, and `logits` are the teacher's for them."""
-    rows = Data([], [], rows).rearranged(job.task, student.task).unlabelled
-    (recipe,) = job.options.recipes("distill", len(rows), student.network.width)
-    loss = student.loss_towards(rows, soft_targets(job.task, logits), TEMPERATURE)
-    with job.progress(recipe.steps * recipe.batch) as progress:
-        loop.fit(student.network, recipe, loss, len(rows), job.options.seed, progress.advance)
+def distill(
+    task: Task, student: Learner, rows: Sequence[Values], logits: Array, options: Options, show_progress: bool
+) -> Result:
+    """`rows` hold the fields of the teacher's task, and `logits` are the teacher's for them."""
+    rows = rearranged(rows, task, student.task)
+    (recipe,) = options.recipes("distill", len(rows), student.network.width)
+    loss = student.loss_towards(rows, soft_targets(task, logits, TEMPERATURE), TEMPERATURE)
+    with Progress(recipe.steps * recipe.batch, 0, show_progress) as progress:
+        loop.fit(student.network, recipe, loss, len(rows), options.seed, progress.advance)
     return Result(student.network, student.task, recipe.steps)
+
+
+def teach_transformer(
+    name: str,
+    checkpoint: Path,
+    device: str,
+    threads: int | None,
+    subject: Subject,
+    rows: Sequence[Values],
+    logits: Array,
+    folder: Path,
+) -> Export:
+    options, processor = Options(), hardware.torch_device(device)
+    with tempfile.TemporaryDirectory() as tuned:
+        with hardware.session(processor, threads, options.seed):
+            names = subject.classes[: logits.shape[1]]
+            student = load_student(subject.task, names, name, checkpoint, processor, options.seed)
+            distill(subject.task, student, rows, logits, options, False).network.save(Path(tuned))
+        cache.run_exporter(name, Path(tuned), folder, False)
+    return Export.open(folder)

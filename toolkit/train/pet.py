@@ -168,12 +168,13 @@ def pet(job: Job) -> Result:
         raise ToolkitError(
             "With `multi_label`, `none_label` or `range`, use --method pet, and give it at least a few examples."
         )
-    run, student = _Run(job), load_student(job)
+    run, name = _Run(job), job.options.student or task.model
+    student = load_student(task, list(task.labels), name, job.student, job.network.device, job.options.seed)
     run.announce(student)
     weights, models = run.weights(), range(len(run.models))
     logits = [run.scores(0, model, job.data.train) for model in models]
     for generation in range(1, run.generations):
         logits = [run.scores(generation, m, run.labelled_for(generation, m, logits, weights)) for m in models]
     log.info("Distilling into %s.", student.task.model)
-    result = distill(job, student, run.rows, ensemble.merge(logits, weights))
+    result = distill(task, student, run.rows, ensemble.merge(logits, weights), job.options, job.show_progress)
     return replace(result, steps=result.steps + run.steps)

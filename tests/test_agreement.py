@@ -1,0 +1,254 @@
+import csv
+import gzip
+import logging
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests import schoolroom
+from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
+from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
+from toolkit import Labeler, Task, ToolkitError, UsageError, export
+from toolkit.corpus import sink
+from toolkit.jobs import label as label_job
+from toolkit.students import agreement, certify, costs, forecast
+from toolkit.students.gate import Gate
+
+pytestmark = pytest.mark.usefixtures("passes")
+ROWS = corpus(5000)
+
+
+def labeler(nli, labels=LABELS, student="linear", **options):
+    return Labeler.from_labels(labels, model=nli, student=student if "agreement" in options else None, **options)
+
+
+def share_equal(found, expected):
+    return np.mean([a == b for a, b in zip(found, expected, strict=True)])
+
+
+def exact_labels(nli, rows, **options):
+    return [p.label for p in labeler(nli, exact=True, **options).label(rows)]
+
+
+def stop_after(monkeypatch, parts):
+    monkeypatch.setattr("toolkit.students.cascade._WIDEST_WINDOW", 2)
+    write, left = sink._FileSink.write, iter(range(parts, -1, -1))
+
+    def interrupted(self, lines, state):
+        write(self, lines, state)
+        self._save(state)
+        if next(left) == 1:
+            monkeypatch.setattr(sink._FileSink, "write", write)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(sink._FileSink, "write", interrupted)
+    return pytest.raises(KeyboardInterrupt)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"multi_label": True}, {"none_label": "other"}, {"min_score": 0.6}, {"labels": LABELS[:2]}], ids=str
+)
+def test_a_student_takes_rows_within_the_promise(nli, options):
+    found = list(labeler(nli, agreement=0.95, **options).label(ROWS))
+    assert share_equal([p.label for p in found], exact_labels(nli, ROWS, **options)) >= 0.95
+    assert Counter(p.by for p in found).keys() == {"student", "int8", "fp32"}
+
+
+def test_a_file_says_who_answered_and_no_pass_is_paid_twice(nli, passes, tmp_path):  # noqa: F811
+    path = write_corpus(tmp_path / "in.jsonl", [*ROWS, "", *ROWS[:50]])
+    summary = labeler(nli, agreement=0.95).label_file(path)
+    fast = [tokens for precision, tokens in passes if precision == "int8"]
+    assert len(fast) == len(set(fast)) < len(passes) < 0.3 * len(ROWS) * len(LABELS)
+    rows, own = read_output(tmp_path / "in.labeled.jsonl"), summary.certificate
+    assert [row["id"] for row in rows] == list(range(5051))
+    assert "pred_by" not in rows[5000]
+    assert [row["pred_scores"] for row in rows[-50:]] == [row["pred_scores"] for row in rows[:50]]
+    assert Counter(row["pred_by"] for row in rows if "pred_by" in row) == summary.tally.tiers
+    shortlisted = [row for row in rows if 0 < len(row["pred_scores"] or ()) < len(LABELS)]
+    assert shortlisted
+    assert all(row["pred_by"] != "student" and row["pred_label"] in row["pred_scores"] for row in shortlisted)
+    assert (own.student, own.agreement, set(own.classes)) == ("linear", 0.95, set(LABELS))
+    assert sum(share.rows for share in own.classes.values()) == own.measured.rows
+    interval = stats.binomtest(own.measured.same, own.measured.rows).proportion_ci()
+    assert (own.measured.low, own.measured.high) == pytest.approx(tuple(interval))
+    assert all(word in str(summary) for word in ("95% of labels equal fp32's", "measured", "saved", "by label"))
+    assert sorted(item.name for item in tmp_path.iterdir()) == ["in.jsonl", "in.labeled.jsonl"]
+
+
+def test_the_output_depends_on_neither_threads_nor_format(nli, tmp_path):
+    path = write_corpus(tmp_path / "in.jsonl", ROWS)
+    for threads in (1, 3):
+        labeler(nli, agreement=0.95, threads=threads).label_file(path, tmp_path / f"{threads}.jsonl")
+    assert (tmp_path / "1.jsonl").read_bytes() == (tmp_path / "3.jsonl").read_bytes()
+    (tmp_path / "in.csv").write_text("text\n" + "\n".join(ROWS))
+    labeler(nli, agreement=0.95).label_file(tmp_path / "in.csv")
+    with (tmp_path / "in.labeled.csv").open(encoding="utf-8-sig") as file:
+        table = [(row["pred_label"], row["pred_by"]) for row in csv.DictReader(file)]
+    assert table == [(row["pred_label"], row["pred_by"]) for row in read_output(tmp_path / "1.jsonl")]
+
+
+def test_a_sorted_corpus_with_a_rare_class_keeps_that_class(nli):
+    rows = corpus(8000, (1, 1, 0.01))
+    options = {"labels": LABELS[:3]}
+    expected, rows = zip(*sorted(zip(exact_labels(nli, rows, **options), rows, strict=True)), strict=True)
+    found = [p.label for p in labeler(nli, agreement=0.9, **options).label(rows)]
+    assert share_equal(found, expected) >= 0.9
+    rare = [own for own, right in zip(found, expected, strict=True) if right == LABELS[2]]
+    assert 20 < len(rare) < 400
+    assert rare.count(LABELS[2]) >= 0.9 * len(rare)
+
+
+def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):
+    decision = labeler(nli, LABELS[:3])._model.method.decision
+    gate = Gate(1.0, [0.5, 0.497, 0.003, 0.0], [True, True, False, False], None, 0.3)
+    guesses = np.array([[9.0, 8, 0], [0, 0, 9], [9, 0, 5], [9, 8.5, 0]])
+    assert gate.defers(decision, guesses).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("allowance", [0.05, 0.01, 0.001])
+def test_a_cascade_at_the_allowance_passes_no_more_often_than_the_risk(allowance):
+    for errors in (0, 1, 5, 40):
+        size = int(forecast.sample_for(errors, allowance, 0.05))
+        assert forecast.passes(errors, size, allowance, 0.05)
+        assert not forecast.passes(errors, size - 1, allowance, 0.05)
+        assert not forecast.passes(errors + 1, size, allowance, 0.05)
+        assert stats.hypergeom.cdf(errors, 4 * size, int(4 * size * allowance) + 1, size) <= 0.05
+
+
+def test_an_overconfident_student_is_caught_by_its_test(nli, monkeypatch):
+    monkeypatch.setattr(Gate, "doubts", lambda self, decision, guesses: np.zeros((len(guesses), len(LABELS) + 1)))
+    monkeypatch.setattr(agreement.Lessons, "logits", lambda self, rows: np.roll(self.records["logits"][rows], 1, 1))
+    found = list(labeler(nli, agreement=0.95).label(ROWS))
+    assert "student" not in {p.by for p in found}
+    assert share_equal([p.label for p in found], exact_labels(nli, ROWS)) >= 0.99
+
+
+@pytest.mark.parametrize(("rows", "target", "tiers"), [(100, 0.99, {"fp32"}), (3000, 0.99, {"int8", "fp32"})])
+def test_where_no_student_pays_none_is_used(nli, monkeypatch, tmp_path, rows, target, tiers):
+    monkeypatch.setattr(costs, "_weights", lambda export: 1e4)
+    summary = labeler(nli, agreement=target).label_file(write_corpus(tmp_path / "in.jsonl", ROWS[:rows]))
+    assert summary.tally.tiers.keys() == tiers
+    assert "none: too few rows" in str(summary)
+    assert (summary.certificate.measured is None) == (tiers == {"fp32"})
+
+
+def test_a_resumed_run_keeps_its_student(nli, monkeypatch, tmp_path):
+    path, own = write_corpus(tmp_path / "in.jsonl", corpus(12_000)), labeler(nli, agreement=0.95)
+    whole = own.label_file(path, tmp_path / "whole.jsonl")
+    with stop_after(monkeypatch, 1):
+        own.label_file(path)
+    for other in ({"agreement": 0.9}, {}):
+        with pytest.raises(ToolkitError, match="--agreement setting changed"):
+            labeler(nli, **other).label_file(path)
+    monkeypatch.setattr(agreement.Certifier, "run", None)
+    resumed = own.label_file(path)
+    assert (tmp_path / "in.labeled.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+    assert 0 < resumed.resumed_at < 12_000
+    assert resumed.certificate.measured == whole.certificate.measured
+
+
+def test_a_lost_student_is_taught_again_and_tested_on_other_rows(nli, monkeypatch, tmp_path):
+    rows, drawn, draw = corpus(12_000), [], certify.Sample.__init__
+    monkeypatch.setattr(certify.Sample, "__init__", lambda self, *a: (draw(self, *a), drawn.append(self._places))[0])
+    path, own = write_corpus(tmp_path / "in.jsonl", rows), labeler(nli, agreement=0.95)
+    with stop_after(monkeypatch, 1):
+        own.label_file(path)
+    shutil.rmtree(tmp_path / ".in.labeled.jsonl.student")
+    own.label_file(path)
+    assert len(np.intersect1d(*drawn)) < 30
+    found = [row["pred_label"] for row in read_output(tmp_path / "in.labeled.jsonl")]
+    assert share_equal(found, exact_labels(nli, rows)) >= 0.95
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.gz"])
+def test_adding_the_option_keeps_the_finished_rows(nli, monkeypatch, tmp_path, name):
+    path, unpack = write_corpus(tmp_path / "in.jsonl", ROWS), gzip.decompress if name.endswith("gz") else bytes
+    with stop_after(monkeypatch, 2):
+        labeler(nli).label_file(path, tmp_path / name)
+    finished = unpack((tmp_path / f"{name}.partial").read_bytes())
+    summary = labeler(nli, agreement=0.95).label_file(path, tmp_path / name)
+    assert unpack((tmp_path / name).read_bytes()).startswith(finished)
+    assert (summary.resumed_at, summary.tally.rows) == (finished.count(b"\n"), len(ROWS))
+    assert summary.tally.tiers["student"] > 1000
+
+
+def test_finished_rows_count_in_the_certificate(nli, monkeypatch, tmp_path):
+    path, partial = write_corpus(tmp_path / "in.jsonl", ROWS), tmp_path / "in.labeled.jsonl.partial"
+    with stop_after(monkeypatch, 4):
+        labeler(nli).label_file(path)
+    for name in LABELS:
+        wrong = f'"pred_label":"{name.upper()}"'.encode()
+        partial.write_bytes(partial.read_bytes().replace(f'"pred_label":"{name}"'.encode(), wrong))
+    with pytest.raises(ToolkitError, match="finished rows could not be shown"):
+        labeler(nli, agreement=0.95).label_file(path)
+    assert labeler(nli).label_file(path).resumed_at
+
+
+def test_a_transformer_is_tried_beside_the_linear_student(nli, checkpoint, monkeypatch, tmp_path):
+    risks, test = [], forecast.passes
+    monkeypatch.setattr(agreement, "passes", lambda *a: (risks.append(a[-1]), test(*a))[1])
+    monkeypatch.setattr(agreement, "_CLOSE", 100)
+    monkeypatch.setattr(costs.Costs, "linear_row", 0.6)
+    monkeypatch.setattr("toolkit.train.options._RATE", 2e-5)
+    own = labeler(nli, LABELS[:2], checkpoint("bert"), agreement=0.8)
+    rows = corpus(9000, (1, 1))
+    path = write_corpus(tmp_path / "in.jsonl", rows)
+    with stop_after(monkeypatch, 1):
+        own.label_file(path)
+    summary = own.label_file(path)
+    assert summary.certificate.student == checkpoint("bert")
+    assert len(risks) == 2
+    assert sum(risks) <= 0.05
+    found = [row["pred_label"] for row in read_output(tmp_path / "in.labeled.jsonl")]
+    assert share_equal(found, exact_labels(nli, rows, labels=LABELS[:2])) >= 0.8
+
+
+def test_a_long_run_mentions_the_option_once(nli, monkeypatch, tmp_path, caplog):
+    path = write_corpus(tmp_path / "in.jsonl", ROWS)
+    with caplog.at_level(logging.INFO, "toolkit"):
+        labeler(nli).label_file(path)
+        assert "--agreement" not in caplog.text
+        monkeypatch.setattr(label_job, "_LONG_RUN", 0)
+        monkeypatch.setattr(label_job, "_SECONDS_TO_JUDGE", 0)
+        for options in ({}, {"exact": True}, {"agreement": 0.9}):
+            labeler(nli, **options).label_file(path, overwrite=True)
+    assert caplog.text.count("With `--agreement") == 1
+
+
+def test_what_cannot_be_certified_is_refused(nli, mlm, bundle):
+    with pytest.raises(UsageError, match="distill"):
+        next(labeler(nli, agreement=0.9).label(iter(ROWS)))
+    with pytest.raises(UsageError, match="gives numbers"):
+        Labeler.from_task(Task(model=mlm, range=(0, 5), **SENTIMENT), agreement=0.9)
+    for options, words in [
+        (["--agreement", 0.9], "toolkit distill"),
+        (["--agreement", 98], "such as 0.98"),
+        (["--agreement", 0.9, "--exact"], "one of the two"),
+        (["--student", "linear"], "goes with --agreement"),
+    ]:
+        result = cli("label", "-", "--bundle", bundle, *options, input='{"text": "ok"}\n')
+        assert (result.returncode, result.stdout) == (2, "")
+        assert words in result.stderr
+
+
+def test_a_field_named_pred_by_is_in_the_way_only_under_an_agreement(nli, tmp_path):
+    path = write_corpus(tmp_path / "in.jsonl", [{"text": "ok", "pred_by": "me"}])
+    with pytest.raises(ToolkitError, match="'pred_by' exists"):
+        labeler(nli, agreement=0.9).label_file(path)
+    assert labeler(nli).label_file(path).tally.rows == 1
+
+
+@pytest.mark.parametrize("rows", [[], ["", " "], ["the same"] * 3000, [""] * 2990 + texts(10)], ids=len)
+def test_odd_corpora_are_labelled_all_the_same(nli, tmp_path, rows):
+    summary = labeler(nli, agreement=0.9).label_file(write_corpus(tmp_path / "in.jsonl", rows))
+    found = [row["pred_label"] for row in read_output(tmp_path / "in.labeled.jsonl")]
+    assert (found, summary.certificate.student) == (exact_labels(nli, rows), None)
+
+
+def test_a_bundle_without_token_vectors_still_teaches(nli, tmp_path, monkeypatch):
+    monkeypatch.setattr("toolkit.runtime.engine.VECTORS_GRAPH", "absent.onnx")
+    folder = export(Task(model=nli, labels=schoolroom.LABELS), tmp_path / "bundle")
+    assert "student" in {p.by for p in Labeler.from_bundle(folder, agreement=0.95).label(ROWS)}

@@ -1,0 +1,118 @@
+"""Students for the API: who may train a transformer, and a student as a bundle of its own."""
+
+import importlib.util
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from toolkit.api import examples as reading
+from toolkit.api.bundles import Parts, StrPath
+from toolkit.errors import UsageError
+from toolkit.jobs.model import Model
+from toolkit.jobs.progress import Progress
+from toolkit.jobs.stream import Item
+from toolkit.jobs.summary import as_table
+from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
+from toolkit.runtime.export import LINEAR, Export
+from toolkit.runtime.workers import Workers
+from toolkit.scoring.certificate import Share, by_class, worst_classes
+from toolkit.scoring.decisions import Number
+from toolkit.scoring.learned import Learned
+from toolkit.storage import digest, write_record
+from toolkit.students.alone import teach_alone
+from toolkit.students.models import Subject, Tutor
+from toolkit.task.fields import Values
+from toolkit.tokens import Array
+
+DEFAULT_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
+_FEWEST_ROWS = 100
+_POOL = 4  # rows to choose from, for each that the teacher answers
+
+
+def _locate(name: str, offline: bool) -> Path:
+    from toolkit_export import cache, source
+
+    cache.require_libraries(f"A student such as {name}", ", or use --student linear")
+    return source.locate(name, offline)
+
+
+def tutor_for(student: str | None, device: str, threads: int | None, offline: bool = False) -> Tutor | None:
+    """Unless one is named, the default student is tried where torch is installed. `offline` forbids fetching that."""
+    if student == LINEAR or not (student or importlib.util.find_spec("torch")):
+        return None
+    name, found = student or DEFAULT_STUDENT, student and _locate(student, False)  # A wrong name fails at once.
+
+    def teach(subject: Subject, rows: Sequence[Values], logits: Array, folder: Path) -> Export:
+        checkpoint = found or _locate(name, offline)
+        from toolkit.train.distill import teach_transformer
+
+        return teach_transformer(name, checkpoint, device, threads, subject, rows, logits, folder)
+
+    return Tutor(name, bool(student), teach)
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """What `distill` made. The figures compare the student with its teacher, on rows that it did not learn from."""
+
+    bundle: Path
+    student: str
+    taught: int
+    agreement: Share | None  # None for regression
+    classes: dict[str, Share]  # by the teacher's label
+    difference: float  # the mean: a share of the rows, or for regression of the range
+
+    def __str__(self) -> str:
+        return as_table(
+            {
+                "bundle": str(self.bundle),
+                "student": f"{self.student}, taught on {self.taught:,} rows",
+                "agreement": str(self.agreement or f"a mean difference of {self.difference:.2%} of the range"),
+                "by label": worst_classes(self.classes),
+            }
+        )
+
+
+def distill(
+    model: Model,
+    parts: Parts,
+    corpus: reading.Rows,
+    output: StrPath,
+    rows: int,
+    tutor: Tutor | None,
+    text_field: str | None,
+    overwrite: bool,
+    progress: bool,
+) -> Distillation:
+    if rows < _FEWEST_ROWS:
+        raise UsageError(f"--rows is {rows}. A student needs at least {_FEWEST_ROWS}, and better some thousands.")
+    check_replaceable(folder := Path(output), overwrite)
+    pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
+    subject, decision = Subject(parts.task, model.method, parts.export), model.method.decision
+    with tempfile.TemporaryDirectory() as scratch, Workers(model.engine) as workers:
+        for name in ("export", "training"):
+            Path(scratch, name).mkdir()
+        with Progress(min(rows, len(pool)), 0, progress) as bar:
+            sample = model.take_sample(Item(None, values, sum(map(len, values))) for values in pool[:rows])
+            teacher = model.cascade(workers, sample, None, bar.advance)
+            made = teach_alone(teacher, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
+        same = made.differences == 0
+        result = Distillation(
+            folder,
+            tutor.model if tutor else LINEAR,
+            made.taught,
+            None if isinstance(decision, Number) else Share.of(same),
+            by_class(same, made.classes, decision.names),
+            float(made.differences.mean()),
+        )
+        settings = {"teacher": parts.task.model} | {key: own for key, own in vars(result).items() if key != "bundle"}
+        learned = Learned(method="distill", settings=settings, source_task=digest(parts.task))
+        if parts.learned and parts.task.fields == made.task.fields:  # The teacher's examples shaped the student too.
+            learned = structs.replace(learned, seen=parts.learned.seen)
+        write_record(record := Path(scratch, "training", LEARNED), msgspec.to_builtins(learned, order="deterministic"))
+        write_bundle(folder, made.export, made.task, None, None, record, overwrite=overwrite)
+    return result

@@ -1,0 +1,58 @@
+"""What a run under `--agreement` promises, and what its sample showed."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from toolkit.tokens import Array
+
+RISK = 0.05  # that the promise is broken
+_CLASSES_SHOWN = 12
+
+
+class Share(msgspec.Struct, frozen=True):
+    """Rows that got the same answer, with an exact 95% interval."""
+
+    same: int
+    rows: int
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, agrees: Array) -> "Share":
+        from scipy.special import betaincinv
+
+        same, other = int(agrees.sum()), int((~agrees).sum())
+        low = betaincinv(same, other + 1, RISK / 2) if same else 0
+        high = betaincinv(same + 1, other, 1 - RISK / 2) if other else 1
+        return cls(same, same + other, float(low), float(high))
+
+    @property
+    def value(self) -> float:
+        return self.same / self.rows if self.rows else math.nan
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} of {self.rows:,} rows ({self.low:.1%} to {self.high:.1%})"
+
+
+def by_class(agrees: Array, classes: Array, names: Sequence[str]) -> dict[str, Share]:
+    """`classes` are a decision's, for the same rows."""
+    columns = zip([*names, "no label"], classes.T, strict=False)
+    return {name: Share.of(agrees[rows]) for name, rows in columns if rows.any()}
+
+
+def worst_classes(classes: dict[str, Share]) -> str:
+    ranked = sorted(classes.items(), key=lambda item: item[1].value)
+    lines = [f"{name}: {share}" for name, share in ranked[:_CLASSES_SHOWN]]
+    return "\n".join(lines + [f"{len(rest)} more, none lower" for rest in [ranked[_CLASSES_SHOWN:]] if rest])
+
+
+class Certificate(msgspec.Struct, frozen=True):
+    agreement: float  # With 95% confidence, at least this share of the output's labels equal fp32's.
+    student: str | None  # "linear", a model's name, or None
+    reason: str = ""  # why there is no student
+    taught: int = 0  # rows that the model answered first
+    measured: Share | None = None  # on the certificate's sample; None where every row is run in fp32
+    classes: dict[str, Share] = {}  # the same, by fp32's label
+    row_seconds: float | None = None  # what the model took for a whole row, while teaching

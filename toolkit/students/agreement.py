@@ -1,0 +1,205 @@
+"""From a target for agreement to a certified shortcut, all before any output."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from toolkit.errors import ToolkitError
+from toolkit.runtime.engine import Engine
+from toolkit.scoring.certificate import RISK, Certificate, Share, by_class
+from toolkit.scoring.tiers import Cascade
+from toolkit.students.cascade import Certified, Shortcut
+from toolkit.students.certify import Candidate, Comparison, Population, Sample
+from toolkit.students.costs import EXACT_WORK, Costs
+from toolkit.students.forecast import (
+    DEFAULT_FAST_ERRORS,
+    LEVELS,
+    Forecast,
+    Trial,
+    design,
+    fast_errors,
+    passes,
+    plain_sample,
+    sample_for,
+)
+from toolkit.students.gate import Gate
+from toolkit.students.lessons import Lessons, check_labels
+from toolkit.students.models import Student, Subject, Transformer, Tutor
+from toolkit.task.fields import Values, row_key
+from toolkit.tokens import Array
+
+log = logging.getLogger(__name__)
+
+_POOL_ROWS, _POOL_CHARACTERS = 100_000, 32_000_000
+_FEWEST_ROWS = 48  # held out, and as many taught
+_MOST_TAUGHT, _MOST_ROUNDS = 30_000, 7
+_PATIENCE = 3  # Of so many rows that a student would pass on, one is taught: a better student may take the rest.
+_PLAIN_RISK = 0.005  # kept for the cascade without a student, in case every student fails
+_CLOSE = 1.15  # A student is tested only if its forecast is within this of the best.
+_HOPED_GAIN = 0.3  # of the work that remains, from a transformer
+
+
+def why_exact(rows: int, agreement: float) -> str:
+    """Even the fast tier needs a certificate, which so few rows may not repay."""
+    repays = plain_sample(1 - agreement) * EXACT_WORK < rows * (EXACT_WORK - 1)
+    return "" if repays else "too few rows to repay a certificate"
+
+
+class _Entry(NamedTuple):
+    student: Student
+    gate: Gate
+    forecast: Forecast
+    row_work: float
+
+
+@dataclass
+class Certifier:
+    model: Cascade
+    subject: Subject
+    population: Population
+    sample: Sequence[Values]  # uniform, in random order; the plan was fitted on it
+    agreement: float
+    advance: Callable[[float], object]
+    tutor: Tutor | None = None
+    scratch: Path = Path()  # for a transformer's export
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._allowance, self._rows = 1 - self.agreement, self.population.size
+        self._costs = Costs.of(self.model, self.sample)
+        # Rows that an earlier certificate drew are exact in the output, so a later one must draw others.
+        self._for_teaching, self._for_testing = np.random.default_rng([self.seed, self.population.finished]).spawn(2)
+        self._certificate = Certificate(self.agreement, None)
+
+    def run(self, fitting_seconds: float = 0.0) -> Certified:
+        """`fitting_seconds` went into the plan's sample. They count only in the estimate of the time saved."""
+        if fast_errors(self._allowance) < DEFAULT_FAST_ERRORS:
+            self.model.plan = structs.replace(self.model.plan, threshold=2 * self.model.plan.threshold)
+        left = self._rows - self.population.finished
+        held, first = (int(np.clip(left // part, _FEWEST_ROWS, most)) for part, most in ((64, 4000), (32, 2000)))
+        least = held + first + self._costs.linear_fit + self._costs.exact * sample_for(0, self._allowance, RISK)
+        too_few = left * (1 - self._costs.linear_row) < 1.5 * least or not self.sample
+        if reason := check_labels(self.subject) or "too few rows to repay teaching one" * bool(too_few):
+            return self._plain(self.model.remembered(map(row_key, self.sample)), reason)
+        lessons = Lessons(self.model, self.subject, self._pool(), self.advance)
+        started = time.perf_counter()
+        lessons.begin(held, max(first, len(self.sample) - held))
+        self._note(row_seconds=(fitting_seconds + time.perf_counter() - started) / lessons.answered.sum().item())
+        if min(len(lessons.held), len(lessons.taught)) < _FEWEST_ROWS // 2:
+            return self._plain(lessons.known(), "too few different rows to teach one")
+        entries = [self._teach(lessons)]
+        entries += self._transformer(lessons, self._design(entries[0]))
+        self._note(taught=int(lessons.answered.sum()))
+        best = min(self._design(entry).work for entry in entries)
+        if best >= self._rows * entries[0].forecast.unanswered + plain_sample(self._allowance) * self._costs.exact:
+            return self._plain(lessons.known(shortlisted=False), "none would save work on this corpus")
+        return self._test(lessons, [entry for entry in entries if self._design(entry).work <= _CLOSE * best])
+
+    def _note(self, **facts: object) -> None:
+        self._certificate = structs.replace(self._certificate, **facts)
+
+    def _pool(self) -> list[Values]:
+        size = int(min(_POOL_ROWS, _POOL_CHARACTERS / np.mean([sum(map(len, row)) for row in self.sample]), self._rows))
+        places = np.sort(self._for_teaching.choice(self._rows, size, replace=False))
+        rows, sampled = list(self.population.rows(places)), set(self.sample)
+        drawn = (rows[at] for at in self._for_teaching.permutation(size).tolist())
+        usable = [row for row in drawn if isinstance(row, tuple)]
+        # The plan's sample is answered already, so it goes first.
+        return [*self.sample, *(row for row in usable if row not in sampled)]
+
+    def _entry(self, lessons: Lessons, student: Student, guesses: Array, row_work: float) -> _Entry:
+        gate = lessons.gate(guesses)
+        return _Entry(
+            student,
+            gate,
+            Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_errors(self._allowance)),
+            row_work,
+        )
+
+    def _design(self, entry: _Entry, among: int = 1) -> Trial:
+        return design(entry.forecast, self._allowance, (RISK - _PLAIN_RISK) / among, self._rows, self._costs.exact)
+
+    def _teach(self, lessons: Lessons) -> _Entry:
+        """Rows that the student would pass on cost the same now as later, and now it can learn from them."""
+        for number in range(1, _MOST_ROUNDS + 1):
+            lessons.learn()
+            entry = self._entry(lessons, lessons.student, lessons.guesses[lessons.held], self._costs.linear_row)
+            gate, taught = entry.gate.at(LEVELS[self._design(entry).likely]), len(lessons.taught)
+            deferred = gate.defers(self.model.method.decision, lessons.guesses) & ~lessons.answered
+            count = min(taught, int(deferred.sum()) // _PATIENCE, _MOST_TAUGHT - taught)
+            if number == _MOST_ROUNDS or count < max(taught / 4, self._costs.linear_fit):
+                break
+            lessons.ask(lessons.hardest(gate, count), gate.at(min(gate.level / 2, self._allowance)))
+        return entry
+
+    def _transformer(self, lessons: Lessons, linear: Trial) -> list[_Entry]:
+        tutor, taught, costs = self.tutor, lessons.taught, self._costs
+        cost = costs.transformer_fit(len(taught)) + self._rows * costs.transformer_row()
+        if tutor is None or not (tutor.insists or cost < _HOPED_GAIN * linear.work):
+            return []
+        log.info("Teaching %s on %s rows.", tutor.model, f"{len(taught):,}")
+        try:
+            export = tutor.teach(self.subject, lessons.values(taught), lessons.logits(taught), self.scratch)
+        except ToolkitError as error:
+            if tutor.insists:
+                raise
+            log.info("Going on with the linear student alone. %s", error)
+            return []
+        student = Transformer(self.subject, tutor.model, Engine(export, self.model.workers.engine.device))
+        guesses = student.logits(lessons.values(lessons.held))
+        return [self._entry(lessons, student, guesses, costs.transformer_row(export))]
+
+    def _test(self, lessons: Lessons, entries: list[_Entry]) -> Certified:
+        """Each student's levels are tested strictest first, up to the first that fails, which spends its risk once."""
+        trials, risk = [self._design(entry, len(entries)) for entry in entries], (RISK - _PLAIN_RISK) / len(entries)
+        known = lessons.known()
+        candidates = [
+            Candidate(Shortcut(known, entry.student, entry.gate), LEVELS[trial.first :].tolist())
+            for entry, trial in zip(entries, trials, strict=True)
+        ]
+        sample = Sample(self.model, self.population, min(trials).size, self._for_testing)
+        found, passed = sample.compare(candidates, self.advance), []
+        for at, (entry, wrong) in enumerate(zip(entries, found.wrong, strict=True)):
+            if count := int(np.cumprod(passes(wrong.sum(axis=1), wrong.shape[1], self._allowance, risk)).sum()):
+                passed.append((found.work[at][count - 1] + entry.row_work, at, count - 1))
+        if not passed:
+            return self._plain(lessons.known(shortlisted=False), "none passed its test", sample)
+        work, at, level = min(passed)
+        self._note(student=entries[at].student.name)
+        return self._certified(replace(candidates[at].at(level), work=float(work)), found, found.wrong[at][level])
+
+    def _certified(self, shortcut: Shortcut, found: Comparison, wrong: Array) -> Certified:
+        self._note(measured=Share.of(~wrong), classes=by_class(~wrong, found.classes, self.model.method.decision.names))
+        return Certified(self.model.plan, replace(shortcut, known=shortcut.known | found.known), self._certificate)
+
+    def _plain(self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None) -> Certified:
+        """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used."""
+        log.info("Using no student: %s.", reason)
+        self._note(reason=reason)
+        plan, finished, exact = self.model.plan, self.population.finished, self._costs.exact
+        size, left = plain_sample(self._allowance), self._rows - finished - len(known)
+        must_test = finished > self._allowance * self._rows
+        found = None
+        if must_test or (plan.precision != "fp32" and (sample or size * exact < left * (exact - 1))):
+            risk = _PLAIN_RISK if sample else RISK
+            sample = sample or Sample(self.model, self.population, size, self._for_testing)
+            found = sample.compare([Candidate(Shortcut(known))], self.advance)
+            wrong = found.wrong[0][0]
+            whole = sample.is_whole and wrong.sum() <= self._allowance * len(wrong)
+            if whole or passes(wrong.sum(), len(wrong), self._allowance, risk):
+                return self._certified(Shortcut(known), found, wrong)
+        if must_test:
+            raise ToolkitError(
+                f"The {finished:,} finished rows could not be shown to reach an agreement of {self.agreement:g}. "
+                "Go on without --agreement, or delete the output's checkpoint and add --overwrite to start again."
+            )
+        if plan.precision == "fp32":
+            return Certified(plan, Shortcut(known), self._certificate)
+        why = f"{plan.precision} did not pass its test" if found else f"too few rows to repay testing {plan.precision}"
+        return Certified(plan.exact(why), Shortcut(found.known if found else {}), self._certificate)

@@ -1,0 +1,104 @@
+"""The two kinds of student, as what gives logits for the teacher's rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import structs
+from tokenizers import Tokenizer
+
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import LINEAR, Export, Facts, Problem
+from toolkit.runtime.linear import Table, grams_of
+from toolkit.runtime.workers import Workers
+from toolkit.scoring.classifier import Classifier
+from toolkit.scoring.decisions import Several
+from toolkit.scoring.method import Method
+from toolkit.students.subject import as_teachers, rearranged, student_classes, student_task
+from toolkit.task.fields import Values
+from toolkit.task.spec import Task
+from toolkit.tokens import Array, Ragged
+
+_LINEAR_TOKENS = 2048
+_ROWS_AT_ONCE = 4096
+
+
+class _Described(NamedTuple):
+    manifest: Facts
+    tokenizer: Tokenizer
+
+
+class Subject:
+    """A teacher's task, and how a linear student reads its rows: with the teacher's tokenizer, and no prompt."""
+
+    def __init__(self, task: Task, method: Method, export: Export) -> None:
+        several, names = isinstance(method.decision, Several), method.scorer.names
+        self.task = structs.replace(task, multi_label=several, prior=None)  # The teacher's logits include the prior.
+        self.export, self.classes = export, student_classes(self.task, names)
+        self.problem: Problem = "multi-label" if several else "single-label" if self.classes[1:] else "regression"
+        limit = _LINEAR_TOKENS if method.windows else method.scorer.prompts.limit
+        own: dict[str, Any] = {
+            "model_type": LINEAR,
+            "head": "classifier",
+            "classes": self.classes,
+            "problem": self.problem,
+        }
+        facts = {name: getattr(export.manifest, name) for name in Facts.__struct_fields__}
+        self.linear_facts = Facts(**facts | own | {"max_tokens": limit, "past_shape": []})
+        self.linear_task = student_task(self.task, f"a linear student of {task.model}", limit)
+
+    @cached_property
+    def _reader(self) -> Classifier:
+        return Classifier(self.linear_task, _Described(self.linear_facts, self.export.tokenizer))
+
+    def grams(self, rows: Sequence[Values]) -> Ragged:
+        own = rearranged(rows, self.task, self.linear_task)
+        parts = [own[start : start + _ROWS_AT_ONCE] for start in range(0, len(own), _ROWS_AT_ONCE)]
+        return Ragged.concatenate([grams_of(self._reader.render(part).sequences.ids) for part in parts])
+
+    def grams_of_labels(self, count: int) -> Ragged:
+        """Each label's words as a row, which is all that is known of a class before its first example."""
+        words = [self.task.label_words.get(name, name) for name in self.classes[:count]]
+        texts = [own if isinstance(own, str) else " ".join(own) for own in words]
+        encodings = self.export.tokenizer.encode_batch([f" {text}" for text in texts], add_special_tokens=False)
+        return grams_of(Ragged.from_lists([encoding.ids for encoding in encodings]))
+
+
+@dataclass(frozen=True)
+class Linear:
+    subject: Subject
+    table: Table
+    name = LINEAR
+
+    def logits(self, rows: Sequence[Values]) -> Array:
+        return as_teachers(self.subject.task, self.table.logits(self.subject.grams(rows)))
+
+
+class Transformer:
+    def __init__(self, subject: Subject, name: str, engine: Engine) -> None:
+        self.subject, self.name, self.engine = subject, name, engine
+        self.task = student_task(subject.task, name, engine.export.manifest.max_tokens)
+        self._scorer = Classifier(self.task, engine.export)
+
+    def logits(self, rows: Sequence[Values]) -> Array:
+        rendered = self._scorer.render(rearranged(rows, self.subject.task, self.task))
+        wanted = np.repeat(~rendered.unfit[:, None], len(self._scorer.names), axis=1)
+        if not wanted.any():
+            return as_teachers(self.subject.task, np.zeros(wanted.shape))
+        with Workers(self.engine) as workers:
+            found = self._scorer.logits(rendered, wanted, partial(workers.run, precision=self.engine.fastest))
+        return as_teachers(self.subject.task, np.nan_to_num(found.values))
+
+
+Student = Linear | Transformer
+
+
+class Tutor(NamedTuple):
+    """Trains a transformer, which takes torch."""
+
+    model: str
+    insists: bool  # The user named it, so it is tried whatever that costs.
+    teach: Callable[[Subject, Sequence[Values], Array, Path], Export]  # from rows and the teacher's logits to a folder
