@@ -187,6 +187,22 @@ def test_finished_rows_count_in_the_certificate(nli, monkeypatch, tmp_path):
     assert labeler(nli).label_file(path).resumed_at
 
 
+def test_an_earlier_runs_certificate_is_not_taken_for_rows_made_without_it(nli, monkeypatch, tmp_path):
+    path = write_corpus(tmp_path / "in.jsonl", ROWS)
+    for options in ({"agreement": 0.9999}, {}):
+        with stop_after(monkeypatch, 1):
+            labeler(nli, **options).label_file(path, overwrite=True)
+    assert labeler(nli, agreement=0.9999).label_file(path).certificate.measured.rows == len(ROWS)
+
+
+@pytest.mark.parametrize("rows", [ROWS[:4000] + [""] * 8000, ROWS[:300] * 40], ids=["empty", "repeated"])
+def test_empty_and_repeated_rows_do_not_spoil_the_test(nli, tmp_path, rows, recwarn):
+    summary = labeler(nli, agreement=0.95).label_file(write_corpus(tmp_path / "in.jsonl", rows))
+    assert summary.plan.precision == "int8"
+    assert summary.certificate.student == (None if all(rows) else "linear")
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
+
+
 def test_a_transformer_is_tried_beside_the_linear_student(nli, checkpoint, monkeypatch, tmp_path):
     risks, test = [], forecast.passes
     monkeypatch.setattr(agreement, "passes", lambda *a: (risks.append(a[-1]), test(*a))[1])

@@ -64,7 +64,7 @@ class Labeler(Runner):
         device, threads = self._hardware
         tutor = tutor_for(student, device if self._ray is None else "auto", threads, parts.bundled)
         subject = Subject(parts.task, self._model.method, parts.export)
-        self._model = replace(self._model, agreement=Agreement(target, subject, tutor))
+        self._model = replace(self._model, agreement=Agreement(target, subject, student, tutor))
 
     @classmethod
     def from_labels(

@@ -1,6 +1,7 @@
 """Students for the API: who may train a transformer, and a student as a bundle of its own."""
 
 import importlib.util
+import random
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,6 +93,7 @@ def distill(
         raise UsageError(f"--rows is {rows}. A student needs at least {_FEWEST_ROWS}, and better some thousands.")
     check_replaceable(folder := Path(output), overwrite)
     pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
+    random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
     subject, decision = Subject(parts.task, model.method, parts.export), model.method.decision
     with tempfile.TemporaryDirectory() as scratch, Workers(model.engine) as workers:
         for name in ("export", "training"):

@@ -36,7 +36,9 @@ class Sequential:
     size: int
     items: Callable[[], Iterator[Any]]
     read: Callable[[Any], Values | Unusable]
+    usable: float = 1.0
     finished: int = 0
+    guessed: bool = False
     lines: Callable[[], Iterator[bytes]] = lambda: iter(())  # of the output
     label_in: Callable[[bytes], Any] = bytes
 
@@ -51,6 +53,7 @@ class Sequential:
 class Agreement:
     target: float
     subject: Subject
+    student: str | None  # as the user named it
     tutor: Tutor | None
 
     def cascade(
@@ -74,7 +77,7 @@ class Agreement:
             index = None
         # A checkpoint from before the shortcut has an earlier plan, and one from after it may have a stricter one.
         wanted = index.plan if index and (plan is None or index.after == population.finished) else plan
-        model = fit(wanted, "" if wanted else why_exact(population.size, self.target))
+        model = fit(wanted, "" if wanted else why_exact(population.size * population.usable, self.target))
         if index and wanted and model.plan.precision in (wanted.precision, "fp32"):
             certified = store.load(folder, index, self.subject, model.workers.engine)._replace(plan=model.plan)
         else:

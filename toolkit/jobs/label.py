@@ -1,6 +1,7 @@
 """Label a corpus from file to file, going on from a checkpoint where there is one."""
 
 import logging
+import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,19 +9,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from toolkit.corpus import jsonl
 from toolkit.corpus.output import Output
 from toolkit.corpus.rows import Row
-from toolkit.corpus.sink import check_target, open_sink
+from toolkit.corpus.sink import Sink, check_target, open_sink
 from toolkit.corpus.source import Source, Survey
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.columns import Columns
-from toolkit.jobs.model import Model, usable
+from toolkit.jobs.model import Model, usable, usable_share
 from toolkit.jobs.parts import Crew, Layout, Part, Work, this_machine
 from toolkit.jobs.progress import Progress
 from toolkit.jobs.stream import Item
@@ -29,6 +30,9 @@ from toolkit.jobs.text_field import find_text_field
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.storage import digest
 from toolkit.task.fields import MissingField
+
+if TYPE_CHECKING:
+    from toolkit.jobs.agreement import Sequential
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +143,7 @@ def _identity(model: Model, job: LabelJob, survey: Survey) -> tuple[dict[str, An
     identity = model.identity | {
         "--exact setting": model.exact,
         "--agreement setting": model.agreement and model.agreement.target,
+        "--student setting": model.agreement and model.agreement.student,
         "input": survey.digest,
         "text field": job.text_field,
         "limit": job.limit,
@@ -146,7 +151,22 @@ def _identity(model: Model, job: LabelJob, survey: Survey) -> tuple[dict[str, An
         "prefix": job.prefix,
         "kind of output": "assembled" if job.output.is_assembled else None,
     }
-    return identity, {"--agreement setting": [None], "model": model.engine.export.formerly}
+    return identity, {"--agreement setting": [None], "--student setting": [None], "model": model.engine.export.formerly}
+
+
+def _population(job: LabelJob, work: Work, survey: Survey, state: _State, sink: Sink) -> "Sequential":
+    from toolkit.jobs.agreement import Sequential
+
+    return Sequential(
+        size=work.total or 0,
+        items=partial(job.source.chosen_by, survey) if job.limit else job.source.records,
+        read=lambda row: work.layout.item(row).values,
+        usable=usable_share(work.sample),
+        finished=state.tally.rows,
+        guessed="student" in state.tally.tiers,
+        lines=sink.lines,
+        label_in=work.layout.columns.label_in,
+    )
 
 
 def _mentioning_agreement(parts: Iterator[Part], rows: int, allowed: bool) -> Iterator[Part]:
@@ -184,20 +204,20 @@ def label_file(
         left = work._replace(total=work.total and work.total - resumed_at)
         with hire(model) as crew:
             if model.agreement:
-                from toolkit.jobs.agreement import Sequential
-
-                rows = partial(job.source.chosen_by, survey) if job.limit else job.source.records
-                written = resumed_at, sink.lines, work.layout.columns.label_in
-                population = Sequential(work.total or 0, rows, lambda row: work.layout.item(row).values, *written)
                 with Progress(None, 0, show_progress, "Teaching and testing") as teaching:
                     fit = partial(crew.cascade, work.sample, teaching.advance)
-                    own = usable(work.sample), sink.folder, digest(identity), teaching.advance
-                    cascade, certificate = model.agreement.cascade(fit, state.plan, population, *own)
+                    population, sample = _population(job, work, survey, state, sink), usable(work.sample)
+                    cascade, certificate = model.agreement.cascade(
+                        fit, state.plan, population, sample, sink.folder, digest(identity), teaching.advance
+                    )
                 left = left._replace(shortcut=sink.folder)
+            else:  # An earlier run's certificate would know nothing of the rows to come.
+                shutil.rmtree(sink.folder, ignore_errors=True)
             with Progress(work.total, resumed_at, show_progress) as progress:
                 cascade = cascade or crew.cascade(work.sample, progress.advance, state.plan)
                 parts = crew.label(left, cascade, state.audit, progress.advance)
-                for part in _mentioning_agreement(parts, left.total or 0, model.could_agree and job.source.is_file):
+                could_switch = model.could_agree and job.source.is_file and not job.output.is_stream
+                for part in _mentioning_agreement(parts, left.total or 0, could_switch):
                     state.add(part)
                     sink.write(part.lines, state)
         chosen = set(survey.chosen) if job.limit else None

@@ -15,6 +15,7 @@ from msgspec import structs
 from toolkit.corpus.rows import SAMPLE_BYTES
 from toolkit.errors import UsageError
 from toolkit.jobs.stream import Item, score_stream
+from toolkit.jobs.summary import as_table
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import LINEAR
 from toolkit.runtime.workers import Workers
@@ -128,9 +129,11 @@ class Model:
             if self.agreement:
                 from toolkit.jobs.agreement import Sequential
 
-                population = Sequential(len(rows), rows.__iter__, self.method.scorer.prompts.reader(text_field))
+                read = self.method.scorer.prompts.reader(text_field)
+                population = Sequential(len(rows), rows.__iter__, read, usable_share(sample))
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "student")
-                cascade, _ = self.agreement.cascade(fit, plan, population, usable(sample), folder, "", no_progress)
+                cascade, own = self.agreement.cascade(fit, plan, population, usable(sample), folder, "", no_progress)
+                log.info("%s", as_table(own.lines()))
             else:
                 cascade = fit(plan)
             for scored in score_stream(items, cascade, Audit(), no_progress):
@@ -145,6 +148,10 @@ def _indexed(rows: Any) -> Any:
 
 def usable(sample: Sequence[Item]) -> list[Values]:
     return [item.values for item in sample if isinstance(item.values, tuple)]
+
+
+def usable_share(sample: Sequence[Item]) -> float:
+    return (len(usable(sample)) + 1) / (len(sample) + 1)
 
 
 def no_progress(rows: float) -> None:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from toolkit.jobs.stream import Scored, tier_names
-from toolkit.scoring.certificate import RISK, Certificate, worst_classes
+from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.plan import Audit, Plan
 from toolkit.scoring.tiers import Outcome
 
@@ -113,17 +113,7 @@ class Summary:
         return own.row_seconds * (self.tally.rows - self.resumed_at) - self.seconds
 
     def _certified(self) -> dict[str, str]:
-        if not (own := self.certificate):
-            return {}
-        promise = f"at least {own.agreement * 100:g}% of labels equal fp32's, with {1 - RISK:.0%} confidence"
-        lines = {
-            "student": f"{own.student}, after the model answered {own.taught:,} rows"
-            if own.student
-            else f"none: {own.reason}",
-            "promise": promise,
-            "measured": str(own.measured or ""),
-            "by label": worst_classes(own.classes),
-        }
+        lines = self.certificate.lines() if self.certificate else {}
         if (saved := self.seconds_saved) is not None:
             usual = f"a default run would take about {clock(saved + self.seconds)}"
             lines["saved"] = f"about {clock(saved)}: {usual}" if saved > 0 else f"no time: {usual}"

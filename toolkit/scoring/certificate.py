@@ -56,3 +56,12 @@ class Certificate(msgspec.Struct, frozen=True):
     measured: Share | None = None  # on the certificate's sample; None where every row is run in fp32
     classes: dict[str, Share] = {}  # the same, by fp32's label
     row_seconds: float | None = None  # what the model took for a whole row, while teaching
+
+    def lines(self) -> dict[str, str]:
+        taught = f"{self.student}, after the model answered {self.taught:,} rows"
+        return {
+            "student": taught if self.student else f"none: {self.reason}",
+            "promise": f"at least {self.agreement * 100:g}% of labels equal fp32's, with {1 - RISK:.0%} confidence",
+            "measured": str(self.measured or ""),
+            "by label": worst_classes(self.classes),
+        }

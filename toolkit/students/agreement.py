@@ -18,12 +18,13 @@ from toolkit.students.cascade import Certified, Shortcut
 from toolkit.students.certify import Candidate, Comparison, Population, Sample
 from toolkit.students.costs import EXACT_WORK, Costs
 from toolkit.students.forecast import (
-    DEFAULT_FAST_ERRORS,
+    DEFAULT_FAST_RATE,
+    FAST_ERRORS,
     LEVELS,
     Forecast,
     Trial,
     design,
-    fast_errors,
+    fast_rate,
     passes,
     plain_sample,
     sample_for,
@@ -36,16 +37,17 @@ from toolkit.tokens import Array
 
 log = logging.getLogger(__name__)
 
-_POOL_ROWS, _POOL_CHARACTERS = 100_000, 32_000_000
+_POOL_ROWS, _POOL_CHARACTERS, _POOL_LOGITS = 100_000, 32_000_000, 8_000_000
 _FEWEST_ROWS = 48  # held out, and as many taught
 _MOST_TAUGHT, _MOST_ROUNDS = 30_000, 7
 _PATIENCE = 3  # Of so many rows that a student would pass on, one is taught: a better student may take the rest.
 _PLAIN_RISK = 0.005  # kept for the cascade without a student, in case every student fails
+_STUDENT_ERRORS = 60  # allowed in testing rows that a lost student wrote, which may be near the allowance
 _CLOSE = 1.15  # A student is tested only if its forecast is within this of the best.
 _HOPED_GAIN = 0.3  # of the work that remains, from a transformer
 
 
-def why_exact(rows: int, agreement: float) -> str:
+def why_exact(rows: float, agreement: float) -> str:
     """Even the fast tier needs a certificate, which so few rows may not repay."""
     repays = plain_sample(1 - agreement) * EXACT_WORK < rows * (EXACT_WORK - 1)
     return "" if repays else "too few rows to repay a certificate"
@@ -71,7 +73,8 @@ class Certifier:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self._allowance, self._rows = 1 - self.agreement, self.population.size
+        self._allowance, share = 1 - self.agreement, self.population.usable
+        self._rows, self._finished = (round(own * share) for own in (self.population.size, self.population.finished))
         self._costs = Costs.of(self.model, self.sample)
         # Rows that an earlier certificate drew are exact in the output, so a later one must draw others.
         self._for_teaching, self._for_testing = np.random.default_rng([self.seed, self.population.finished]).spawn(2)
@@ -79,9 +82,9 @@ class Certifier:
 
     def run(self, fitting_seconds: float = 0.0) -> Certified:
         """`fitting_seconds` went into the plan's sample. They count only in the estimate of the time saved."""
-        if fast_errors(self._allowance) < DEFAULT_FAST_ERRORS:
+        if fast_rate(self._allowance) < DEFAULT_FAST_RATE:
             self.model.plan = structs.replace(self.model.plan, threshold=2 * self.model.plan.threshold)
-        left = self._rows - self.population.finished
+        left = self._rows - self._finished
         held, first = (int(np.clip(left // part, _FEWEST_ROWS, most)) for part, most in ((64, 4000), (32, 2000)))
         least = held + first + self._costs.linear_fit + self._costs.exact * sample_for(0, self._allowance, RISK)
         too_few = left * (1 - self._costs.linear_row) < 1.5 * least or not self.sample
@@ -105,20 +108,24 @@ class Certifier:
         self._certificate = structs.replace(self._certificate, **facts)
 
     def _pool(self) -> list[Values]:
-        size = int(min(_POOL_ROWS, _POOL_CHARACTERS / np.mean([sum(map(len, row)) for row in self.sample]), self._rows))
-        places = np.sort(self._for_teaching.choice(self._rows, size, replace=False))
-        rows, sampled = list(self.population.rows(places)), set(self.sample)
-        drawn = (rows[at] for at in self._for_teaching.permutation(size).tolist())
-        usable = [row for row in drawn if isinstance(row, tuple)]
-        # The plan's sample is answered already, so it goes first.
-        return [*self.sample, *(row for row in usable if row not in sampled)]
+        """The plan's sample goes first, since it is answered already."""
+        characters, everything = np.mean([sum(map(len, row)) for row in self.sample]), self.population.size
+        most = min(_POOL_ROWS, _POOL_CHARACTERS / characters, _POOL_LOGITS / len(self.subject.classes))
+        places = np.sort(self._for_teaching.choice(everything, min(int(most), everything), replace=False))
+        rows, sampled, pool = list(self.population.rows(places)), set(self.sample), list(self.sample)
+        for row in map(rows.__getitem__, self._for_teaching.permutation(len(rows)).tolist()):
+            if row in sampled:
+                sampled.discard(row)
+            elif isinstance(row, tuple):
+                pool.append(row)
+        return pool
 
     def _entry(self, lessons: Lessons, student: Student, guesses: Array, row_work: float) -> _Entry:
         gate = lessons.gate(guesses)
         return _Entry(
             student,
             gate,
-            Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_errors(self._allowance)),
+            Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_rate(self._allowance)),
             row_work,
         )
 
@@ -179,25 +186,29 @@ class Certifier:
         return Certified(self.model.plan, replace(shortcut, known=shortcut.known | found.known), self._certificate)
 
     def _plain(self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None) -> Certified:
-        """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used."""
+        """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used.
+
+        `sample` is one on which students have spent their part of the risk.
+        """
         log.info("Using no student: %s.", reason)
         self._note(reason=reason)
-        plan, finished, exact = self.model.plan, self.population.finished, self._costs.exact
-        size, left = plain_sample(self._allowance), self._rows - finished - len(known)
-        must_test = finished > self._allowance * self._rows
-        found = None
-        if must_test or (plan.precision != "fp32" and (sample or size * exact < left * (exact - 1))):
-            risk = _PLAIN_RISK if sample else RISK
+        plan, exact, risk, found = self.model.plan, self._costs.exact, _PLAIN_RISK if sample else RISK, None
+        size = int(sample_for(_STUDENT_ERRORS if self.population.guessed else FAST_ERRORS, self._allowance, risk))
+        sample = sample if sample and sample.size >= size else None
+        repays = sample or size * exact < (self._rows - self._finished - len(known)) * (exact - 1)
+        must_test = self._finished > self._allowance * self._rows
+        if must_test or (plan.precision != "fp32" and repays):
             sample = sample or Sample(self.model, self.population, size, self._for_testing)
             found = sample.compare([Candidate(Shortcut(known))], self.advance)
-            wrong = found.wrong[0][0]
-            whole = sample.is_whole and wrong.sum() <= self._allowance * len(wrong)
-            if whole or passes(wrong.sum(), len(wrong), self._allowance, risk):
-                return self._certified(Shortcut(known), found, wrong)
+            errors, rows = int(found.wrong[0].sum()), found.wrong[0].shape[1]
+            if errors <= self._allowance * rows if sample.is_whole else passes(errors, rows, self._allowance, risk):
+                return self._certified(Shortcut(known), found, found.wrong[0][0])
         if must_test:
             raise ToolkitError(
-                f"The {finished:,} finished rows could not be shown to reach an agreement of {self.agreement:g}. "
-                "Go on without --agreement, or delete the output's checkpoint and add --overwrite to start again."
+                f"The {self.population.finished:,} finished rows could not be shown to reach an agreement of "
+                f"{self.agreement:g}. To start again, delete the output's checkpoint and add --overwrite."
+                + " Or go on without --agreement."
+                * (not self.population.guessed)
             )
         if plan.precision == "fp32":
             return Certified(plan, Shortcut(known), self._certificate)

@@ -62,7 +62,7 @@ class StudentCascade(Cascade):
     def __init__(self, model: Cascade, shortcut: Shortcut) -> None:
         super().__init__(model.method, model.plan, model.workers)
         self.shortcut, self._known, self.fast = shortcut, shortcut.known, model.fast
-        self.thrift = min(1 / shortcut.work, _WIDEST_WINDOW)
+        self.thrift = 1 / max(shortcut.work, 1 / _WIDEST_WINDOW)
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
         student, gate = self.shortcut.student, self.shortcut.gate

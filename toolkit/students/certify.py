@@ -1,5 +1,6 @@
 """Count how often whole cascades differ from fp32, on a sample that had no part in making them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -22,6 +23,14 @@ class Population(Protocol):
     @property
     def finished(self) -> int:
         """So many of the first are in the output already."""
+
+    @property
+    def guessed(self) -> bool:
+        """Whether a student answered some of those."""
+
+    @property
+    def usable(self) -> float:
+        """About what share of the rows has a text to label."""
 
     def rows(self, places: Array) -> Iterable[Values | Unusable]:
         """The rows at these places, which ascend."""
@@ -52,9 +61,12 @@ class Sample:
     """Distinct places, drawn uniformly from the whole corpus, taught and finished rows included."""
 
     def __init__(self, model: Cascade, population: Population, size: int, random: np.random.Generator) -> None:
-        self._model, self._population = model, population
-        self._places = np.sort(random.choice(population.size, min(size, population.size), replace=False))
-        self.is_whole = size >= population.size
+        """It holds `size` usable rows, or a few more."""
+        self._model, self._population, self.size = model, population, size
+        spare = 2 + size / 200 + 3 * math.sqrt(size * (1 - population.usable))
+        count = min(math.ceil((size + spare) / population.usable), population.size)
+        self._places = np.sort(random.choice(population.size, count, replace=False))
+        self.is_whole = count == population.size
         self._exact: dict[bytes, bytes] = {}
 
     def compare(self, candidates: Sequence[Candidate], advance: Callable[[float], object]) -> Comparison:
@@ -71,7 +83,7 @@ class Sample:
         classes, wrong, work = zip(*chunks, strict=True)
         return Comparison(
             [np.hstack(own) for own in zip(*wrong, strict=True)],
-            [np.hstack(own).mean(axis=1) for own in zip(*work, strict=True)],
+            [own.sum(axis=1) / max(own.shape[1], 1) for own in map(np.hstack, zip(*work, strict=True))],
             np.vstack(classes),
             self._exact,
         )

@@ -11,7 +11,7 @@ from toolkit.task.fields import Values
 
 # In products of an int8 weight with a token.
 _HOST_ROW, _LINEAR_ROW, _LINEAR_FIT, _EXPORT = 3e7, 1e7, 1e12, 1.5e13
-_TRAINING = 12  # passes of a row: two epochs, forward and back, in floating point
+_TRAINING = 6  # passes of a row: two epochs, forward and back
 _SMALL_MODEL = 11e6
 _GPU = 50  # times a few cores
 EXACT_WORK = 2.3
@@ -47,7 +47,9 @@ class Costs:
         return _LINEAR_FIT / self.row
 
     def transformer_row(self, export: Export | None = None) -> float:
-        return ((_weights(export) if export else _SMALL_MODEL) * self.tokens / self.pace + _HOST_ROW) / self.row
+        return (
+            (_weights(export) if export else _SMALL_MODEL) * EXACT_WORK * self.tokens / self.pace + _HOST_ROW
+        ) / self.row
 
     def transformer_fit(self, rows: int) -> float:
         return _TRAINING * rows * self.transformer_row() + _EXPORT / self.row

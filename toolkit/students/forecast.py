@@ -16,14 +16,15 @@ from toolkit.students.lessons import Lessons
 from toolkit.tokens import Array
 
 LEVELS = np.geomspace(2e-4, 0.5, 40)  # strictest first
-DEFAULT_FAST_ERRORS = 0.001
+DEFAULT_FAST_RATE = 0.001
+FAST_ERRORS = 2  # allowed in testing the fast tier alone
 _ALLOWED_ERRORS = np.unique(np.geomspace(1, 500, 40).round()) - 1
 _CAUTION = 3  # The first level that is tested should pass even with so many times the errors forecast.
 
 
-def fast_errors(allowance: float) -> float:
+def fast_rate(allowance: float) -> float:
     """The share of rows that the fast tier is expected to get wrong. For a high target, its threshold is raised."""
-    return min(DEFAULT_FAST_ERRORS, allowance / 10)
+    return min(DEFAULT_FAST_RATE, allowance / 10)
 
 
 def sample_for(errors: Array | int, allowance: float, risk: float) -> Array:
@@ -38,7 +39,7 @@ def passes(errors: Array | int, rows: int, allowance: float, risk: float) -> Arr
 
 def plain_sample(allowance: float) -> int:
     """A sample on which the fast tier alone is very likely to pass."""
-    return int(sample_for(2, allowance, RISK))
+    return int(sample_for(FAST_ERRORS, allowance, RISK))
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,8 @@ class Linear:
 
 
 class Transformer:
+    """It runs in fp32, so that it is the student that was certified on whatever device."""
+
     def __init__(self, subject: Subject, name: str, engine: Engine) -> None:
         self.subject, self.name, self.engine = subject, name, engine
         self.task = student_task(subject.task, name, engine.export.manifest.max_tokens)
@@ -89,7 +91,7 @@ class Transformer:
         if not wanted.any():
             return as_teachers(self.subject.task, np.zeros(wanted.shape))
         with Workers(self.engine) as workers:
-            found = self._scorer.logits(rendered, wanted, partial(workers.run, precision=self.engine.fastest))
+            found = self._scorer.logits(rendered, wanted, partial(workers.run, precision="fp32"))
         return as_teachers(self.subject.task, np.nan_to_num(found.values))
 
 

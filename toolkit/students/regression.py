@@ -15,6 +15,7 @@ from toolkit.tokens import Array, Ragged
 
 _PENALTY = 0.02
 _PAIR_WEIGHT = 0.5
+_MOST_WEIGHTS = 2_000_000  # With many labels, only the commonest grams get weights of their own.
 _STEPS = 12  # More gained nothing on news or on intents.
 
 
@@ -35,6 +36,11 @@ def _level(problem: Problem, mean: Array) -> Array:
     return special.logit(mean.clip(1e-4, 1 - 1e-4)) if problem == "multi-label" else np.log(mean + 1e-4)
 
 
+def _commonest(counts: Array, labels: int) -> Array:
+    found = np.flatnonzero(counts > 0)
+    return np.sort(found[np.argsort(-counts[found], kind="stable")[: _MOST_WEIGHTS // labels]])
+
+
 class Features:
     def __init__(self, grams: Ragged, vocabulary: int, vectors: Callable[[Array], Array] | None) -> None:
         """`grams` are of all the rows at hand, taught or not. `vectors` looks tokens up."""
@@ -49,7 +55,7 @@ class Features:
 
     def fit(self, rows: Array, targets: Array, weights: Array, problem: Problem) -> Table:
         grams, tokens = self.grams.take(rows), slice(1, 1 + len(self._tokens))
-        pairs = np.flatnonzero(np.bincount(grams.flat(), minlength=PAIRS)[:PAIRS] > 1)
+        pairs = _commonest(np.bincount(grams.flat(), minlength=PAIRS)[:PAIRS] - 1, targets.shape[1])
         known = np.concatenate([self._tokens + PAIRS, pairs])
         slots = np.zeros(len(self._rarity), np.int32)
         slots[known] = np.arange(1, len(known) + 1)
@@ -64,7 +70,7 @@ class Features:
         centre = alike.mean(axis=0)
         alike -= centre
         spread = np.float32(np.linalg.norm(alike) / np.sqrt(len(rows)) + 1e-9)
-        used = np.unique(exact.indices)
+        used = _commonest(np.bincount(exact.indices), targets.shape[1])
         own, shared, bias = _solve(exact[:, used], alike / spread, targets, weights, problem)
 
         lines = np.zeros((len(sizes), targets.shape[1]), np.float32)
