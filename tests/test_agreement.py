@@ -141,7 +141,7 @@ def test_a_resumed_run_keeps_its_student(nli, monkeypatch, tmp_path):
     with stop_after(monkeypatch, 1):
         own.label_file(path)
     for other in ({"agreement": 0.9}, {}):
-        with pytest.raises(ToolkitError, match="--agreement setting changed"):
+        with pytest.raises(ToolkitError, match="--agreement setting.* changed"):
             labeler(nli, **other).label_file(path)
     monkeypatch.setattr(agreement.Certifier, "run", None)
     resumed = own.label_file(path)
@@ -192,14 +192,15 @@ def test_an_earlier_runs_certificate_is_not_taken_for_rows_made_without_it(nli, 
     for options in ({"agreement": 0.9999}, {}):
         with stop_after(monkeypatch, 1):
             labeler(nli, **options).label_file(path, overwrite=True)
-    assert labeler(nli, agreement=0.9999).label_file(path).certificate.measured.rows == len(ROWS)
+    with pytest.raises(ToolkitError, match="finished rows could not be shown"):
+        labeler(nli, agreement=0.9999).label_file(path)
 
 
 @pytest.mark.parametrize("rows", [ROWS[:4000] + [""] * 8000, ROWS[:300] * 40], ids=["empty", "repeated"])
 def test_empty_and_repeated_rows_do_not_spoil_the_test(nli, tmp_path, rows, recwarn):
     summary = labeler(nli, agreement=0.95).label_file(write_corpus(tmp_path / "in.jsonl", rows))
     assert summary.plan.precision == "int8"
-    assert summary.certificate.student == (None if all(rows) else "linear")
+    assert summary.certificate.student == "linear"
     assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from bench import cluster
-from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
+from tests.conftest import SENTIMENT, texts, write_corpus
 from tests.test_resume import Crash, crash_at
 from toolkit import Filler, Labeler, Task, ToolkitError
 from toolkit.corpus import sink
@@ -96,11 +96,11 @@ class TestALocalCluster:
         assert (found.plan, found.tally) == (expected.plan, expected.tally)
         assert (tmp_path / "alone.csv").read_bytes() == (tmp_path / "spread.csv").read_bytes()
 
-    def test_it_teaches_and_follows_a_student(self, nli, tmp_path, monkeypatch):
+    def test_it_teaches_and_follows_a_student(self, bundle, tmp_path, monkeypatch):
         monkeypatch.setattr(costs, "_weights", lambda export: 1e9)
         corpus = write_corpus(tmp_path / "in.jsonl", texts(3000, longest=6))
         for name, ray in (("alone", None), ("spread", "local")):
-            labeler = Labeler.from_labels(TOPICS, model=nli, agreement=0.6, student="linear", ray=ray)
+            labeler = Labeler.from_bundle(bundle, agreement=0.6, student="linear", ray=ray)
             assert labeler.label_file(corpus, tmp_path / name).tally.tiers["student"]
         assert (tmp_path / "alone").read_bytes() == (tmp_path / "spread").read_bytes()
 

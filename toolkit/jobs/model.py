@@ -76,7 +76,7 @@ class Model:
             if self.exact:
                 plan = plan.exact(fitting.EXACT)
             if plan.precision in ("fp32", device.fast) and self.engine.graph(plan.precision):
-                return Cascade(self.method, plan, workers)
+                return Cascade(self.method, structs.replace(plan, made_for=made_for), workers)
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
         large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
         offsets, truncates = (plan.offsets, plan.truncates) if plan else (None, False)

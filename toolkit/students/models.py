@@ -47,7 +47,7 @@ class Subject:
             "problem": self.problem,
         }
         facts = {name: getattr(export.manifest, name) for name in Facts.__struct_fields__}
-        self.linear_facts = Facts(**facts | own | {"max_tokens": limit, "past_shape": []})
+        self.linear_facts = structs.replace(Facts(**facts), **own, max_tokens=limit, past_shape=[])
         self.linear_task = student_task(self.task, f"a linear student of {task.model}", limit)
 
     @cached_property
