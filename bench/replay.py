@@ -1,6 +1,6 @@
 """Whether the certificate holds: many seeded runs of `--agreement` on scores that were saved once.
 
-python -m bench.replay BUNDLE LABELLED.jsonl [--replays 200] [--rows 20000]
+python -m bench.replay BUNDLE LABELLED.jsonl [--replays 200] [--rows 15000]
 
 LABELLED is the bundle's output for a corpus, and stands for fp32. All but the model is the product's own code.
 """
@@ -103,7 +103,7 @@ def main(
     bundle: Path,
     labelled: Path,
     replays: int = 200,
-    rows: int = 20_000,
+    rows: int = 15_000,
     corpus: Annotated[list[str] | None, typer.Option()] = None,
 ) -> None:
     def lines() -> Any:

@@ -83,7 +83,7 @@ class TestALocalCluster:
                 return audit.add(0, len(audited)), None
             return Audit(12), int(audited[11 - audit.rows]) + 1
 
-        for module in ("stream", "cluster"):
+        for module in ("cluster", "stream"):  # in this order, or else the first import would keep the stand-in
             monkeypatch.setattr(f"toolkit.jobs.{module}.audit_rows", fail_at_the_twelfth)
         monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
         expected = alone.label_file(corpus, tmp_path / "alone.csv")

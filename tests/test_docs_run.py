@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 from tests import manual
 from tests.manual import PAGES, ROOT, blocks, commands
 from tests.test_search import writer  # noqa: F401
-from toolkit import Labeler, api
+from toolkit import Labeler
+from toolkit.api import evaluation
 from toolkit.cli import app
 from toolkit.train.options import Options
 from toolkit_export import source
@@ -36,7 +37,7 @@ def runnable(page):
 def files(tmp_path_factory, writer):  # noqa: F811
     """The reader's folder. Hub models are tiny, training takes two steps, and a sample is checked once it is drawn."""
     models = {"t5": writer} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
-    locate, recipes, sample = source.locate, Options.recipes, api.sample
+    locate, recipes, sample = source.locate, Options.recipes, evaluation.sample
 
     def stand_in(name, offline=False):
         if Path(name).is_dir():
@@ -53,7 +54,7 @@ def files(tmp_path_factory, writer):  # noqa: F811
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "locate", stand_in)
         patch.setattr(Options, "recipes", lambda *a, **k: [replace(r, steps=2) for r in recipes(*a, **k)])
-        patch.setattr(api, "sample", checked_sample)
+        patch.setattr(evaluation, "sample", checked_sample)
         manual.write_files(folder := tmp_path_factory.mktemp("reader"))
         yield folder
 

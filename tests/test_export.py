@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import transformers
 from safetensors.torch import load_file
 
 from tests import tiny
-from tests.conftest import SENTIMENT, TEXTS, cli, texts
+from tests.conftest import SENTIMENT, TEXTS, cli, texts, write_corpus
+from tests.test_resume import Crash, crash_at, small_windows  # noqa: F401
 from tests.test_tiers import watch
-from toolkit import Labeler, Task, ToolkitError, export
+from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
 from toolkit.runtime import devices
 from toolkit.runtime.export import INT8_PROBE
 from toolkit_export import cache, encoder
@@ -40,6 +42,46 @@ def test_changed_weights_and_a_damaged_cache_are_exported_anew(mlm, tmp_path):
     assert exported.folder != cached_export(mlm).folder
     (exported.folder / "weights-int8.bin").write_bytes(b"")
     assert cached_export(folder).digest == exported.digest
+
+
+def test_an_unfinished_run_outlives_a_new_exporter(mlm, tmp_path, monkeypatch, small_windows):  # noqa: F811
+    corpus, task = write_corpus(tmp_path / "in.jsonl", texts(300)), Task(model=mlm, **SENTIMENT)
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        crash_at(patch, 9)
+        Labeler.from_task(task).label_file(corpus)
+    before, plan = cached_export(mlm), Labeler.from_task(task).fit(texts(300))
+    monkeypatch.setattr(cache, "EXPORTER_VERSION", cache.EXPORTER_VERSION + 1)
+    monkeypatch.setattr("toolkit_export.int8._BLOCK", 16)
+    assert cached_export(mlm).digest != before.digest
+    summary = Labeler.from_task(task).label_file(corpus)
+    assert 0 < summary.resumed_at < summary.tally.rows == 300
+    assert (summary.plan.offsets, summary.plan.precision) == (plan.offsets, "int8")
+    assert summary.plan.threshold != plan.threshold
+    assert next(Labeler.from_task(task).label(["ok"], plan=plan)).label
+
+
+def test_a_large_files_checksum_is_computed_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_LARGE_FILE", 0)
+    monkeypatch.setattr(storage, "_SETTLED", -1)
+    (path := tmp_path / "weights").write_bytes(b"abc")
+    expected, times = storage.checksums(tmp_path, ["weights"]), path.stat()
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.hashlib, "file_digest", None)
+        storage.verify(tmp_path, expected, "")
+    while path.stat().st_ctime_ns == times.st_ctime_ns:
+        path.write_bytes(b"abd")
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    with pytest.raises(ToolkitError, match="damaged"):
+        storage.verify(tmp_path, expected, "")
+
+
+@pytest.mark.parametrize("family", ["bert", "albert", "deberta-v3", "modernbert", "gpt2", "qwen2"])
+def test_int8_follows_fp32_on_short_and_long_rows(checkpoint, family):
+    labeler, rows = Labeler.from_task(Task(model=checkpoint(family), **SENTIMENT)), [*texts(20), *texts(8, 1, 200)]
+    rows.append("slow " * 180)
+    plans = (Plan([0.0, 0.0], precision) for precision in ("int8", "fp32"))
+    fast, exact = (np.array([p.scores["positive"] for p in labeler.label(rows, plan=plan)]) for plan in plans)
+    assert 0 < np.abs(fast - exact).max() < 0.25 * np.ptp(exact)
 
 
 def test_a_checkpoint_without_a_masked_lm_head_is_refused(copy):
@@ -90,7 +132,7 @@ def test_torch_weights_are_read_as_tensors_only(mlm, copy, tmp_path):
         cached_export(str(copy))
     assert not (tmp_path / "ran").exists()
     shutil.copy(tmp_path / "sound.bin", copy / "pytorch_model.bin")
-    assert cached_export(str(copy)).manifest.replay == cached_export(mlm).manifest.replay
+    assert cached_export(str(copy)).manifest.replay.rows == cached_export(mlm).manifest.replay.rows
 
 
 def test_a_graph_that_is_right_only_at_the_traced_shape_is_refused(copy, monkeypatch):

@@ -27,7 +27,7 @@ def teaching(monkeypatch, tmp_path):
     """Runs as far as distillation, and gives the ensemble's logits."""
     monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path / "cache"))
 
-    def stop(job, student, rows, logits):
+    def stop(task, student, rows, logits, *_):
         raise Stop(rows, logits)
 
     def run(task, rows, **options):

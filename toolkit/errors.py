@@ -16,6 +16,11 @@ class UsageError(ToolkitError):
     exit_status = 2
 
 
+def flag(name: str) -> str:
+    """A keyword as the command line spells it."""
+    return "--" + name.replace("_", "-")
+
+
 def suggest(name: str, choices: Collection[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
     if nearest := difflib.get_close_matches(name, choices, n=1):

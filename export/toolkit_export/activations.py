@@ -1,6 +1,7 @@
 """Measure the values that reach each weight product, on sample text."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,15 +14,28 @@ from toolkit_export.graph import Rewrite
 
 
 @dataclass(frozen=True)
+class Seen:
+    """One value that is multiplied by weights."""
+
+    mean: Array  # by channel
+    fourth_moment: Array
+    tokens: Array | None  # each token's channels, where they come from a layer norm
+
+
+@dataclass(frozen=True)
 class Activations:
-    fourth_moments: dict[str, Array]  # by channel, for each value that is multiplied by weights
-    peak: float  # over those values and their products
+    values: dict[str, Seen]
+    peak: float  # over the body's values and their products
 
 
-def measure(model: ModelProto, folder: Path, samples: Iterable[dict[str, Array]]) -> Activations:
+def measure(
+    model: ModelProto, folder: Path, samples: Iterable[dict[str, Array]], others: Sequence[str] = ()
+) -> Activations:
+    """Of the values that reach the body's weight products, and of `others`."""
     products = Rewrite(model, folder).weight_products()
-    inputs = list(dict.fromkeys(node.input[0] for node in products))
-    watched = list(dict.fromkeys([*inputs, *(node.output[0] for node in products)]))
+    body = dict.fromkeys(name for node in products for name in (node.input[0], node.output[0]))
+    inputs, watched = dict.fromkeys([*(node.input[0] for node in products), *others]), [*body, *others]
+    normed = {node.output[0] for node in model.graph.node if node.op_type == "LayerNormalization"}
     probe = ModelProto()
     probe.CopyFrom(model)
     probe.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in watched)
@@ -30,13 +44,18 @@ def measure(model: ModelProto, folder: Path, samples: Iterable[dict[str, Array]]
     session = ort.InferenceSession(probe.SerializeToString(), options, ["CPUExecutionProvider"])
 
     sums: dict[str, Array] = {}
-    tokens, peak = 0, 0.0
+    kept: dict[str, list[Array]] = defaultdict(list)
+    counts, peak = Counter[str](), 0.0
     for sample in samples:
         feed = {item.name: sample[item.name] for item in session.get_inputs()}
         values = dict(zip(watched, session.run(watched, feed), strict=True))
-        tokens += sample["ids"].size
-        peak = max([peak, *(float(np.abs(value).max()) for value in values.values())])
+        peak = max([peak, *(float(np.abs(values[name]).max()) for name in body)])
         for name in inputs:
-            squares = np.square(values[name].reshape(-1, values[name].shape[-1]), dtype=np.float64)
-            sums[name] = sums.get(name, 0) + np.square(squares).sum(axis=0)
-    return Activations({name: total / tokens for name, total in sums.items()}, peak)
+            tokens = values[name].reshape(-1, values[name].shape[-1])
+            moments = tokens.sum(axis=0), np.square(np.square(tokens, dtype=np.float64)).sum(axis=0)
+            sums[name] = sums.get(name, 0) + np.array(moments)
+            counts[name] += len(tokens)
+            kept[name] += [tokens] * (name in normed)
+    means = {name: total / counts[name] for name, total in sums.items()}
+    seen = {name: Seen(own[0], own[1], np.vstack(kept[name]) if kept[name] else None) for name, own in means.items()}
+    return Activations(seen, peak)

@@ -1,6 +1,7 @@
 """Make an export from a checkpoint, and check it against the original model."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +26,13 @@ from toolkit.runtime.export import (
     graph_name,
 )
 from toolkit.storage import checksums, write_record
-from toolkit_export import activations, cuda, heads, int8
+from toolkit_export import activations, attention, cuda, heads, int8
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
 from toolkit_export.graph import move_weights_out
+from toolkit_export.probe import saturation_probe
 from toolkit_export.samples import TEXTS, Samples
 from toolkit_export.trace import trace
 
-_FP16_MAX = 65504
 _SHAPES = [[5], [200, 200, 77], [512], [24, 24, 16, 11]]  # the rows' lengths; the last case is kept for replay
 _TOKENIZER_TEXT = "Naïve [MASK] <mask> </s> [SEP] costs $1,024.50  今天!"
 
@@ -64,9 +65,15 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     _check_parity(load("fp32"), cases, tolerance)
     if samples.words:
         _check_parity(load("fp32", "vocabulary"), cases[-1:], tolerance)
-    int8_error = 0.0 if encoder else load("int8").error(cases[-1])
-    fast_tolerance = 20 * tolerance + (3 * int8_error if math.isfinite(int8_error) else 0)
-    write_record(folder / MANIFEST, replace(manifest, replay=replace(replay, fast_tolerance=fast_tolerance)))
+
+    def allowed(ending: Ending) -> float:
+        error = 0.0 if encoder else load("int8", ending).error(cases[-1])
+        return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
+
+    replay = replace(
+        replay, fast_tolerance=allowed("words"), head_tolerance=allowed("vocabulary") if samples.words else 0.0
+    )
+    write_record(folder / MANIFEST, replace(manifest, replay=replay))
 
 
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cuda.Layout:
@@ -75,20 +82,25 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     exact = heads.only_output(traced, folder, "logits")
     ragged = cuda.for_cuda(exact, folder)
     graphs: dict[tuple[str, Precision], onnx.ModelProto] = {("cpu", "fp32"): exact, ("cuda", "fp32"): ragged}
+    final, products = [heads.final_states(exact)] if samples.words else [], {}
     if checkpoint.head != "sentence-encoder":  # Which examples a row gets must not depend on the tier.
-        seen = activations.measure(exact, folder, (samples.inputs([samples.prompt(n)]) for n in range(len(TEXTS))))
-        graphs["cpu", "int8"] = int8.quantise(exact, seen, folder / "weights-int8.bin")
-        if seen.peak < _FP16_MAX:
+        texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
+        seen = activations.measure(exact, folder, texts, final)
+        graphs["cpu", "int8"] = attention.by_length(int8.quantise(exact, seen, folder / "weights-int8.bin"), folder)
+        for name in final:
+            products["int8"] = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
+        if seen.peak < cuda.FP16_MAX:
             graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
         if vectors := heads.token_vectors(exact, folder, len(checkpoint.tokenizer)):
             onnx.save(vectors, folder / VECTORS_GRAPH)
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))
-        if samples.words:
-            onnx.save(heads.over_vocabulary(graph, folder), folder / graph_name(device, precision, "vocabulary"))
+        if final:
+            ended = heads.over_vocabulary(graph, folder, products.get(precision, heads.exact_product), device == "cpu")
+            onnx.save(ended, folder / graph_name(device, precision, "vocabulary"))
     if checkpoint.head == "causal-lm":
         onnx.save(heads.only_output(traced, folder, "present"), folder / PREFIX_GRAPH)
-    onnx.save(int8.saturation_probe(), folder / INT8_PROBE)
+    onnx.save(saturation_probe(), folder / INT8_PROBE)
     return cuda.layout_of(exact)
 
 

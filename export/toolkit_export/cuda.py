@@ -10,11 +10,12 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from toolkit.runtime.export import Layout
-from toolkit_export.graph import CONTRIB, Rewrite
+from toolkit_export.graph import CONTRIB, Rewrite, attributes
 
 _ATTENTION = {"MultiHeadAttention", "PackedMultiHeadAttention"}
 _FUSED = {"SkipLayerNormalization", "BiasGelu", *_ATTENTION}
 _BIAS_INPUT = 5
+FP16_MAX = 65504
 
 
 def layout_of(model: ModelProto) -> Layout:
@@ -23,16 +24,12 @@ def layout_of(model: ModelProto) -> Layout:
     return "packed" if attention and all(len(node.input) <= _BIAS_INPUT for node in attention) else "padded"
 
 
-def _attributes(node: NodeProto) -> dict[str, object]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
 def _pack(graph: Rewrite, node: NodeProto) -> None:
     """A packed batch is one row of all tokens, which only attention must split into sequences."""
     output, first = node.output[0], graph.integers(0)
     inputs = [graph.add("Squeeze", [name, first], f"{name}/flat") for name in node.input]
     inputs += ["", graph.input("token_offset", "sequences", "width"), graph.input("cumulative_lengths", "bounds")]
-    flat = graph.add("PackedMultiHeadAttention", inputs, f"{output}/flat", domain=CONTRIB, **_attributes(node))
+    flat = graph.add("PackedMultiHeadAttention", inputs, f"{output}/flat", domain=CONTRIB, **attributes(node))
     graph.add("Unsqueeze", [flat, first], output)
 
 
@@ -43,7 +40,7 @@ def _mask(graph: Rewrite, node: NodeProto) -> None:
     keys = graph.add("Unsqueeze", [real, graph.integers(1, 2)], f"{output}/keys")
     hidden = graph.constant("hidden", np.array(-3e4, np.float32))
     bias = graph.add("Where", [keys, node.input[_BIAS_INPUT], hidden], f"{output}/bias")
-    graph.add(node.op_type, [*node.input[:_BIAS_INPUT], bias], output, domain=CONTRIB, **_attributes(node))
+    graph.add(node.op_type, [*node.input[:_BIAS_INPUT], bias], output, domain=CONTRIB, **attributes(node))
 
 
 def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
@@ -51,7 +48,7 @@ def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
     if not any(node.op_type == "MultiHeadAttention" for node in model.graph.node):
         return model
     graph = Rewrite(model, folder)
-    head, makers = graph.head(), {node.output[0]: node for node in model.graph.node}
+    head, makers = graph.head(), graph.makers
 
     def addends(name: str) -> list[str]:
         return list(makers[name].input) if name in makers and makers[name].op_type == "Add" else []
@@ -62,7 +59,7 @@ def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
         return terms if biased else []
 
     for node in model.graph.node:
-        output, settings = node.output[0], _attributes(node)
+        output, settings = node.output[0], attributes(node)
         fusable = output not in head
         if node.op_type == "MultiHeadAttention":
             (_mask if len(node.input) > _BIAS_INPUT else _pack)(graph, node)
@@ -123,7 +120,7 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
         return f"{name}/fp16"
 
     def is_safe(name: str) -> bool:
-        return name in halves or (name in graph.constants and np.abs(graph.value(name)).max(initial=0) <= 65504)
+        return name in halves or (name in graph.constants and np.abs(graph.value(name)).max(initial=0) <= FP16_MAX)
 
     for node in model.graph.node:
         operands = [name for name in node.input if name in floats]

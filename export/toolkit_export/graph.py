@@ -1,7 +1,7 @@
 """Small tools for rewriting ONNX graphs whose weights lie in shared files."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,10 @@ def reads(node: NodeProto) -> Iterator[str]:
             yield from reads(inner)
 
 
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
 class Rewrite:
     """A new graph in the making, from the nodes of an old one."""
 
@@ -56,6 +60,7 @@ class Rewrite:
         self.source, self.folder = model, folder
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self.inputs, self.outputs = list(model.graph.input), list(model.graph.output)
+        self.makers = {node.output[0]: node for node in model.graph.node}
         self.nodes: list[NodeProto] = []
 
     def value(self, name: str) -> Array:
@@ -75,9 +80,13 @@ class Rewrite:
             self.inputs.append(helper.make_tensor_value_info(name, TensorProto.INT32, axes))
         return name
 
-    def add(self, op: str, inputs: Iterable[str], output: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op, list(inputs), [output], name=output, **attributes))
+    def add(self, op: str, inputs: Iterable[str], output: str, **settings: Any) -> str:
+        self.nodes.append(helper.make_node(op, list(inputs), [output], name=output, **settings))
         return output
+
+    def adder(self, prefix: str) -> Callable[..., str]:
+        """Adds a node from its operator and inputs, and names its output."""
+        return lambda op, *inputs, **settings: self.add(op, inputs, f"{prefix}{len(self.nodes)}", **settings)
 
     def head(self) -> set[str]:
         """The values that exist only at the picked positions. They cost little, so they stay in fp32."""

@@ -1,5 +1,6 @@
 """Other endings for a language model's graph. They share its body and its weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto, helper
@@ -26,27 +27,41 @@ def token_vectors(model: ModelProto, folder: Path, vocabulary: int) -> ModelProt
     return graph.finish()
 
 
-def over_vocabulary(model: ModelProto, folder: Path) -> ModelProto:
+def _word_product(model: ModelProto) -> tuple[str, list[str]]:
+    """The states that the chosen words' vectors are multiplied with; and the table of those vectors, and any bias."""
+    makers = {node.output[0]: node for node in model.graph.node}
+    lookups = {node.output[0]: node.input[0] for node in model.graph.node if "words" in node.input}
+    product = next(node for node in model.graph.node if node.op_type == "MatMul" and node.input[0] in lookups)
+    return makers[product.input[1]].input[0], [lookups.pop(product.input[0]), *lookups.values()]
+
+
+def final_states(model: ModelProto) -> str:
+    return _word_product(model)[0]
+
+
+def exact_product(graph: Rewrite, *inputs: str) -> str:
+    return graph.add("Gemm", inputs, "vocabulary/logits", transB=1)
+
+
+def over_vocabulary(model: ModelProto, folder: Path, product: Callable[..., str], on_cpu: bool) -> ModelProto:
     """Log-probabilities over the whole vocabulary, of which only a few leave the device.
 
     Each pick's line holds those of its `targets`, then the `top` highest among `words`, then their places in `words`.
     """
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
-    makers = {node.output[0]: node for node in model.graph.node}
-    lookups = {node.output[0]: node.input[0] for node in model.graph.node if "words" in node.input}
-    product = next(node for node in model.graph.node if node.op_type == "MatMul" and node.input[0] in lookups)
-    weights, columns = lookups.pop(product.input[0]), makers[product.input[1]]
 
-    def add(op: str, *inputs: str, **attributes: object) -> str:
-        return graph.add(op, inputs, f"vocabulary/{len(graph.nodes)}", **attributes)
-
-    logits = add("Gemm", add("Flatten", columns.input[0]), weights, *lookups.values(), transB=1)
-    everything = add("LogSoftmax", logits, axis=-1)
+    add, (states, tables) = graph.adder("vocabulary/"), _word_product(model)
+    everything = add("LogSoftmax", product(graph, add("Flatten", states), *tables), axis=-1)
     targets = add("GatherElements", everything, graph.input("targets", "picked", "targeted"), axis=1)
     graph.inputs.append(helper.make_tensor_value_info("top", TensorProto.INT64, [1]))
+    if on_cpu:  # There Gather copies columns one number at a time, which takes several times as long.
+        lines = add("Concat", add("Shape", everything, end=1), graph.integers(1), axis=0)
+        among = add("GatherElements", everything, add("Expand", "words", lines), axis=1)
+    else:
+        among = add("Gather", everything, "words", axis=1)
     best = ["vocabulary/best", "vocabulary/places"]
-    graph.nodes.append(helper.make_node("TopK", [add("Gather", everything, "words", axis=1), "top"], best, "top"))
+    graph.nodes.append(helper.make_node("TopK", [among, "top"], best, "top"))
     lines = add("Concat", targets, best[0], add("Cast", best[1], to=TensorProto.FLOAT), axis=1)
     graph.outputs = [helper.make_tensor_value_info(lines, TensorProto.FLOAT, ["picked", "line"])]
     return graph.finish()

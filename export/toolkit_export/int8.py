@@ -1,109 +1,164 @@
 """Rewrite every weight product in int8, in a way that keeps the model's answers.
 
-A few channels of a transformer's activations are far larger than the rest, and would take most of the 8-bit range.
-Two exact changes of basis flatten them first: each channel is scaled, and each block of channels is rotated by a
-Hadamard matrix. The weights get the inverse. Activations are then quantised per token, so no row affects another.
+Each product is taken in a `Basis` that flattens its activations. They are then quantised token by token, or with one
+fixed step where a layer norm keeps all tokens alike. Either way, no row affects another.
 """
 
-import math
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
-from toolkit.runtime.export import PROBE_WIDTH
 from toolkit.tokens import Array
-from toolkit_export.activations import Activations
-from toolkit_export.graph import CONTRIB, Rewrite, WeightFile
+from toolkit_export.activations import Activations, Seen
+from toolkit_export.basis import TINY, Basis, in_parts
+from toolkit_export.graph import CONTRIB, Rewrite, WeightFile, attributes, reads
 
-_BLOCK = 32
-_TINY = 1e-12
-
-
-def _hadamard(size: int) -> Array:
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < size:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix / np.float32(math.sqrt(size))
+_BLOCK, _HEAD_BLOCK = 32, 64
+_UNEVEN = 2.5  # Where the highest peak is so many times the usual one, each token needs a step of its own.
 
 
-def _channel_scales(fourth_moment: Array, weights: Array) -> Array:
-    """Scales that share each channel's size evenly between activation and weights.
-
-    The fourth moment heeds outliers without resting on one token. The median is a floor for channels that the sample
-    never excited. Random signs keep a common mean from gathering in one rotated channel.
-    """
-    sizes = [fourth_moment, np.square(np.square(weights, dtype=np.float64)).mean(axis=1)]
-    activation, weight = (size + np.median(size) + _TINY**2 for size in sizes)
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], len(weight))
-    return (signs * (activation / weight) ** 0.125).astype(np.float32)
+class _Quantised(NamedTuple):
+    tokens: str  # uint8 around 128
+    steps: str
+    fixed: bool
+    basis: Basis
+    mean: Array
 
 
-def _quantise_tokens(graph: Rewrite, x: str, scales: Array, rotation: Array, file: WeightFile) -> tuple[str, str]:
-    """Add the nodes that turn `x` into uint8 around 128, and return it with each token's step."""
+def _fixed_step(seen: Seen, basis: Basis) -> float | None:
+    """With one step for all tokens, the kernel scales its result and adds the bias as it goes."""
+    if seen.tokens is None:
+        return None
+    sizes = np.abs(basis.of_values(seen.tokens))
+    peaks = sizes.max(axis=1)
+    if not peaks.max() < _UNEVEN * np.median(peaks):
+        return None
+    # The range at which clipping and rounding together do the least harm. Clipping counts double, for unlike texts.
+    ranges, large = np.linspace(np.median(peaks), peaks.max(), 32), sizes[sizes > np.median(peaks)]
+    clipping = np.square(np.maximum(large - ranges[:, None], 0)).sum(axis=1) / sizes.size
+    return float(ranges[np.argmin(2 * clipping + np.square(ranges / 127) / 12)]) / 127
 
-    def add(op: str, *inputs: str, **attributes: object) -> str:
-        return graph.add(op, inputs, f"{x}/int8/{len(graph.nodes)}", **attributes)
 
-    shape, last = add("Shape", x), graph.integers(-1)
-    scaled = add("Mul", x, graph.constant(f"{x}/scales", 1 / scales, file))
-    blocks = add("Reshape", scaled, graph.integers(-1, len(rotation)))
-    rotated = add("MatMul", blocks, graph.constant(f"hadamard{len(rotation)}", rotation))
-    tokens = add("Reshape", rotated, graph.integers(-1, len(scales)))
-    # Two reductions only read; Abs would write a copy.
-    highest, lowest = add("ReduceMax", tokens, last, keepdims=0), add("ReduceMin", tokens, last, keepdims=0)
-    peak = add("Max", highest, add("Neg", lowest), graph.constant("tiny", np.array(_TINY, np.float32)))
-    step = add("Mul", peak, graph.constant("1/127", np.array(1 / 127, np.float32)))
-    middle = add("ConstantOfShape", add("Shape", step), value=numpy_helper.from_array(np.array([128], np.uint8)))
-    quantised = add("QuantizeLinear", tokens, step, middle, axis=0)
-    column = add("Concat", add("Shape", x, end=-1), graph.integers(1), axis=0)
-    return add("Reshape", quantised, shape), add("Reshape", step, column)
+def _rounded(x: _Quantised, matrix: Array) -> tuple[Array, Array, Array]:
+    """Columns of weights in int8, with each one's step, and what its rounding takes from the product on average."""
+    changed = x.basis.of_weights(matrix)
+    steps = np.maximum(np.abs(changed).max(axis=0), TINY) / 127
+    weights = np.rint(changed / steps)
+    return weights.astype(np.int8), steps, x.mean @ (changed - weights * steps)
+
+
+class _Writer:
+    """Adds the nodes of int8 products to a graph."""
+
+    def __init__(self, graph: Rewrite, weights_path: Path) -> None:
+        self.graph, self._file, self._prefix = graph, WeightFile(weights_path), f"{weights_path.stem}/int8/"
+        self._add = graph.adder(self._prefix)
+
+    def _constant(self, value: Array | float, dtype: type = np.float32) -> str:
+        return self.graph.constant(
+            f"{self._prefix}constant{len(self.graph.constants)}", np.asarray(value, dtype), self._file
+        )
+
+    def quantise(self, x: str, seen: Seen, basis: Basis, changed: bool = False) -> _Quantised:
+        """`changed` says that `x` is in the basis already."""
+        add, integers, values = self._add, self.graph.integers, x
+        if not changed:
+            values = x if basis.scales is None else add("Mul", x, self._constant(1 / basis.scales))
+            blocks = add("Reshape", values, integers(-1, len(basis.rotation)))
+            values = add("MatMul", blocks, self._constant(basis.rotation))
+        if step := _fixed_step(seen, basis):
+            steps = self._constant(step)
+            tokens = add("QuantizeLinear", values, steps, self._constant(128, np.uint8))
+        else:
+            values = add("Reshape", values, integers(-1, len(seen.mean)))
+            # Two reductions only read; Abs would write a copy.
+            highest, lowest = (add(op, values, integers(-1), keepdims=0) for op in ("ReduceMax", "ReduceMin"))
+            steps = add("Mul", add("Max", highest, add("Neg", lowest), self._constant(TINY)), self._constant(1 / 127))
+            middle = numpy_helper.from_array(np.array([128], np.uint8))
+            tokens = add(
+                "QuantizeLinear", values, steps, add("ConstantOfShape", add("Shape", steps), value=middle), axis=0
+            )
+            steps = add("Reshape", steps, add("Concat", add("Shape", x, end=-1), integers(1), axis=0))
+        return _Quantised(add("Reshape", tokens, add("Shape", x)), steps, bool(step), basis, basis.of_values(seen.mean))
+
+    def multiply(self, x: _Quantised, matrix: Array, bias: Array | None, output: str) -> str:
+        weights, steps, drift = map(np.hstack, zip(*(_rounded(x, own) for own in in_parts(matrix)), strict=True))
+        inputs = [
+            x.tokens,
+            self._constant(weights, np.int8),
+            x.steps,
+            self._constant(steps),
+            self._constant(128, np.uint8),
+        ]
+        if bias is None and not x.fixed:
+            return self.graph.add("MatMulIntegerToFloat", inputs, output, domain=CONTRIB)
+        offset = self._constant((0 if bias is None else bias) + drift)
+        if x.fixed:
+            return self.graph.add(
+                "MatMulIntegerToFloat", [*inputs, self._constant(0, np.int8), offset], output, domain=CONTRIB
+            )
+        return self.graph.add("Add", [self._add("MatMulIntegerToFloat", *inputs, domain=CONTRIB), offset], output)
 
 
 def quantise(model: ModelProto, activations: Activations, weights_path: Path) -> ModelProto:
-    graph, file = Rewrite(model, weights_path.parent), WeightFile(weights_path)
+    graph = Rewrite(model, weights_path.parent)
+    writer, gelus = (
+        _Writer(graph, weights_path),
+        {node.output[0] for node in model.graph.node if node.op_type == "Gelu"},
+    )
     sharing: dict[str, list[NodeProto]] = defaultdict(list)
+    users: dict[str, list[NodeProto]] = defaultdict(list)
     for node in graph.weight_products():
         sharing[node.input[0]].append(node)
-    zero_point = graph.constant("128", np.array(128, np.uint8))
-
     for node in model.graph.node:
-        group = sharing.get(node.input[0], []) if node.op_type == "MatMul" else []
-        if node not in group:
+        for name in reads(node):
+            users[name].append(node)
+
+    def basis_of(x: str, block: int = _BLOCK) -> Basis:
+        if x in gelus:  # The widest value: scaling it costs more time than its gain in error saves.
+            return Basis.unscaled(len(activations.values[x].mean), block)
+        matrices = np.hstack([graph.value(node.input[1]) for node in sharing[x]])
+        return Basis.balanced(activations.values[x].fourth_moment, matrices, block)
+
+    def bias_of(product: NodeProto) -> tuple[Array | None, str]:
+        """The bias that is added to a product, if any, and the name of their sum."""
+        name, width = product.output[0], graph.constants[product.input[1]].dims[1]
+        for user in users[name] if len(users[name]) == 1 and users[name][0].op_type == "Add" else ():
+            for term in user.input:
+                if term in graph.constants and graph.constants[term].dims == [width]:
+                    return graph.value(term), user.output[0]
+        return None, name
+
+    # Attention only mixes tokens, so the basis of its result can be given to the values' weights, at no cost in time.
+    ahead: dict[str, Basis] = {}
+    for node in model.graph.node:
+        if node.op_type == "MultiHeadAttention" and (x := node.output[0]) in sharing and users[x] == sharing[x]:
+            size = len(activations.values[x].mean) // attributes(node)["num_heads"]
+            ahead[node.input[2]] = ahead[x] = basis_of(x, np.gcd(size, _HEAD_BLOCK))
+
+    made: set[str] = set()
+    for node in model.graph.node:
+        x = node.input[0] if node.op_type == "MatMul" else ""
+        if node in sharing.get(x, ()) and node.output[0] not in made:
+            tokens = writer.quantise(x, activations.values[x], ahead.get(x) or basis_of(x), x in ahead)
+            for product in sharing[x]:
+                matrix, (bias, output) = graph.value(product.input[1]), bias_of(product)
+                matrix = ahead[output].of_values(matrix) if output in ahead else matrix  # Our values have no bias.
+                made |= {product.output[0], writer.multiply(tokens, matrix, bias, output)}
+        elif node.output[0] not in made:
             graph.nodes.append(node)
-        elif node == group[0]:
-            matrices = [graph.value(product.input[1]) for product in group]
-            scales = _channel_scales(activations.fourth_moments[node.input[0]], np.hstack(matrices))
-            rotation = _hadamard(math.gcd(len(scales), _BLOCK))
-            tokens, steps = _quantise_tokens(graph, node.input[0], scales, rotation, file)
-            for product, matrix in zip(group, matrices, strict=True):
-                blocks = (matrix * scales[:, None]).reshape(-1, len(rotation), matrix.shape[1])
-                rotated = (rotation @ blocks).reshape(matrix.shape)
-                step = np.maximum(np.abs(rotated).max(axis=0), _TINY) / 127
-                output = product.output[0]
-                weights = graph.constant(f"{output}/weights", np.rint(rotated / step).astype(np.int8), file)
-                inputs = [tokens, weights, steps, graph.constant(f"{output}/steps", step, file), zero_point]
-                graph.add("MatMulIntegerToFloat", inputs, output, domain=CONTRIB)
     return graph.finish()
 
 
-def saturation_probe() -> ModelProto:
-    """The int8 product alone, with the largest weights, for finding out whether a processor computes it exactly."""
-    constants: dict[str, Array] = {
-        "weights": np.full((PROBE_WIDTH, PROBE_WIDTH), 127, np.int8),
-        "one": np.array(1, np.float32),
-    }
-    graph = helper.make_graph(
-        [
-            helper.make_node(
-                "MatMulIntegerToFloat", ["activations", "weights", "one", "one"], ["logits"], domain=CONTRIB
-            )
-        ],
-        "probe",
-        [helper.make_tensor_value_info("activations", TensorProto.UINT8, ["rows", PROBE_WIDTH])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["rows", PROBE_WIDTH])],
-        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+def vocabulary_product(seen: Seen, weights_path: Path, graph: Rewrite, x: str, weights: str, *bias: str) -> str:
+    """A language model's logits for every token, up to a constant for each pick, which softmax ignores."""
+    writer, matrix = _Writer(graph, weights_path), graph.value(weights).T
+    matrix = matrix - matrix.mean(axis=1, keepdims=True)
+    # A few picks are too little to fix a step by.
+    tokens = writer.quantise(
+        x, Seen(seen.mean, seen.fourth_moment, None), Basis.balanced(seen.fourth_moment, matrix, _BLOCK)
     )
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(CONTRIB, 1)]
-    return helper.make_model(graph, ir_version=9, opset_imports=opsets)
+    return writer.multiply(tokens, matrix, graph.value(bias[0]) if bias else np.zeros(1), "vocabulary/logits")

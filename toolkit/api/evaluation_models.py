@@ -12,7 +12,7 @@ from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
 from toolkit.api.runner import Runner
 from toolkit.corpus.source import Source
-from toolkit.errors import ToolkitError, UsageError
+from toolkit.errors import ToolkitError, UsageError, flag
 from toolkit.evaluation.cells import Fields, cell
 from toolkit.evaluation.results import LeftOut
 from toolkit.evaluation.rows import Case, excerpt, text_fields
@@ -36,7 +36,7 @@ class Loaded:
         if self._fills:
             self._options = _FILL_OPTIONS | self._options
         elif given := [key for key in _FILL_OPTIONS if key in self._options]:
-            raise UsageError(f"--{given[0].replace('_', '-')} is for filling, and this task has labels. Leave it out.")
+            raise UsageError(f"{flag(given[0])} is for filling, and this task has labels. Leave it out.")
 
     @classmethod
     def from_task(cls, task: Task | StrPath, **options: Any) -> Self:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from toolkit.cli import judging, loading, options
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, flag
 
 
 def evaluate(
@@ -56,7 +56,7 @@ def evaluate(
         runner = judging.load(chosen, **run, **vars(hardware)).runner
     elif given := [key for key, value in run.items() if value]:
         raise UsageError(
-            f"{loading.flag(given[0])} changes how a model runs, and {job.source} is labelled already. Leave it out, "
+            f"{flag(given[0])} changes how a model runs, and {job.source} is labelled already. Leave it out, "
             "or give --task or --bundle. To see what a minimum score would give, use --precision."
         )
     judging.show(job.run(runner), as_json)

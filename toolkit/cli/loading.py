@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from toolkit.cli.options import split_commas
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, flag
 
 if TYPE_CHECKING:
     from toolkit import Filler, Labeler
@@ -17,10 +17,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Kind = TypeVar("Kind", "Labeler", "Filler", "Loaded")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)

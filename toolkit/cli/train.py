@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from toolkit.cli import loading, options
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, flag
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def train(
     from toolkit.task.files import task_from
 
     if (keys := given.keys()) and task:
-        raise loading.conflict(task, loading.flag(next(iter(keys))))
+        raise loading.conflict(task, flag(next(iter(keys))))
     if not keys.keys() & {"labels", "model"} and (keys or not (task or Path("task.toml").is_file())):
         raise UsageError("Say what to train: give a task file, or --labels.")
     source = task_from(keys) if keys else task or "task.toml"

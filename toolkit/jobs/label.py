@@ -65,8 +65,7 @@ class _State(msgspec.Struct):
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "_State":
-        # The checkpoint's identity says what the plan was made for, and it may name an earlier export of the model.
-        plan = stored.get("plan") and {"truncates": True} | stored["plan"] | {"made_for": ""}
+        plan = stored.get("plan") and {"truncates": True} | stored["plan"]
         return msgspec.convert(stored | {"plan": plan}, cls)
 
     def add(self, part: Part) -> None:

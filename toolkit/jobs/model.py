@@ -71,13 +71,17 @@ class Model:
         made_for, device = digest(self.identity), self.engine.device
         if plan is not None:
             labels = len(self.method.scorer.names) * len(self.method.scorer.prompts.patterns)
-            if plan.made_for not in ("", made_for) or len(plan.offsets) != labels:
+            # An earlier export of the same model has the same calibration, and another fast tier.
+            earlier = [digest(self.identity | {"model": own}) for own in self.engine.export.formerly]
+            if plan.made_for not in ("", made_for, *earlier) or len(plan.offsets) != labels:
                 raise UsageError("The plan was fitted for another model, task or minimum score. Fit one here.")
             if self.exact:
                 plan = plan.exact(fitting.EXACT)
-            if plan.precision in ("fp32", device.fast) and self.engine.graph(plan.precision):
+            stale = plan.made_for in earlier and plan.precision != "fp32"
+            if not stale and plan.precision in ("fp32", device.fast) and self.engine.graph(plan.precision):
                 return Cascade(self.method, structs.replace(plan, made_for=made_for), workers)
-            log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, device)
+            cause = "an earlier export" if stale else f"{plan.precision}, which {device} cannot run"
+            log.warning("The plan uses %s: fitting its tiers anew.", cause)
         large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
         offsets, truncates = (plan.offsets, plan.truncates) if plan else (None, False)
         method = replace(self.method, windows=False) if truncates else self.method

@@ -149,6 +149,8 @@ class Engine:
         manifest = self.export.manifest
         graph = Loaded(self.export.folder, manifest, self.device, precision, self._ending)
         tolerance = manifest.replay.exact_tolerance if precision == "fp32" else manifest.replay.fast_tolerance
+        if (precision, self._ending) == ("int8", "vocabulary"):
+            tolerance = max(tolerance, manifest.replay.head_tolerance)
         try:
             error = graph.error(manifest.replay.rows)
         except MemoryError:

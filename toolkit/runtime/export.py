@@ -52,7 +52,7 @@ def reference_sequences(rows: list[Reference], words: Array | None = None) -> Se
     return Sequences(ids, second, np.array([[row.pick] for row in rows]), targets)
 
 
-class Replay(msgspec.Struct, frozen=True):
+class Replay(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a processor and its libraries must reproduce before they may label."""
 
     text: str
@@ -61,6 +61,7 @@ class Replay(msgspec.Struct, frozen=True):
     rows: list[Reference]
     exact_tolerance: float
     fast_tolerance: float
+    head_tolerance: float = 0.0  # for the whole vocabulary in int8, where the head is in int8 too
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):

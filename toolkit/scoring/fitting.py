@@ -21,7 +21,7 @@ from toolkit.tokens import Array
 _CLOSEST_ROWS, _OTHER_ROWS = 32, 12  # compared with fp32 at the least
 _FEWEST_ROWS = 32
 _EXACT_COST = 3  # of a pass in fp32, in fast passes
-_TARGET = 0.2  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
+_TARGET = 0.4  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
 _SCORE_ERROR = 0.025
 _MOST_RERUN = 0.55
 EXACT = "exact scores were asked for"

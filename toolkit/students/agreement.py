@@ -85,15 +85,18 @@ class Certifier:
         if fast_rate(self._allowance) < DEFAULT_FAST_RATE:
             self.model.plan = structs.replace(self.model.plan, threshold=2 * self.model.plan.threshold)
         left = self._rows - self._finished
-        held, first = (int(np.clip(left // part, _FEWEST_ROWS, most)) for part, most in ((64, 4000), (32, 2000)))
+        held, first = (int(np.clip(left // 64, _FEWEST_ROWS, most)) for most in (4000, 2000))
         least = held + first + self._costs.linear_fit + self._costs.exact * sample_for(0, self._allowance, RISK)
+        sampled = self.model.remembered(map(row_key, self.sample))
         too_few = left * (1 - self._costs.linear_row) < 1.5 * least or not self.sample
         if reason := check_labels(self.subject) or "too few rows to repay teaching one" * bool(too_few):
-            return self._plain(self.model.remembered(map(row_key, self.sample)), reason)
+            return self._plain(sampled, reason)
         lessons = Lessons(self.model, self.subject, self._pool(), self.advance)
         started = time.perf_counter()
         lessons.begin(held, max(first, len(self.sample) - held))
-        self._note(row_seconds=(fitting_seconds + time.perf_counter() - started) / lessons.answered.sum().item())
+        seconds, answered = time.perf_counter() - started, int(lessons.answered.sum())
+        fresh = answered - len(sampled)
+        self._note(row_seconds=seconds / fresh if fresh >= _FEWEST_ROWS else (fitting_seconds + seconds) / answered)
         if min(len(lessons.held), len(lessons.taught)) < _FEWEST_ROWS // 2:
             return self._plain(lessons.known(), "too few different rows to teach one")
         entries = [self._teach(lessons)]

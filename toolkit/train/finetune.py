@@ -18,6 +18,8 @@ from toolkit.train.vectors import has_vectors, softened, vectors_of
 
 log = logging.getLogger(__name__)
 
+_MANY_LABELS = 10
+
 
 def train_learner(job: Job, learner: Learner, stage: Stage) -> Result:
     data, options = job.data.rearranged(job.task, learner.task), job.options
@@ -54,6 +56,12 @@ def finetune(job: Job) -> Result:
         task = softened(task, default_template(task, network.manifest), options.random_vectors)
         if not has_vectors(task):
             raise ToolkitError("The template has no words to learn vectors from. Add some, or use --random-vectors 5.")
+    if network.manifest.head == "classifier" and len(task.labels) >= _MANY_LABELS:
+        log.warning(
+            "With an NLI model, labelling will take %d passes for each row. A masked LM takes one: for that, "
+            "add `--model FacebookAI/roberta-base`.",
+            len(task.labels),
+        )
     network.add_vectors(vectors_of(task, network.tokenizer))
     task = as_trained(task, network.manifest, options)
     if job.pool:  # One set of demonstrations at a time, drawn afresh.

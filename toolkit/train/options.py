@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from toolkit.errors import UsageError, suggest
+from toolkit.errors import UsageError, flag, suggest
 
 MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt"]
 Preset = Literal["laptop", "paper"]
@@ -65,10 +65,10 @@ class Options:
         given = vars(self) | {name: file is not None for name, file in files.items()}
         for name, methods in _ONLY_FOR.items():
             if given.get(name) and self.method not in methods:
-                raise UsageError(f"{_flag(name)} goes with --method {' or '.join(methods)}. Remove it, or use that.")
+                raise UsageError(f"{flag(name)} goes with --method {' or '.join(methods)}. Remove it, or use that.")
         for name in _COUNTS:
             if given[name] is not None and given[name] < 1:
-                raise UsageError(f"{_flag(name)} is {given[name]}; it must be at least 1.")
+                raise UsageError(f"{flag(name)} is {given[name]}; it must be at least 1.")
         if self.rate is not None and not 0 < self.rate < 1:
             raise UsageError(f"--rate is {self.rate}. Give a small positive number, such as 2e-5.")
         if self.shots and self.total:
@@ -88,10 +88,6 @@ class Options:
         if self.rate:
             recipe = replace(recipe, rate=self.rate) if recipe.rate else replace(recipe, vector_rate=self.rate)
         return replace(recipe, steps=self.steps or recipe.steps, batch=self.batch_size or recipe.batch)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> Recipe:

@@ -1,0 +1,29 @@
+"""A graph for finding out whether a processor computes the int8 product exactly."""
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from toolkit.runtime.export import PROBE_WIDTH
+from toolkit.tokens import Array
+from toolkit_export.graph import CONTRIB
+
+
+def saturation_probe() -> ModelProto:
+    """The product alone, with the largest weights."""
+    constants: dict[str, Array] = {
+        "weights": np.full((PROBE_WIDTH, PROBE_WIDTH), 127, np.int8),
+        "one": np.array(1, np.float32),
+    }
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "MatMulIntegerToFloat", ["activations", "weights", "one", "one"], ["logits"], domain=CONTRIB
+            )
+        ],
+        "probe",
+        [helper.make_tensor_value_info("activations", TensorProto.UINT8, ["rows", PROBE_WIDTH])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["rows", PROBE_WIDTH])],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(CONTRIB, 1)]
+    return helper.make_model(graph, ir_version=9, opset_imports=opsets)
