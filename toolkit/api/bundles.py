@@ -12,7 +12,8 @@ from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import as_demonstrations, cached_pool
 from toolkit.runtime.bundle import Bundle, check_replaceable, write_bundle
-from toolkit.runtime.export import REMEDY, Export
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import REMEDY, Ending, Export
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
 from toolkit.scoring.learned import Learned
@@ -32,6 +33,7 @@ class Parts(NamedTuple):
     pool: Pool | None = None
     learned: Learned | None = None
     bundled: bool = False  # Then no connection is opened unasked.
+    engines: dict[Ending, Engine] | None = None  # for runners with the same options to share their loaded graphs
 
     @property
     def fills(self) -> bool:

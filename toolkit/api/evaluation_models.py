@@ -30,7 +30,7 @@ class Loaded:
     """A task of any kind, which can be run under other wordings too."""
 
     def __init__(self, parts: Parts, **options: Any) -> None:
-        self.task, self._parts = parts.task, parts
+        self.task, self._parts = parts.task, parts._replace(engines={})
         self._fills = parts.fills
         self._options = {key: value for key, value in options.items() if value is not None}
         if self._fills:

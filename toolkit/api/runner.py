@@ -91,7 +91,7 @@ class Runner:
         min_score: float | None = None,
         ray: str | None = None,
     ) -> None:
-        self.task, export, pool, self._learned, _ = parts
+        self.task, export, pool, self._learned, *_ = parts
         self._ray, self._hardware = ray, (device, threads)
         if ray is not None:
             from toolkit.jobs.ray_setup import require_ray
@@ -101,7 +101,10 @@ class Runner:
             if device.startswith("cuda:"):
                 raise UsageError("Ray gives each worker its GPU, so they cannot be chosen. Use --device cuda.")
             device = "cpu"
-        engine = Engine.open(export, device, threads, method.scorer.ending, method.scorer.prompts.prefixes)
+        engines, ending = {} if parts.engines is None else parts.engines, method.scorer.ending
+        if ending not in engines:
+            engines[ending] = Engine.open(export, device, threads, ending)
+        engine = engines[ending].knowing(method.scorer.prompts.prefixes)
         identity = {"model": export.digest, "task": digest(self.task), "minimum score": min_score, **identity}
         if pool:
             pool.load_encoder(engine.device)

@@ -100,7 +100,7 @@ def distill(
             Path(scratch, name).mkdir()
         with Progress(min(rows, len(pool)), 0, progress) as bar:
             sample = model.take_sample(Item(None, values, sum(map(len, values))) for values in pool[:rows])
-            teacher = model.cascade(workers, sample, None, bar.advance)
+            teacher = model.cascade(workers, sample[: model.sample_size], None, bar.advance)
             made = teach_alone(teacher, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
         same = made.differences == 0
         result = Distillation(

@@ -83,7 +83,7 @@ def _read(job: LabelJob, model: Model) -> tuple[Work, Survey]:
 
     rows: Iterator[Row]
     if source.is_file:
-        survey = source.survey(job.limit or model.sample_size, columns.marker, columns.check)
+        survey = source.survey(job.limit or model.largest_sample, columns.marker, columns.check)
         sample = sampled(iter(survey.held.values()))
         rows, count = (source.chosen_by(survey), len(survey.chosen)) if job.limit else (source.records(), survey.rows)
     else:
@@ -91,7 +91,7 @@ def _read(job: LabelJob, model: Model) -> tuple[Work, Survey]:
         survey, rows, count = Survey(), chain(sample, rest), None
     columns.check_kept(source.rows() if source.is_file else sample)
     layout = Layout(prompts.reader(find_text_field(source, sample, prompts.fields, job.text_field)), columns)
-    return Work(rows, count, list(map(layout.item, sample)), layout), survey
+    return Work(rows, count, model.trimmed(list(map(layout.item, sample))), layout), survey
 
 
 def _check_sample(source: Source, sample: list[Item]) -> None:

@@ -46,6 +46,10 @@ class Model:
         return fitting.sample_size(self.method)
 
     @property
+    def largest_sample(self) -> int:
+        return fitting.largest_sample(self.method)
+
+    @property
     def could_agree(self) -> bool:
         """Whether adding an agreement is possible, and might save time."""
         has_classes = isinstance(self.method.decision, Best | Several)
@@ -54,10 +58,13 @@ class Model:
     def take_sample(self, items: Iterator[Item]) -> list[Item]:
         sample: list[Item] = []
         size = 0
-        while len(sample) < self.sample_size and size < SAMPLE_BYTES and (item := next(items, None)):
+        while len(sample) < self.largest_sample and size < SAMPLE_BYTES and (item := next(items, None)):
             sample.append(item)
             size += item.size
         return sample
+
+    def trimmed(self, sample: list[Item]) -> list[Item]:
+        return sample[: fitting.affordable(self.method, [item.values for item in sample])]
 
     def cascade(
         self,
@@ -82,7 +89,7 @@ class Model:
                 return Cascade(self.method, structs.replace(plan, made_for=made_for), workers)
             cause = "an earlier export" if stale else f"{plan.precision}, which {device} cannot run"
             log.warning("The plan uses %s: fitting its tiers anew.", cause)
-        large = len(sample) == self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
+        large = len(sample) >= self.sample_size or sum(item.size for item in sample) >= SAMPLE_BYTES
         offsets, truncates = (plan.offsets, plan.truncates) if plan else (None, False)
         method = replace(self.method, windows=False) if truncates else self.method
         plan, evidence = fitting.fit(
@@ -109,10 +116,10 @@ class Model:
 
         items: Iterator[Item] = map(item, rows)
         if (indexed := _indexed(rows)) is not None:
-            chosen = random.Random(0).sample(range(len(rows)), min(self.sample_size, len(rows)))
-            return self.take_sample(item(indexed[at]) for at in chosen), items
+            chosen = random.Random(0).sample(range(len(rows)), min(self.largest_sample, len(rows)))
+            return self.trimmed(self.take_sample(item(indexed[at]) for at in chosen)), items
         sample = self.take_sample(items)
-        return sample, chain(sample, items)
+        return self.trimmed(sample), chain(sample, items)
 
     def fit(self, rows: Iterable[object], text_field: str | None) -> Plan:
         with Workers(self.engine) as workers:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cache, partial
 from pathlib import Path
 from typing import Self
@@ -91,29 +92,25 @@ class Loaded:
 
 
 class Engine:
-    def __init__(
-        self, export: Export, device: Device, ending: Ending = "words", prefixes: Sequence[Prefix] = ()
-    ) -> None:
-        """`prefixes` are what many sequences begin with; a causal model reads each of them only once."""
+    def __init__(self, export: Export, device: Device, ending: Ending = "words") -> None:
         self.export, self.device, self._ending = export, device, ending
-        self.pasts = _past_of(export.folder, export.manifest, prefixes)
+        self.pasts = _past_of(export.folder, export.manifest, ())
         self._graphs: dict[Precision, Loaded | None] = {"fp32": self._load("fp32")}
         self._loading = threading.Lock()
 
+    def knowing(self, prefixes: Sequence[Prefix]) -> Self:
+        """The same graphs, for sequences that often begin so. A causal model reads each prefix only once."""
+        other = copy(self)
+        other.pasts = _past_of(self.export.folder, self.export.manifest, prefixes)
+        return other
+
     @classmethod
-    def open(
-        cls,
-        export: Export,
-        device: str = "auto",
-        threads: int | None = None,
-        ending: Ending = "words",
-        prefixes: Sequence[Prefix] = (),
-    ) -> Self:
+    def open(cls, export: Export, device: str = "auto", threads: int | None = None, ending: Ending = "words") -> Self:
         """Load an export on the device that a user named."""
         devices.check_device_name(device)
         if threads is not None and threads < 1:
             raise UsageError(f"threads is {threads}; it must be at least 1.")
-        load = partial(cls, export, ending=ending, prefixes=prefixes)
+        load = partial(cls, export, ending=ending)
         if export.manifest.model_type == LINEAR:
             from toolkit.runtime.linear import Lookup
 

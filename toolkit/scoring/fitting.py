@@ -21,7 +21,8 @@ from toolkit.tokens import Array
 _CLOSEST_ROWS, _OTHER_ROWS = 32, 12  # compared with fp32 at the least
 _FEWEST_ROWS = 32
 _EXACT_COST = 3  # of a pass in fp32, in fast passes
-_TARGET = 0.4  # the share of the allowance that the plan expects to use; the rest absorbs the sample's luck
+_USUAL_ROWS, _MOST_ROWS, _SAMPLE_TOKENS = 512, 2048, 32_768
+_TARGETS = 0.4, 0.6  # the share of the allowance that plans from those samples expect to use; the rest absorbs luck
 _SCORE_ERROR = 0.025
 _MOST_RERUN = 0.55
 EXACT = "exact scores were asked for"
@@ -29,7 +30,18 @@ EXACT = "exact scores were asked for"
 
 def sample_size(method: Method) -> int:
     """How many rows fitting wants. Their work is not repeated, but it comes before the first output."""
-    return int(np.clip(4096 // method.scorer.cost, 128, 512))
+    return int(np.clip(4096 // method.scorer.cost, 128, _USUAL_ROWS))
+
+
+def largest_sample(method: Method) -> int:
+    """Rows of one pass may be short enough for more of them, which fit a threshold more closely."""
+    return _MOST_ROWS if method.scorer.cost == 1 else sample_size(method)
+
+
+def affordable(method: Method, rows: Sequence[Values | str]) -> int:
+    """How many of the largest sample's first rows to fit on."""
+    tokens = np.cumsum([0 if isinstance(row, str) else method.scorer.prompts.tokens(row) for row in rows])
+    return max(sample_size(method), int(np.searchsorted(tokens, _SAMPLE_TOKENS)))
 
 
 def fit(
@@ -117,7 +129,8 @@ def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precisi
         suits = decision.difference(logits[rows], exact(rows, True)).mean() <= 0.7 * decision.allowance
         return Plan(offsets.tolist(), fast) if suits else unsuited
 
-    threshold, error = fit_threshold(margins, margin_errors, _TARGET * decision.allowance)
+    target = float(np.interp(len(margins), (_USUAL_ROWS, _MOST_ROWS), _TARGETS))
+    threshold, error = fit_threshold(margins, margin_errors, target * decision.allowance)
     rerun = close_calls(decision, logits, order_margins, threshold)
     rerun_share = rerun.mean() if method.scorer.separable else rerun.any(axis=1).mean()
     top = decision.scores(logits).max(axis=1)
@@ -146,10 +159,12 @@ def _threshold(margins: Array, errors: Array, flips_allowed: float) -> float:
     above a threshold t, the flips per row are density * mean(max(e - t, 0)) / 2.
     """
     ordered = np.sort(margins, axis=None)
-    counts = np.array([count for count in (8, 16, 32, 64) if count <= len(ordered)] or [len(ordered)])
+    steps = np.array([8, 16, 32, 64]) * max(len(margins) // _USUAL_ROWS, 1)
+    counts = steps[steps <= len(ordered)] if len(ordered) >= steps[0] else np.array([len(ordered)])
     density = (counts / np.maximum(ordered[counts - 1], errors.mean() + 1e-9)).max() / len(margins)
-    # Stretched copies stand in for the tail that a small sample misses.
-    stretched = np.outer([0.8, 1.0, 1.25, 1.6], errors).ravel()
+    # Stretched copies stand in for the tail that a sample misses, which is less the more errors it has seen.
+    doubt = min(np.sqrt((_CLOSEST_ROWS + _OTHER_ROWS) / len(errors)), 1)
+    stretched = np.outer(1 + doubt * np.array([-0.2, 0, 0.25, 0.6]), errors).ravel()
     candidates = np.linspace(np.median(errors), stretched.max(), 200)
     flips = density * np.maximum(stretched - candidates[:, None], 0).mean(axis=1) / 2
     return float(candidates[np.argmax(flips <= flips_allowed)])
