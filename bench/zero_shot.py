@@ -2,7 +2,7 @@
 
     python -m bench.zero_shot DATA [NAME ...] [--rows 2000]
 
-Finished runs are kept, so the same command goes on. `sst2-as-stored` runs only when it is named.
+Finished runs are kept, so the same command goes on.
 """
 
 import math
@@ -19,8 +19,8 @@ from toolkit import Labeler
 
 
 def as_in_glue(rows: Rows) -> Rows:
-    """GLUE writes brackets as they are, and ends a sentence with a space, which LM-BFF keeps as a token."""
-    return [row | {"text": row["text"].replace("-lrb-", "(").replace("-rrb-", ")") + " "} for row in rows]
+    """GLUE writes brackets as they are."""
+    return [row | {"text": row["text"].replace("-lrb-", "(").replace("-rrb-", ")")} for row in rows]
 
 
 def without_last_character(rows: Rows) -> Rows:
@@ -54,7 +54,6 @@ SETS = {
     "rte": Published(51.3, "rte", "rte/test.jsonl", 277, without_last_character),
     "agnews": Published(69.5, "agnews", "agnews/test.jsonl", 7600, among_patterns),
 }
-VARIANTS = {"sst2-as-stored": SETS["sst2"]._replace(prepare=list)}
 
 
 def run(data: Path, paper: Published, limit: int, model: str) -> dict[str, Any]:
@@ -80,13 +79,12 @@ def main(
     rows: Annotated[int, typer.Option(min=1, max=2000)] = 2000,
     model: str = "FacebookAI/roberta-large",
 ) -> None:
-    known = SETS | VARIANTS
-    if unknown := set(names or ()) - set(known):
-        raise typer.BadParameter(f"There is no set {min(unknown)}. Choose among {', '.join(known)}.")
+    if unknown := set(names or ()) - set(SETS):
+        raise typer.BadParameter(f"There is no set {min(unknown)}. Choose among {', '.join(SETS)}.")
 
     def line(name: str) -> list[str]:
-        key = f"zero-shot-{Path(model).name}-{name}-{min(rows, known[name].size)}"
-        return [name, *cells(known[name], **remembered(key, run, data, known[name], rows, model))]
+        key = f"zero-shot-{Path(model).name}-{name}-{min(rows, SETS[name].size)}"
+        return [name, *cells(SETS[name], **remembered(key, run, data, SETS[name], rows, model))]
 
     header = ["Set", "Rows", "Accuracy", "Published", "Difference", "Sampling error", "By pattern"]
     print_table(header, map(line, names or SETS))
