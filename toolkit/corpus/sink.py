@@ -176,8 +176,8 @@ class _FileSink(Sink):
         if self._output.is_assembled:
             shutil.rmtree(_staging_folder(self._path), ignore_errors=True)
             self._partial.unlink(missing_ok=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
         self._checkpoint.unlink()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _publish(self) -> None:
         """A new folder appears in one step. One that is there already keeps the other files in it."""

@@ -44,7 +44,7 @@ _PATIENCE = 3  # Of so many rows that a student would pass on, one is taught: a 
 _PLAIN_RISK = 0.005  # kept for the cascade without a student, in case every student fails
 _STUDENT_ERRORS = 60  # allowed in testing rows that a lost student wrote, which may be near the allowance
 _CLOSE = 1.15  # A student is tested only if its forecast is within this of the best.
-_HOPED_GAIN = 0.3  # of the work that remains, from a transformer
+_HOPED_GAIN = 0.3  # from a transformer, as a share of the work that a student can save
 
 
 def why_exact(rows: float, agreement: float) -> str:
@@ -151,7 +151,7 @@ class Certifier:
     def _transformer(self, lessons: Lessons, linear: Trial) -> list[_Entry]:
         tutor, taught, costs = self.tutor, lessons.taught, self._costs
         cost = costs.transformer_fit(len(taught)) + self._rows * costs.transformer_row()
-        if tutor is None or not (tutor.insists or cost < _HOPED_GAIN * linear.work):
+        if tutor is None or not (tutor.insists or cost < _HOPED_GAIN * (linear.work - linear.size * costs.exact)):
             return []
         log.info("Teaching %s on %s rows.", tutor.model, f"{len(taught):,}")
         try:
@@ -207,11 +207,10 @@ class Certifier:
             if errors <= self._allowance * rows if sample.is_whole else passes(errors, rows, self._allowance, risk):
                 return self._certified(Shortcut(known), found, found.wrong[0][0])
         if must_test:
+            otherwise = "" if self.population.guessed else " Or go on without --agreement."
             raise ToolkitError(
                 f"The {self.population.finished:,} finished rows could not be shown to reach an agreement of "
-                f"{self.agreement:g}. To start again, delete the output's checkpoint and add --overwrite."
-                + " Or go on without --agreement."
-                * (not self.population.guessed)
+                f"{self.agreement:g}. To start again, delete the output's checkpoint and add --overwrite.{otherwise}"
             )
         if plan.precision == "fp32":
             return Certified(plan, Shortcut(known), self._certificate)
