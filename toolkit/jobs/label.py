@@ -168,13 +168,12 @@ def _population(job: LabelJob, work: Work, survey: Survey, state: _State, sink: 
     )
 
 
-def _mentioning_agreement(parts: Iterator[Part], rows: int, allowed: bool) -> Iterator[Part]:
+def _mentioning_agreement(parts: Iterator[Part], progress: Progress, allowed: bool) -> Iterator[Part]:
     """Say once that a long run could be shorter."""
-    started, done = time.monotonic(), 0
     for part in parts:
         yield part
-        done, seconds = done + len(part.rows), time.monotonic() - started
-        if allowed and seconds > _SECONDS_TO_JUDGE and (left := seconds * (rows - done) / done) + seconds > _LONG_RUN:
+        spent, left = progress.seconds()
+        if allowed and spent > _SECONDS_TO_JUDGE and spent + left > _LONG_RUN:
             allowed = False
             log.info(
                 "\nThis will take about %s more. With `--agreement 0.98`, a student takes the easy rows, and 98%% of "
@@ -216,7 +215,7 @@ def label_file(
                 cascade = cascade or crew.cascade(work.sample, progress.advance, state.plan)
                 parts = crew.label(left, cascade, state.audit, progress.advance)
                 could_switch = model.could_agree and job.source.is_file and not job.output.is_stream
-                for part in _mentioning_agreement(parts, left.total or 0, could_switch):
+                for part in _mentioning_agreement(parts, progress, could_switch):
                     state.add(part)
                     sink.write(part.lines, state)
         chosen = set(survey.chosen) if job.limit else None

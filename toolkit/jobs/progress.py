@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from typing import Self
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ _UNKNOWN = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}]"
 class Progress:
     def __init__(self, total: int | None, done: int, shown: bool, title: str = "") -> None:
         self._lock, self._done = threading.Lock(), float(done)
+        self._started, self._first, self._total = time.monotonic(), done, total or 0
         self._bar = tqdm(
             total=total,
             initial=done,
@@ -36,3 +38,8 @@ class Progress:
         with self._lock:
             self._done += rows
             self._bar.update(min(round(self._done), self._bar.total or sys.maxsize) - self._bar.n)
+
+    def seconds(self) -> tuple[float, float]:
+        """Those spent, and about how many remain."""
+        spent = time.monotonic() - self._started
+        return spent, spent * max(self._total - self._done, 0) / max(self._done - self._first, 1)
