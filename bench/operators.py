@@ -67,7 +67,8 @@ def profile(engine: Engine, graph: Path, batches: list[Inputs]) -> list[dict[str
         events = json.loads(Path(session._session.end_profiling()).read_text())
     if sum(event["name"] == "model_run" for event in events) != len(batches):
         raise typer.BadParameter("The profiler ran out of room for events. Give fewer --rows.")
-    return [event for event in events if event["name"].endswith("_kernel_time")]
+    # The nodes in a branch have events of their own.
+    return [event for event in events if event["name"].endswith("_kernel_time") and event["args"]["op_name"] != "If"]
 
 
 def products_in(events: list[dict[str, Any]]) -> Counter[Shape]:
@@ -102,13 +103,14 @@ def bare_rate(engine: Engine, shape: Shape, seconds: float = 0.5) -> float:
 def by_operator(events: list[dict[str, Any]], batches: int) -> list[list[str]]:
     spent, nodes = Counter[str](), Counter[str]()
     for event in events:
-        name = event["args"]["op_name"] + ", on the way to int8" * ("/int8/" in event["name"])
+        name = event["args"]["op_name"]
+        name += ", on the way to int8" * ("/int8/" in event["name"] and name not in PRODUCTS)
         spent[name] += event["dur"]
         nodes[name] += 1
     return [[name, f"{nodes[name] / batches:.0f}", f"{own / spent.total():.1%}"] for name, own in spent.most_common()]
 
 
-def main(task: Path, corpus: Path, rows: int = 1000, rounds: int = 1) -> None:
+def main(task: Path, corpus: Path, rows: int = 1000, rounds: int = 3) -> None:
     labeler, chosen = Labeler.from_task(task, device="cpu"), read_rows(corpus, rows)
     engine, ending = labeler._model.engine, labeler._model.method.scorer.ending
     if (loaded := engine.graph("int8")) is None:
