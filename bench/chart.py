@@ -5,11 +5,9 @@ python -m bench.chart docs/speed.svg
 
 import json
 from pathlib import Path
+from typing import Any
 
-import matplotlib
 import typer
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from bench.common import OUT
 
@@ -29,7 +27,7 @@ AGREEMENTS = (100, 99.9, 99, 90, 50)
 LINE = 0.055  # the height of a name, as a share of the panel's
 
 
-def draw(axes: Axes, title: str, results: dict[str, dict[str, float]]) -> None:
+def draw(axes: Any, title: str, results: dict[str, dict[str, float]]) -> None:
     """Most points share the top agreement, so the names stand in a column beside them, in order of speed."""
     top, height = 1.08 * max(own["rate"] for own in results.values()), 0.0
     axes.set_xscale("symlog", linthresh=0.1, linscale=0.8)
@@ -55,6 +53,9 @@ def draw(axes: Axes, title: str, results: dict[str, dict[str, float]]) -> None:
 
 
 def main(output: Path, results: Path = OUT) -> None:
+    import matplotlib  # which `--help` does not need
+    from matplotlib.figure import Figure
+
     paths = {title: results / f"cpu-{task}.json" for task, title in PANELS.items()}
     if missing := [path for path in paths.values() if not path.exists()]:
         raise typer.BadParameter(f"There is no {missing[0]}. Run `python -m bench.cpu` on that task first.")

@@ -1,5 +1,6 @@
 import json
 import random
+import secrets
 import subprocess
 import sys
 
@@ -24,6 +25,7 @@ def _own_cache(tmp_path_factory):
     """Exports go to a cache of their own, and are made in this process, where torch is already imported."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # Ray keeps the first token that a process sees.
         patch.setattr(cache, "run_exporter", lambda _, *arguments: build_export(*arguments))
         yield
 

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import secrets
 import shutil
 import socket
 import sys
@@ -44,10 +43,8 @@ def test_a_wrong_address_is_refused_at_once():
 
 @pytest.fixture(scope="class")
 def local():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
-        with ray_setup.connection("local"):
-            yield
+    with ray_setup.connection("local"):
+        yield
 
 
 def descendants(process):

@@ -109,7 +109,7 @@ def test_a_run_resumes_on_another_number_of_gpus_or_on_the_cpu(on_stand_ins, tmp
 
 
 def test_out_of_memory_halves_the_budget_and_goes_on(on_stand_ins):
-    rows = texts(1000, longest=10)
+    rows = texts(6000, longest=10)  # well beyond the plan's sample
     expected = list(on_stand_ins(1)[0].label(rows))
     labeler, gpus = on_stand_ins(2, memory_tokens=150)
     assert list(labeler.label(rows)) == expected
