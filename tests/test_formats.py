@@ -286,7 +286,7 @@ def test_many_files_give_a_mirrored_folder(labeler, folder, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.jsonl", "data", "data.labeled"]
 
 
-@pytest.mark.parametrize("pattern", ["**/*.*", "*"])
+@pytest.mark.parametrize("pattern", ["**", "**/*", "**/*.*", "*"])
 def test_a_pattern_passes_over_its_own_earlier_output(labeler, tmp_path, pattern):
     for name in ("a.txt", "b.csv", "2024/c.csv"):
         saved(tmp_path / name, "text\ngood\n" if name.endswith("csv") else "bad\n")
@@ -295,6 +295,16 @@ def test_a_pattern_passes_over_its_own_earlier_output(labeler, tmp_path, pattern
         labeler.label_file(tmp_path / pattern)
     assert labeler.label_file(tmp_path / pattern, overwrite=True).tally.rows == 3
     assert counts(tmp_path / "labeled") == {"a.jsonl": 1, "b.csv": 1, "2024/c.csv": 1}
+    (tmp_path / "b.csv").unlink()
+    assert labeler.label_file(tmp_path / pattern, overwrite=True).tally.rows == 2
+
+
+def test_a_labeled_folder_of_ones_own_is_never_passed_over(labeler, tmp_path):
+    for name in ("a.txt", "labeled/b.txt"):
+        saved(tmp_path / name, "good\n")
+    with pytest.raises(ToolkitError, match="lies in the input"):
+        labeler.label_file(tmp_path / "**")
+    assert [labeler.label_file(tmp_path / "**/*.*", overwrite=True).tally.rows for _ in range(2)] == [2, 2]
 
 
 def test_many_files_never_replace_an_input_or_each_other(labeler, folder):

@@ -9,7 +9,7 @@ import msgspec
 
 from toolkit.api.bundles import Parts, StrPath
 from toolkit.corpus.inputs import ReadOptions
-from toolkit.corpus.output import Output
+from toolkit.corpus.output import Output, without_earlier_output
 from toolkit.corpus.source import Source
 from toolkit.errors import UsageError
 from toolkit.jobs.bench import Benchmark, benchmark
@@ -52,6 +52,8 @@ class FileOptions(ReadOptions, total=False):
 def label_job(corpus: Corpus, output: StrPath | None, **options: Unpack[FileOptions]) -> LabelJob:
     rest: dict[str, Any] = dict(options)
     source = Source(corpus, **{name: rest.pop(name) for name in ReadOptions.__annotations__ if name in rest})
+    if output is None:
+        source = without_earlier_output(source)
     target = Output(source, None if output is None else Path(output), rest.pop("output_format", None))
     return LabelJob(source, target, **rest)
 

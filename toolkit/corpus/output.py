@@ -43,17 +43,19 @@ def _default_path(source: Source, extension: str | None) -> Path:
     return file.path.with_name(str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.labeled")))
 
 
-def _pass_over_earlier_output(source: Source, folder: Path) -> None:
-    """Take out of `source` what an earlier run wrote to the default folder, which a pattern such as `**` matches."""
+def without_earlier_output(source: Source) -> Source:
+    """The corpus less its default output folder, which a pattern such as `**` matches once a run has written it."""
+    if not source.root or not (folder := _default_path(source, None)).is_dir():
+        return source
 
     def unextended(path: Path) -> Path:
         return path.parent.resolve() / Name.of(path).stem
 
-    mirrored = {unextended(folder / source.relative(file)) for file in source.files}
-    kept = [file for file in source.files if unextended(file.path) not in mirrored]
-    if kept and not any(file.path.resolve().is_relative_to(folder.resolve()) for file in kept):
-        source.folders = [own for own in source.folders if not own.resolve().is_relative_to(folder.resolve())]
-    source.files = kept or source.files
+    present = {unextended(file.path) for file in source.files}
+    labelled = {file for file in source.files if unextended(folder / source.relative(file)) in present}
+    if not labelled:  # The folder mirrors nothing, so it is the user's own.
+        return source
+    return source.only([file for file in source.files if file in labelled or not _lies_in(file.path, folder)])
 
 
 class Output:
@@ -64,8 +66,6 @@ class Output:
         self.is_stream, name = is_stream(self.path), Name.of(self.path)
         names_file = name.format or name.compression
         self.is_folder = bool(source.root) and not self.is_stream and (self.path.is_dir() or not names_file)
-        if path is None and self.is_folder and self.path.is_dir():
-            _pass_over_earlier_output(source, self.path)
         self._files, first = source.files, source.files[0]
         if self.is_folder:
             self.names = [
@@ -79,7 +79,7 @@ class Output:
             raise UsageError(f"-o {self.path} is not {extension}. Name a file of that format, or drop --output-format.")
         if not self.is_stream:
             self._check_formats(source, format)
-            self._check_places(source)
+            self._check_places(source, is_default=path is None)
 
     @property
     def targets(self) -> list[Path]:
@@ -101,7 +101,7 @@ class Output:
                     "Choose the input's own format, JSON Lines or Parquet."
                 )
 
-    def _check_places(self, source: Source) -> None:
+    def _check_places(self, source: Source, is_default: bool) -> None:
         if self.path.is_dir() and not self.is_folder:
             raise ToolkitError(
                 f"The output {self.path} is a folder. Name a file, such as {self.path / 'labeled.jsonl'}."
@@ -112,9 +112,10 @@ class Output:
             )
         if not self.path.resolve().parent.is_dir():
             raise ToolkitError(f"The folder {self.path.parent} does not exist. Create it, or choose another output.")
-        for folder in source.folders:
-            if self.path.resolve().is_relative_to(folder.resolve()):
-                raise UsageError(f"The output {self.path} lies in the input, {folder}. Choose another output with -o.")
+        around = [folder for folder in source.folders if _lies_in(self.path, folder)]
+        # A later run passes over a default output, and would read any other.
+        if around and (not is_default or any(_lies_in(file.path, self.path) for file in self._files)):
+            raise UsageError(f"The output {self.path} lies in the input, {around[0]}. Choose another output with -o.")
         inputs = {_identity(file.path): file for file in self._files if file.name != "standard input"}
         makers: dict[Path, Input] = {}
         for file, target in zip(self._files, self.targets, strict=False):
@@ -138,6 +139,10 @@ class Output:
                 schema.write(path, own, answers.beside(rows_of(file)), answers.keep, answers.columns)
             else:
                 module_for(format).extend(file, answers, path)
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -4,10 +4,11 @@ import hashlib
 import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
@@ -70,8 +71,17 @@ class Source:
         paths, self.folders, self.root = list_files(named)
         self.files = [Input(file, Reading(**reading)) for file in paths]
         self.path = named[0] if len(named) == 1 and str(named[0]) != "-" else None
-        self.name = str(self.path or (f"{len(paths):,} files" if self.root else self.files[0].name))
         self.is_file = self.files[0].is_file
+
+    @property
+    def name(self) -> str:
+        return str(self.path or (f"{len(self.files):,} files" if self.root else self.files[0].name))
+
+    def only(self, files: list[Input]) -> Self:
+        """The corpus of some of its files, under the same root."""
+        fewer = copy(self)
+        fewer.files = files
+        return fewer
 
     def relative(self, file: Input) -> str:
         return Path(os.path.relpath(file.path, self.root)).as_posix()
