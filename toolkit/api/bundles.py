@@ -21,7 +21,7 @@ from toolkit.scoring.method import Method
 from toolkit.scoring.pool import INDEX, Example, Pool
 from toolkit.storage import digest, read_record
 from toolkit.task.answers import Answers
-from toolkit.task.files import model_of, read_task, task_from
+from toolkit.task.files import given_task, model_of, read_task, task_from
 from toolkit.task.spec import Demonstrations, Task
 
 
@@ -59,21 +59,6 @@ def pool_of(task: Task, task_file: Path | None, examples: list[Example], device:
         return None
     encoder = cached_export(model_of(settings.encoder, task_file), encoder=True) if settings.retrieves else None
     return cached_pool(examples, settings, encoder, device)
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "tolist"):  # numpy's and pandas' arrays, strings and numbers
-        return value.tolist()
-    raise ToolkitError(f"A task holds texts, numbers, lists and dicts, and {value!r} is none of those.")
-
-
-def given_task(source: Task | StrPath) -> tuple[Task, Path | None]:
-    """The task, and its file if it has one."""
-    if isinstance(source, Task):  # Its constructor checks values, but not their types.
-        return task_from(msgspec.to_builtins(source, enc_hook=_plain)), None
-    return read_task(Path(source)), Path(source)
 
 
 def load_task(source: Task | StrPath, device: str = "auto") -> Parts:

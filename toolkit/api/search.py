@@ -12,13 +12,13 @@ import msgspec
 from msgspec import structs
 
 from toolkit.api import examples as reading
-from toolkit.api.bundles import StrPath, examples_path, given_task
+from toolkit.api.bundles import StrPath, examples_path
 from toolkit.api.examples import Rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Labelled
 from toolkit.runtime.devices import check_device_name
 from toolkit.task.answers import Answers
-from toolkit.task.files import model_of
+from toolkit.task.files import given_task, model_of
 from toolkit.task.spec import Task
 from toolkit.train import measure
 from toolkit.train.data import Data, split

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import structs
 
 from toolkit.api import examples as reading
-from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, given_task, pool_of
+from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, pool_of
 from toolkit.api.examples import Rows
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
@@ -25,7 +25,7 @@ from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, Pool
 from toolkit.storage import digest, read_record, sole_writer, write_record
 from toolkit.task.answers import Answers
-from toolkit.task.files import model_of
+from toolkit.task.files import given_task, model_of
 from toolkit.task.spec import Demonstrations, Task
 from toolkit.train.data import Data, split, with_swapped_choices
 from toolkit.train.measure import NAMES

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -113,6 +114,21 @@ def read_task(path: Path) -> Task:
         raise ToolkitError(f"{path} is not valid TOML: {_toml_fault(text, error)}") from None
     except ToolkitError as error:
         raise ToolkitError(f"{path}: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # numpy's and pandas' arrays, strings and numbers
+        return value.tolist()
+    raise ToolkitError(f"A task holds texts, numbers, lists and dicts, and {value!r} is none of those.")
+
+
+def given_task(source: Task | str | os.PathLike[str]) -> tuple[Task, Path | None]:
+    """The task, and its file if it has one."""
+    if isinstance(source, Task):  # Its constructor checks values, but not their types.
+        return task_from(msgspec.to_builtins(source, enc_hook=_plain)), None
+    return read_task(Path(source)), Path(source)
 
 
 def model_of(model: str, task_file: Path | None) -> str:
