@@ -39,21 +39,13 @@ class Loaded:
             raise UsageError(f"{flag(given[0])} is for filling, and this task has labels. Leave it out.")
 
     @classmethod
-    def from_task(cls, task: Task | StrPath, **options: Any) -> Self:
-        return cls(load_task(task, options.get("device", "auto")), **options)
-
-    @classmethod
-    def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Any) -> Self:
-        return cls(load_bundle(Path(bundle), check_task_file), **options)
-
-    @classmethod
     def of(cls, source: Task | StrPath, **options: Any) -> Self:
         """From a task, its file, or a bundle's folder."""
         if isinstance(source, Runner):
             raise UsageError("Give a Task, a task file or a bundle's folder, such as `labeler.task`.")
         if not isinstance(source, Task) and Path(source).is_dir():
-            return cls.from_bundle(source, **options)
-        return cls.from_task(source, **options)
+            return cls(load_bundle(Path(source), False), **options)
+        return cls(load_task(source, options.get("device", "auto")), **options)
 
     def reworded(self, task: Task) -> Runner:
         learned = self._parts.learned

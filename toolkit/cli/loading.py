@@ -62,10 +62,11 @@ class StoredTask:
     bundle: Annotated[Path | None, Option(help="A folder made by `toolkit export`.")] = None
 
     def _load(self, kind: type[Kind], keys: dict[str, Any], needed: str, options: dict[str, Any]) -> Kind:
+        from toolkit.api.bundles import load_bundle, load_task
         from toolkit.runtime.devices import check_device_name
         from toolkit.task.files import task_from
 
-        check_device_name(options["device"])
+        check_device_name(device := options["device"])
         task, bundle = self.task, self.bundle
         flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value]
         if (bundle or task) and len(flags) > 1:
@@ -74,15 +75,16 @@ class StoredTask:
             raise UsageError(f"{flags[0]} is not enough: give {needed}. With a task file, set it there.")
 
         if keys:
-            loaded = kind.from_task(task_from(keys), **options)
+            parts = load_task(task_from(keys), device)
         elif bundle or (not task and Path("bundle").is_dir()):
-            loaded = kind.from_bundle(bundle or "bundle", check_task_file=not bundle, **options)
+            parts = load_bundle(bundle or Path("bundle"), check_task_file=not bundle)
         elif task or Path("task.toml").is_file():
-            loaded = kind.from_task(task or "task.toml", **options)
+            parts = load_task(task or "task.toml", device)
         else:
             raise UsageError(
                 f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}."
             )
+        loaded = kind(parts, **options)
         log.info("Running %s on %s.", loaded.task.model, loaded.device)
         return loaded
 
