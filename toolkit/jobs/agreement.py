@@ -1,15 +1,17 @@
 """Put a certified student before the model: where the rows for that come from, and where it is kept."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from toolkit.errors import ToolkitError
+from toolkit.jobs.model import usable
+from toolkit.jobs.parts import Crew, ThisMachine
+from toolkit.jobs.stream import Item
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.plan import Plan
 from toolkit.scoring.tiers import Cascade
@@ -17,6 +19,7 @@ from toolkit.students import store
 from toolkit.students.agreement import Certifier, why_exact
 from toolkit.students.cascade import StudentCascade
 from toolkit.students.certify import Population
+from toolkit.students.journal import Journal, Journalled
 from toolkit.students.models import Subject, Tutor
 from toolkit.task.fields import Unusable, Values
 from toolkit.tokens import Array
@@ -65,12 +68,13 @@ class Agreement:
         folder: Path,
         made_for: str,
         advance: Callable[[float], object],
+        clock: Callable[[], float] = time.perf_counter,
     ) -> tuple[Cascade, Certificate]:
         """Follow the shortcut in `folder` if it was made for this run, or else make one there.
 
         `fit` gives the model's own cascade: under a plan, or else fitted, and in fp32 if it is given a reason.
         """
-        started, index = time.perf_counter(), None
+        started, index = clock(), None
         with suppress(ToolkitError):
             index = store.read_index(folder)
         if index and (index.made_for != made_for or index.after > population.finished):
@@ -81,13 +85,39 @@ class Agreement:
         if index and wanted and model.plan.precision in (wanted.precision, "fp32"):
             certified = store.load(folder, index, self.subject, model.workers.engine)._replace(plan=model.plan)
         else:
-            shutil.rmtree(folder, ignore_errors=True)
-            (folder / store.EXPORT).mkdir(parents=True)
+            store.clear(folder)
             certifier = Certifier(
-                model, self.subject, population, sample, self.target, advance, self.tutor, folder / store.EXPORT
+                model, self.subject, population, sample, self.target, advance, self.tutor, folder / store.EXPORT, clock
             )
-            store.save(folder, certified := certifier.run(time.perf_counter() - started), made_for, population.finished)
+            store.save(folder, certified := certifier.run(clock() - started), made_for, population.finished)
         return StudentCascade(model.under(certified.plan), certified.shortcut), certified.certificate
+
+    def resumable(
+        self,
+        crew: Crew,
+        plan: Plan | None,
+        population: Population,
+        sample: list[Item],
+        folder: Path,
+        made_for: str,
+        advance: Callable[[float], object],
+    ) -> tuple[Cascade, Certificate]:
+        """`cascade`, with the model's answers in a journal until the shortcut is saved."""
+        journal = Journal(folder / store.JOURNAL, made_for)
+
+        def fit(plan: Plan | None, why_exact: str) -> Cascade:
+            if isinstance(crew, ThisMachine):
+                return replace(crew, workers=Journalled(crew.workers, journal)).cascade(
+                    sample, advance, plan, why_exact
+                )
+            model = crew.cascade(sample, advance, plan, why_exact)  # A cluster fits it out of the journal's sight.
+            model.workers = Journalled(model.workers, journal)
+            return model
+
+        cascade, own = self.cascade(fit, plan, population, usable(sample), folder, made_for, advance, journal.clock)
+        cascade.workers = cast(Journalled, cascade.workers).behind
+        (folder / store.JOURNAL).unlink(missing_ok=True)
+        return cascade, own
 
     def following(self, folder: Path, model: Cascade) -> Cascade:
         """The model's cascade behind the shortcut in a folder."""

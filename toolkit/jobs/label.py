@@ -21,7 +21,7 @@ from toolkit.corpus.source import Source, Survey
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.columns import Columns
-from toolkit.jobs.model import Model, usable, usable_share
+from toolkit.jobs.model import Model, usable_share
 from toolkit.jobs.parts import Crew, Layout, Part, Work, this_machine
 from toolkit.jobs.progress import Progress
 from toolkit.jobs.stream import Item
@@ -203,10 +203,9 @@ def label_file(
         with hire(model) as crew:
             if model.agreement:
                 with Progress(None, 0, show_progress, "Teaching and testing") as teaching:
-                    fit = partial(crew.cascade, work.sample, teaching.advance)
-                    population, sample = _population(job, work, survey, state, sink), usable(work.sample)
-                    cascade, certificate = model.agreement.cascade(
-                        fit, state.plan, population, sample, sink.folder, digest(identity), teaching.advance
+                    population = _population(job, work, survey, state, sink)
+                    cascade, certificate = model.agreement.resumable(
+                        crew, state.plan, population, work.sample, sink.folder, digest(identity), teaching.advance
                     )
                 left = left._replace(shortcut=sink.folder)
             else:  # An earlier run's certificate would know nothing of the rows to come.

@@ -70,6 +70,7 @@ class Certifier:
     advance: Callable[[float], object]
     tutor: Tutor | None = None
     scratch: Path = Path()  # for a transformer's export
+    clock: Callable[[], float] = time.perf_counter  # for the estimate of the time saved, and for no choice
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -92,9 +93,9 @@ class Certifier:
         if reason := check_labels(self.subject) or "too few rows to repay teaching one" * bool(too_few):
             return self._plain(sampled, reason)
         lessons = Lessons(self.model, self.subject, self._pool(), self.advance)
-        started = time.perf_counter()
+        started = self.clock()
         lessons.begin(held, max(first, len(self.sample) - held))
-        seconds, answered = time.perf_counter() - started, int(lessons.answered.sum())
+        seconds, answered = self.clock() - started, int(lessons.answered.sum())
         fresh = answered - len(sampled)
         self._note(row_seconds=seconds / fresh if fresh >= _FEWEST_ROWS else (fitting_seconds + seconds) / answered)
         if min(len(lessons.held), len(lessons.taught)) < _FEWEST_ROWS // 2:

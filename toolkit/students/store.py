@@ -1,5 +1,6 @@
 """A certified shortcut as a folder, so that a resumed run and a cluster's workers follow the same one."""
 
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from toolkit.students.models import Linear, Student, Subject, Transformer
 
 FORMAT = 1
 EXPORT = "export"  # a transformer's
+JOURNAL = "journal"  # until the shortcut is saved
 _INDEX, _KNOWN, _TABLE = "student.json", "known.npy", graph_name(LINEAR, "fp32")
 _KEY_BYTES = 16
 
@@ -30,6 +32,14 @@ class Index(msgspec.Struct, frozen=True):
     gate: Gate | None
     work: float
     checksums: dict[str, str]
+
+
+def clear(folder: Path) -> None:
+    """Make way for a new shortcut. Only the journal stays."""
+    for name in (_INDEX, _KNOWN, _TABLE):
+        (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(folder / EXPORT, ignore_errors=True)
+    (folder / EXPORT).mkdir(parents=True)
 
 
 def save(folder: Path, certified: Certified, made_for: str, after: int) -> None:

@@ -1,0 +1,118 @@
+"""A run under an agreement that is interrupted before its first row keeps the model's answers."""
+
+import itertools
+import logging
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from msgspec import structs
+
+from tests.conftest import write_corpus
+from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
+from toolkit import Labeler
+from toolkit.students import certify, journal, lessons, store
+from toolkit.tokens import Ragged, Sequences
+
+ROWS = corpus(5000)
+STAGES = {
+    "planning": (store, "clear"),
+    "teaching": (lessons.Lessons, "learn"),
+    "testing": (certify, "judged"),
+    "saving": (store, "save"),
+}
+QUESTIONS = [Sequences(Ragged.from_lists([[5, at, 7], [8]]), np.array([3, 1]), np.zeros((2, 1), int)) for at in (1, 2)]
+
+
+def labeler(nli, labels=LABELS):
+    return Labeler.from_labels(labels, model=nli, agreement=0.95, student="linear")
+
+
+def interrupt(own, path, stage):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*STAGES[stage], stop)
+        own.label_file(path)
+
+
+@pytest.mark.parametrize("stages", [["planning", "teaching", "testing"], ["saving"]], ids="-".join)
+def test_the_same_job_goes_on_to_the_same_bytes_and_pays_once(nli, passes, tmp_path, caplog, stages):  # noqa: F811
+    path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
+    own.fit(ROWS[:200])  # The graphs are loaded and checked once.
+    passes.clear()
+    whole, work = own.label_file(path, tmp_path / "whole.jsonl"), len(passes)
+    passes.clear()
+    for stage in stages:
+        interrupt(own, path, stage)
+    with caplog.at_level(logging.INFO, "toolkit"):
+        resumed = own.label_file(path)
+    assert len(passes) == work
+    assert caplog.text.count("before the interruption") == 1
+    assert (tmp_path / "in.labeled.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+    assert structs.replace(resumed.certificate, row_seconds=whole.certificate.row_seconds) == whole.certificate
+    assert sorted(item.name for item in tmp_path.iterdir()) == ["in.jsonl", "in.labeled.jsonl", "whole.jsonl"]
+
+
+@pytest.mark.usefixtures("passes")
+def test_another_jobs_journal_changes_nothing(nli, tmp_path):
+    path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
+    interrupt(labeler(nli, LABELS[::-1]), path, "saving")
+    for name in ("in.labeled.jsonl", "whole.jsonl"):
+        own.label_file(path, tmp_path / name)
+    assert (tmp_path / "in.labeled.jsonl").read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+@pytest.mark.usefixtures("passes")
+def test_the_time_saved_counts_kept_answers_at_what_they_took(nli, monkeypatch, tmp_path):
+    monkeypatch.setattr(journal, "time", SimpleNamespace(perf_counter=lambda: len(asked)))
+    run, asked = journal.Workers.run, []
+    monkeypatch.setattr(journal.Workers, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
+    path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
+    whole = own.label_file(path, tmp_path / "whole.jsonl")
+    interrupt(own, path, "teaching")
+    assert own.label_file(path).certificate.row_seconds == whole.certificate.row_seconds > 0
+
+
+class Counting:
+    """Workers whose answers say how many they have given."""
+
+    def __init__(self, nli):
+        self.engine, self.window_tokens, self._given = labeler(nli)._model.engine, 1, itertools.count()
+
+    def run(self, sequences, *_, **__):
+        return np.full((len(sequences), 3), next(self._given), np.float32)
+
+    def ask(self, path, questions, made_for="job", precision="int8", **options):
+        own = journal.Journalled(self, journal.Journal(path, made_for))
+        return [own.run(question, precision=precision, **options)[1, 2] for question in questions]
+
+
+def test_only_the_very_same_question_is_answered_from_the_file(nli, tmp_path):
+    workers, path, first = Counting(nli), tmp_path / "journal", QUESTIONS[0]
+    others = [
+        QUESTIONS[1],
+        replace(first, ids=Ragged.from_lists([[5, 1], [7, 8]])),
+        replace(first, second=first.second - 1),
+        replace(first, picks=first.picks + 1),
+        replace(first, targets=np.ones((2, 1, 1), int)),
+        replace(first, branches=np.ones(4, int)),
+    ]
+    assert workers.ask(path, [first]) == [0]
+    assert workers.ask(path, [*others, first]) == [1, 2, 3, 4, 5, 6, 0]
+    options = [{"made_for": "other"}, {"precision": "fp32"}, {"words": np.array([4])}, {"top": 2}]
+    assert [workers.ask(path, [first], **own) for own in options] == [[7], [8], [9], [10]]
+
+
+def test_a_torn_or_damaged_entry_is_asked_again_and_then_kept(nli, tmp_path):
+    workers, path = Counting(nli), tmp_path / "journal"
+    workers.ask(path, QUESTIONS)
+    whole = path.read_bytes()
+    sound, last = whole[: len(whole) // 2], whole[len(whole) // 2 :]
+    torn = [last[:size] for size in range(len(last))]
+    flipped = [last[:at] + bytes([last[at] ^ 0x80]) + last[at + 1 :] for at in range(len(last))]
+    for given, tail in enumerate([*torn, *flipped, bytes(100)], 2):
+        path.write_bytes(sound + tail)
+        assert workers.ask(path, QUESTIONS) == workers.ask(path, QUESTIONS) == [0, given]
