@@ -14,6 +14,7 @@ from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, export
 from toolkit.corpus import sink
 from toolkit.jobs import label as label_job
+from toolkit.scoring.tiers import Cascade
 from toolkit.students import agreement, certify, costs, forecast
 from toolkit.students.gate import Gate
 
@@ -185,6 +186,26 @@ def test_finished_rows_count_in_the_certificate(nli, monkeypatch, tmp_path):
     with pytest.raises(ToolkitError, match="finished rows could not be shown"):
         labeler(nli, agreement=0.95).label_file(path)
     assert labeler(nli).label_file(path).resumed_at
+
+
+def test_finished_rows_are_kept_where_only_the_fast_tier_fails_its_test(nli, monkeypatch, tmp_path):
+    path, settle = write_corpus(tmp_path / "in.jsonl", ROWS), Cascade.settle
+    with stop_after(monkeypatch, 2):
+        labeler(nli).label_file(path)
+
+    def spoiled(self, *arguments):
+        records = settle(self, *arguments)
+        records["logits"] = np.roll(records["logits"], self.plan.precision != "fp32", axis=1)
+        return records
+
+    monkeypatch.setattr(Cascade, "settle", spoiled)
+    monkeypatch.setattr(costs, "_weights", lambda export: 1e4)
+    summary = labeler(nli, agreement=0.95).label_file(path)
+    rows = read_output(tmp_path / "in.labeled.jsonl")
+    assert summary.resumed_at > 0.05 * len(ROWS)
+    assert {row["pred_by"] for row in rows[summary.resumed_at :]} == {"fp32"}
+    assert (summary.plan.reason, summary.certificate.measured.value) == ("int8 did not pass its test", 1)
+    assert share_equal([row["pred_label"] for row in rows], exact_labels(nli, ROWS)) >= 0.99
 
 
 def test_an_earlier_runs_certificate_is_not_taken_for_rows_made_without_it(nli, monkeypatch, tmp_path):

@@ -189,6 +189,12 @@ class Certifier:
         self._note(measured=Share.of(~wrong), classes=by_class(~wrong, found.classes, self.model.method.decision.names))
         return Certified(self.model.plan, replace(shortcut, known=shortcut.known | found.known), self._certificate)
 
+    def _holds(self, wrong: Array, sample: Sample, risk: float) -> bool:
+        errors, rows = int(wrong.sum()), len(wrong)
+        return (
+            errors <= self._allowance * rows if sample.is_whole else bool(passes(errors, rows, self._allowance, risk))
+        )
+
     def _plain(self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None) -> Certified:
         """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used.
 
@@ -204,9 +210,13 @@ class Certifier:
         if must_test or (plan.precision != "fp32" and repays):
             sample = sample or Sample(self.model, self.population, size, self._for_testing)
             found = sample.compare([Candidate(Shortcut(known))], self.advance)
-            errors, rows = int(found.wrong[0].sum()), found.wrong[0].shape[1]
-            if errors <= self._allowance * rows if sample.is_whole else passes(errors, rows, self._allowance, risk):
-                return self._certified(Shortcut(known), found, found.wrong[0][0])
+            wrong = found.wrong[0][0]
+            if self._holds(wrong, sample, risk):
+                return self._certified(Shortcut(known), found, wrong)
+            # With the rest in fp32, only finished rows can be wrong. That is the stricter level, so it adds no risk.
+            if must_test and self._holds(wrong := wrong & (np.arange(len(wrong)) < found.finished), sample, risk):
+                self.model.plan = plan.exact(f"{plan.precision} did not pass its test")
+                return self._certified(Shortcut(), found, wrong)
         if must_test:
             otherwise = "" if self.population.guessed else " Or go on without --agreement."
             raise ToolkitError(

@@ -55,6 +55,7 @@ class Comparison:
     work: list[Array]  # for each candidate and level: the share of a row's labels that the model scored
     classes: Array  # rows by classes, of fp32's answers
     known: dict[bytes, bytes]  # fp32's records
+    finished: int = 0  # So many of the first rows are in the output already.
 
 
 class Sample:
@@ -74,9 +75,10 @@ class Sample:
         finished = places[places < population.finished]
         written = dict(zip(finished.tolist(), population.labels(finished), strict=True))
         usable = (pair for pair in zip(places.tolist(), population.rows(places), strict=True) if type(pair[1]) is tuple)
-        chunks = []
+        chunks, done = [], 0
         while chunk := list(islice(usable, int(PASSES_AT_ONCE / self._model.method.scorer.cost / 4) + 1)):
             chunks.append(self._compare(chunk, written, candidates, advance))
+            done += sum(place in written for place, _ in chunk)
         if not chunks:
             nothing = [np.zeros((len(own.levels), 0), bool) for own in candidates]
             return Comparison(nothing, [np.ones(len(own)) for own in nothing], np.zeros((0, 0), bool), {})
@@ -86,6 +88,7 @@ class Sample:
             [own.sum(axis=1) / max(own.shape[1], 1) for own in map(np.hstack, zip(*work, strict=True))],
             np.vstack(classes),
             self._exact,
+            done,
         )
 
     def _compare(
