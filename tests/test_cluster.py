@@ -16,8 +16,10 @@ from tests.test_resume import Crash, crash_at
 from toolkit import Filler, Labeler, Task, ToolkitError
 from toolkit.corpus import sink
 from toolkit.jobs import ray_setup
+from toolkit.runtime import devices
 from toolkit.scoring.plan import Audit
 from toolkit.students import costs
+from toolkit_export import cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
 
@@ -92,6 +94,20 @@ class TestALocalCluster:
         assert found.plan.tightened == 3
         assert (found.plan, found.tally) == (expected.plan, expected.tally)
         assert (tmp_path / "alone.csv").read_bytes() == (tmp_path / "spread.csv").read_bytes()
+
+    def test_it_resumes_a_run_that_began_with_an_earlier_export(self, mlm, tmp_path, monkeypatch):
+        corpus, task = write_corpus(tmp_path / "in.jsonl", texts(3000)), Task(model=mlm, **SENTIMENT)
+        before = cache.cached_export(mlm)
+        monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            patch.setattr(devices.Cpu, "window_tokens", 32)
+            crash_at(patch, 9)
+            Labeler.from_task(task).label_file(corpus)
+        monkeypatch.setattr(cache, "EXPORTER_VERSION", cache.EXPORTER_VERSION + 1)
+        monkeypatch.setattr("toolkit_export.int8._BLOCK", 16)
+        assert cache.cached_export(mlm).digest != before.digest
+        summary = Labeler.from_task(task, ray="local").label_file(corpus)
+        assert 0 < summary.resumed_at < summary.tally.rows == 3000
 
     def test_it_teaches_and_follows_a_student(self, bundle, tmp_path, monkeypatch):
         monkeypatch.setattr(costs, "_weights", lambda export: 1e9)

@@ -1,6 +1,7 @@
 """What labelling and filling share: a method loaded on a device, and the ways to give it rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
@@ -61,14 +62,15 @@ def label_job(corpus: Corpus, output: StrPath | None, **options: Unpack[FileOpti
 def _stored(parts: Any) -> Any:
     """The parts in a form that can be sent. Pickling would change a task's digest, and reset a tokenizer's switches."""
     export, pool = (part and part.folder.resolve() for part in (parts.export, parts.pool))
-    return parts._replace(task=msgspec.json.encode(parts.task), export=export, pool=pool)
+    return parts._replace(task=msgspec.json.encode(parts.task), export=(export, parts.export.formerly), pool=pool)
 
 
 def _load_elsewhere(kind: Any, stored: Any, options: dict[str, Any], device: str, threads: int | None) -> Model:
     """Make a runner again in a worker."""
     task = task_from(msgspec.json.decode(stored.task))
     pool = task.demonstrations and stored.pool and Pool(stored.pool, task.demonstrations)
-    parts = stored._replace(task=task, export=Export.open(stored.export), pool=pool)
+    folder, formerly = stored.export
+    parts = stored._replace(task=task, export=replace(Export.open(folder), formerly=formerly), pool=pool)
     own = {"student": LINEAR} if options.get("student") else {}  # The driver does the teaching.
     return kind(parts, **options | own | {"device": device, "threads": threads, "ray": None})._model
 
