@@ -70,9 +70,9 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
         error = 0.0 if encoder else load("int8", ending).error(cases[-1])
         return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
 
-    replay = replace(
-        replay, fast_tolerance=allowed("words"), head_tolerance=allowed("vocabulary") if samples.words else 0.0
-    )
+    replay = replace(replay, fast_tolerance=allowed("words"))
+    if samples.words:  # Otherwise it stays unwritten, so that an encoder's export keeps its digest.
+        replay = replace(replay, head_tolerance=allowed("vocabulary"))
     write_record(folder / MANIFEST, replace(manifest, replay=replay))
 
 
@@ -86,7 +86,8 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     if checkpoint.head != "sentence-encoder":  # Which examples a row gets must not depend on the tier.
         texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
         seen = activations.measure(exact, folder, texts, final)
-        graphs["cpu", "int8"] = attention.by_length(int8.quantise(exact, seen, folder / "weights-int8.bin"), folder)
+        graphs["cpu", "fp32"] = attention.packed(attention.standard(exact, folder), folder)
+        graphs["cpu", "int8"] = attention.standard(int8.quantise(exact, seen, folder / "weights-int8.bin"), folder)
         for name in final:
             products["int8"] = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
         if seen.peak < cuda.FP16_MAX:

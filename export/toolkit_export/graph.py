@@ -61,6 +61,7 @@ class Rewrite:
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
         self.inputs, self.outputs = list(model.graph.input), list(model.graph.output)
         self.makers = {node.output[0]: node for node in model.graph.node}
+        self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {CONTRIB: 1}
         self.nodes: list[NodeProto] = []
 
     def value(self, name: str) -> Array:
@@ -118,11 +119,10 @@ class Rewrite:
                 needed.update(filter(None, reads(node)))
         inputs = [item for item in self.inputs if item.name in needed]
         constants = [tensor for name, tensor in self.constants.items() if name in needed]
-        opsets = {entry.domain: entry.version for entry in self.source.opset_import} | {CONTRIB: 1}
         return helper.make_model(
             helper.make_graph(kept[::-1], "toolkit", inputs, outputs, constants),
             ir_version=self.source.ir_version,
-            opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
+            opset_imports=[helper.make_opsetid(*entry) for entry in self.opsets.items()],
         )
 
 

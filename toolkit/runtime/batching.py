@@ -52,12 +52,14 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
         ends = np.cumsum(lengths)
         places = count_up(np.zeros_like(lengths), lengths)[None]
         real, padding = count_up(row_starts, lengths), count_up(row_starts + lengths, width - lengths)
+        lasts = np.flatnonzero(np.diff(lengths, append=0))  # of each run of equally long rows
         inputs = {
             "ids": batch.ids.flat()[None],
             "types": places >= np.repeat(batch.second, lengths),
             "picks": ((ends - lengths)[:, None] + batch.picks)[picked],
             "token_offset": np.concatenate([real, padding]).reshape(count, width),
             "cumulative_lengths": np.concatenate([[0], ends]),
+            "groups": np.column_stack([[0, *ends[lasts[:-1]]], ends[lasts], lengths[lasts]]),
         }
     else:
         places = np.broadcast_to(np.arange(width), (count, width))

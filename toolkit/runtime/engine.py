@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import cache, partial
 from pathlib import Path
@@ -65,7 +65,17 @@ class Loaded:
         self.input_names = self.sessions[device.units[0]].input_names
         # Only the fp16 kernel skips padding. Packed fp32 attention pads inside, so its rows must be of similar length.
         self.grouping: Layout = "padded" if (self.layout, precision) == ("packed", "fp32") else self.layout
-        self.budget = device.batch_tokens
+        self.budget, self._sharing = device.batch_tokens, 0
+        if "groups" in self.input_names:  # A CPU's graph that takes rows of several lengths.
+            self.layout = self.grouping = "packed"
+            self._sharing = device.workers_per_unit
+
+    def batches(self, lengths: Array, budget: int) -> Iterator[Array]:
+        """Where a CPU packs rows, its workers get equal parts, so that a few rows do not all go to one."""
+        if self._sharing and (tokens := int(lengths.sum())):
+            parts = self._sharing * -(-tokens // (self._sharing * budget))
+            budget = min(budget, tokens // parts + int(lengths.mean()))
+        return batches(lengths, self.grouping, budget)
 
     def inputs(
         self, batch: Sequences, words: Array | None, top: int, past: Array | None, layout: Layout | None = None

@@ -10,7 +10,6 @@ from typing import Self
 
 import numpy as np
 
-from toolkit.runtime.batching import batches
 from toolkit.runtime.devices import DeviceError
 from toolkit.runtime.engine import Engine, Loaded, Prefix
 from toolkit.runtime.export import Precision
@@ -66,7 +65,7 @@ class Workers:
             budget, too_big, jobs = graph.budget, [todo[:0]], []
             for prefix, rows in self._by_prefix(sequences, todo):
                 rest, past = sequences.take(rows).drop(len(prefix)), self.engine.pasts.get(prefix)
-                for batch in batches(rest.ids.lengths, graph.grouping, budget):
+                for batch in graph.batches(rest.ids.lengths, budget):
                     jobs.append(
                         (rows[batch], self._submit(rank, graph, graph.inputs(rest.take(batch), words, top, past)))
                     )
