@@ -74,7 +74,7 @@ def lengths(data: Path, rows: int) -> None:
     """Do long label names lose? Scored once, in int8, and decided with and without the default calibration."""
     names = label_names(data / "banking77" / "test.jsonl")
     test = read_rows(data / "banking77" / "test.jsonl", rows)
-    task, export, _ = load_task(Task(model=ROBERTA, template="{text} This is about {label}.", labels=names))
+    task, export, *_ = load_task(Task(model=ROBERTA, template="{text} This is about {label}.", labels=names))
     scorer = Method.of(task, export).scorer
     with Workers(Engine.open(export, "cpu", ending=scorer.ending)) as workers:
         rendered = scorer.render([(row["text"],) for row in test])

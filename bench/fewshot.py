@@ -58,7 +58,8 @@ def answers(runner: Labeler | Filler, rows: Rows) -> list[Any]:
 
 def parity(bundle: Path, kind: Any, rows: Rows) -> float:
     """How far the bundle's exact scores are from its checkpoint's, run by transformers in fp32."""
-    found, (task, _, pool, learned) = answers(kind.from_bundle(bundle, exact=True), rows), load_bundle(bundle, False)
+    found = answers(kind.from_bundle(bundle, exact=True), rows)
+    task, _, pool, learned, *_ = load_bundle(bundle, False)
     network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
     network.packed, network.bf16 = None, False
     if pool:
