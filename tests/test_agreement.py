@@ -15,7 +15,7 @@ from toolkit import Labeler, Task, ToolkitError, UsageError, export
 from toolkit.corpus import sink
 from toolkit.jobs import label as label_job
 from toolkit.scoring.tiers import Cascade
-from toolkit.students import agreement, certify, costs, forecast
+from toolkit.students import agreement, certify, costs, forecast, lessons
 from toolkit.students.gate import Gate
 
 pytestmark = pytest.mark.usefixtures("passes")
@@ -100,6 +100,24 @@ def test_a_sorted_corpus_with_a_rare_class_keeps_that_class(nli):
     rare = [own for own, right in zip(found, expected, strict=True) if right == LABELS[2]]
     assert 20 < len(rare) < 400
     assert rare.count(LABELS[2]) >= 0.9 * len(rare)
+
+
+def test_a_rare_label_among_sparse_ones_is_known_to_be_rare(nli, monkeypatch):
+    gates, fit_gate = [], lessons.fit_gate
+    monkeypatch.setattr(lessons, "fit_gate", lambda *arguments: gates.append(fit_gate(*arguments)) or gates[-1])
+    rows, options = corpus(4000, (1, 0, 0, 6, 6, 6)), {"labels": LABELS[:2], "multi_label": True}
+    list(labeler(nli, agreement=0.95, **options).label(rows))
+    share = np.mean([LABELS[0] in own for own in exact_labels(nli, rows, **options)])
+    assert share < 0.1
+    assert gates[-1].shares[0] == pytest.approx(share, abs=0.04)
+
+
+def test_the_audit_behind_a_student_allows_for_seeing_only_hard_rows(nli, monkeypatch):
+    allowances = set()
+    monkeypatch.setattr("toolkit.jobs.stream.audit_rows", lambda audit, _, own: allowances.add(own) or (audit, None))
+    referred = np.mean([p.by != "student" for p in labeler(nli, LABELS[:2], agreement=0.95).label(ROWS)])
+    assert referred < 0.5
+    assert 0.005 / referred <= allowances.pop() <= 0.16
 
 
 def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):

@@ -104,7 +104,7 @@ class _Cluster:
                 return
             call = pending.popleft()
             rows, (part, differences) = call.arguments[0], pool.result(call)
-            after, kept = audit_rows(audit, differences, self._model.method.decision.allowance)
+            after, kept = audit_rows(audit, differences, cascade.allowance)
             if kept is not None and kept < len(rows):
                 pending = start_again([rows[:kept], rows[kept:], *(later.arguments[0] for later in pending)])
                 continue

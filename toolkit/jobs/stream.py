@@ -126,7 +126,7 @@ def score_stream(
                 return
             window, future = pending.popleft()
             records = future.result()
-            audit, kept = audit_rows(audit, records["audit"], cascade.method.decision.allowance)
+            audit, kept = audit_rows(audit, records["audit"], cascade.allowance)
             if kept is not None:
                 cascade, audit = cascade.under(stricter(cascade.plan)), Audit()
                 again = [window[kept:], *(later for later, _ in pending)]

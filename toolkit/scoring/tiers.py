@@ -122,6 +122,11 @@ class Cascade:
         self._older: dict[bytes, bytes] = {}
         self._reported: set[bytes] = set()
 
+    @property
+    def allowance(self) -> float:
+        """For the audit. Behind a student it sees only the hard rows, which hold the whole corpus's close calls."""
+        return self.method.decision.allowance * self.thrift
+
     def under(self, plan: Plan) -> Self:
         """The same cascade with other tiers."""
         other = copy(self)

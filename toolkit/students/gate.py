@@ -110,15 +110,15 @@ def _upsets(decision: Decision, guesses: Array, logits: Array, slope: float) -> 
     return _logistic(np.concatenate(signs), np.concatenate(events), np.array([-slope, 0, 0, 0, 0]))
 
 
-def fit_gate(method: Method, guesses: Array, logits: Array, random_counts: Array, taught_counts: Array) -> Gate:
-    """From the student's and the model's logits for rows that the student has not seen, and counts of each class."""
+def fit_gate(method: Method, guesses: Array, logits: Array, shares: Array, taught_counts: Array) -> Gate:
+    """From the student's and the model's logits for rows that the student has not seen, and each class's share."""
     decision = method.decision
     margins = partial(decision.margins, like=guesses)
     real = np.isfinite(margins(guesses))
     slope = max(_logistic(-margins(guesses)[real][:, None], margins(logits)[real] < 0, np.ones(1))[0], 0.01)
     return Gate(
         slope,
-        ((random_counts + 0.5) / (random_counts.sum() + 1)).tolist(),
+        shares.tolist(),
         (taught_counts >= ENOUGH_ROWS).tolist(),
         _upsets(decision, guesses, logits, slope) if can_shortlist(method) else None,
     )

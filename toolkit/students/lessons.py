@@ -107,8 +107,8 @@ class Lessons:
     def gate(self, guesses: Array) -> Gate:
         """For a student that gives these logits for the held-out rows."""
         method = self.teacher.method
-        counts = (method.decision.classes(self.logits(rows)).sum(axis=0) for rows in (self.random, self.taught))
-        return fit_gate(method, guesses, self.logits(self.held), *counts)
+        random, taught = (method.decision.classes(self.logits(rows)).sum(axis=0) for rows in (self.random, self.taught))
+        return fit_gate(method, guesses, self.logits(self.held), (random + 0.5) / (len(self.random) + 1), taught)
 
     def known(self, shortlisted: bool = True) -> dict[bytes, bytes]:
         """The answers, for a cascade to give again."""
