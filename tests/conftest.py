@@ -64,6 +64,12 @@ def texts(count, seed=0, longest=30):
     return [" ".join(chance.choices(tiny.COMMON, k=chance.randint(2, longest))) for _ in range(count)]
 
 
+def equal_rows(inputs):
+    """The ids of a CPU's batch, as a matrix for each length."""
+    ids = inputs["ids"]
+    return [ids[0, a:b].reshape(-1, length) for a, b, length in inputs["groups"]] if "groups" in inputs else [ids]
+
+
 def write_corpus(path, rows):
     lines = [json.dumps({"id": at, "text": row} if isinstance(row, str) else row) for at, row in enumerate(rows)]
     path.write_text("".join(line + "\n" for line in lines))

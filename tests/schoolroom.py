@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import tiny
+from tests.conftest import equal_rows
 from toolkit.runtime import devices, engine
 from toolkit.students import costs
 
@@ -32,8 +33,7 @@ def passes(monkeypatch, nli):
     def counting(self, graph, unit):
         session, precision = open_session(self, graph, unit), graph.stem.removeprefix("cpu-")
 
-        def run(inputs):
-            tokens = inputs["ids"]
+        def logits(tokens):
             seen.extend((precision, row.tobytes()) for row in tokens)
             quirk = np.sin((tokens * np.arange(tokens.shape[1])).sum(axis=1))  # what no linear student can learn
             support = table[tokens[:, -3:-2], tokens].sum(axis=1) - 3.5 + quirk * (1.01 if precision == "int8" else 1)
@@ -41,7 +41,7 @@ def passes(monkeypatch, nli):
 
         manifest = graph.with_name("export.json")
         if graph.name.startswith("cpu-") and manifest.exists() and "deberta" in manifest.read_text():
-            session.run = run
+            session.run = lambda inputs: np.vstack([logits(own) for own in equal_rows(inputs)])
         return session
 
     error = engine.Loaded.error

@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -15,8 +17,10 @@ from tests.test_resume import Crash, crash_at, small_windows  # noqa: F401
 from tests.test_tiers import watch
 from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
 from toolkit.runtime import devices
-from toolkit.runtime.export import INT8_PROBE
-from toolkit_export import cache, encoder
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import INT8_PROBE, Export, Reference, reference_sequences
+from toolkit.runtime.workers import Workers
+from toolkit_export import build, cache, encoder
 from toolkit_export.cache import cached_export
 
 
@@ -82,6 +86,27 @@ def test_int8_follows_fp32_on_short_and_long_rows(checkpoint, family):
     plans = (Plan([0.0, 0.0], precision) for precision in ("int8", "fp32"))
     fast, exact = (np.array([p.scores["positive"] for p in labeler.label(rows, plan=plan)]) for plan in plans)
     assert 0 < np.abs(fast - exact).max() < 0.25 * np.ptp(exact)
+
+
+@pytest.mark.parametrize("family", ["bert", "albert"])
+def test_the_last_layer_at_the_picks_alone_is_exact(checkpoint, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(build.int8, "quantise", lambda model, *_: model)
+    build.build_export(Path(checkpoint(family)), tmp_path)
+    export = Export.open(tmp_path)
+    assert any(node.name.startswith("last/") for node in onnx.load(tmp_path / "cpu-int8.onnx", None, False).graph.node)
+    assert Engine.open(export, "cpu").graph("int8").error(export.manifest.replay.rows) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["bert", "deberta-v3"])
+def test_fp32_rows_of_all_lengths_share_batches_and_no_rounding(checkpoint, family):
+    engine, chance = Engine.open(cached_export(checkpoint(family)), "cpu", threads=2), np.random.default_rng(0)
+    lengths = [3, 4, 4, 9, 17, 17, 17, 30, 33, 60]
+    rows = reference_sequences([Reference(chance.integers(5, 50, own).tolist(), own, 1, []) for own in lengths])
+    with Workers(engine) as workers:
+        run, shares = partial(workers.run, words=np.array([7, 8]), precision="fp32"), []
+        together = run(rows, on_batch=shares.append)
+        assert len(shares) <= 3
+        assert together.tolist() == [run(rows.take(np.array([at])))[0].tolist() for at in range(len(lengths))]
 
 
 def test_a_checkpoint_without_a_masked_lm_head_is_refused(copy):

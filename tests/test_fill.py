@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from tests import oracle, tiny
 from tests.conftest import TEXTS, cli, texts
@@ -48,6 +49,16 @@ def test_default_settings_keep_the_top_answer(bert, options):
     found = list(default.fill(rows, plan=plan))
     assert np.mean([a.label == b.label for a, b in zip(found, exact.fill(rows), strict=True)]) >= 0.995
     assert [next(default.fill([row], plan=plan)) for row in rows[:20]] == found[:20]
+
+
+def test_int8_ranks_its_best_answers_by_their_own_weights_in_fp32(bert):
+    filler, rows = Filler.from_task(Task(model=bert, template=TEMPLATE), top_k=10), texts(40, longest=10)
+    plans = (structs.replace(filler.fit(rows), precision=own, threshold=0.0) for own in ("int8", "fp32"))
+    for fast, exact in zip(*(filler.fill(rows, plan=plan) for plan in plans), strict=True):
+        scores, both = list(fast.scores.values()), fast.scores.keys() & exact.scores.keys()
+        assert scores == sorted(scores, reverse=True)
+        assert len(both) >= 8
+        assert [fast.scores[word] for word in both] == pytest.approx([exact.scores[word] for word in both], rel=0.1)
 
 
 def test_the_command(bert, tmp_path):

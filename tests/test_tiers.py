@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from tests import tiny
-from tests.conftest import SENTIMENT, TOPICS, read_output, texts, write_corpus
+from tests.conftest import SENTIMENT, TOPICS, equal_rows, read_output, texts, write_corpus
 from tests.oracle import scores
 from toolkit import Labeler, Plan, Task, UsageError
 from toolkit.runtime import devices
@@ -16,7 +16,7 @@ ROWS = texts(2000)
 
 
 def watch(monkeypatch, change=None):
-    """Record each batch as (precision, ids), and let `change(precision, ids, logits)` alter its logits."""
+    """Record each batch, a length at a time, as (precision, ids). `change(precision, ids, logits)` alters logits."""
     batches, open_session = [], devices.Cpu.open
 
     def watched(self, graph, unit):
@@ -24,8 +24,12 @@ def watch(monkeypatch, change=None):
         run = session.run
 
         def watched_run(inputs):
-            batches.append((precision, inputs["ids"]))
-            return change(precision, inputs["ids"], run(inputs)) if change else run(inputs)
+            groups, logits = equal_rows(inputs), run(inputs)
+            batches.extend((precision, ids) for ids in groups)
+            if not change:
+                return logits
+            parts = np.split(logits, np.searchsorted(inputs["picks"], np.cumsum([ids.size for ids in groups[:-1]])))
+            return np.vstack([change(precision, ids, own) for ids, own in zip(groups, parts, strict=True)])
 
         session.run = watched_run
         return session

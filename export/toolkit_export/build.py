@@ -13,6 +13,7 @@ from toolkit.errors import ToolkitError
 from toolkit.runtime.devices import Cpu
 from toolkit.runtime.engine import Loaded
 from toolkit.runtime.export import (
+    FORMAT,
     INT8_PROBE,
     MANIFEST,
     PREFIX_GRAPH,
@@ -26,7 +27,7 @@ from toolkit.runtime.export import (
     graph_name,
 )
 from toolkit.storage import checksums, write_record
-from toolkit_export import activations, attention, cuda, heads, int8
+from toolkit_export import activations, attention, cuda, heads, int8, last_layer
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
 from toolkit_export.graph import move_weights_out
 from toolkit_export.probe import saturation_probe
@@ -54,6 +55,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     replay = Replay(_TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0)
     manifest = Manifest(
         **asdict(checkpoint.facts),
+        format=1 if encoder else FORMAT,
         cuda_layout=layout,
         replay=replay,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),
@@ -82,14 +84,15 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     exact = heads.only_output(traced, folder, "logits")
     ragged = cuda.for_cuda(exact, folder)
     graphs: dict[tuple[str, Precision], onnx.ModelProto] = {("cpu", "fp32"): exact, ("cuda", "fp32"): ragged}
-    final, products = [heads.final_states(exact)] if samples.words else [], {}
+    final, rough = [heads.final_states(exact)] if samples.words else [], None
     if checkpoint.head != "sentence-encoder":  # Which examples a row gets must not depend on the tier.
         texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
         seen = activations.measure(exact, folder, texts, final)
         graphs["cpu", "fp32"] = attention.packed(attention.standard(exact, folder), folder)
-        graphs["cpu", "int8"] = attention.standard(int8.quantise(exact, seen, folder / "weights-int8.bin"), folder)
+        fast = int8.quantise(last_layer.at_picks(exact, folder), seen, folder / "weights-int8.bin")
+        graphs["cpu", "int8"] = attention.standard(fast, folder)
         for name in final:
-            products["int8"] = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
+            rough = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
         if seen.peak < cuda.FP16_MAX:
             graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
         if vectors := heads.token_vectors(exact, folder, len(checkpoint.tokenizer)):
@@ -97,7 +100,7 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))
         if final:
-            ended = heads.over_vocabulary(graph, folder, products.get(precision, heads.exact_product), device == "cpu")
+            ended = heads.over_vocabulary(graph, folder, device == "cpu", rough if precision == "int8" else None)
             onnx.save(ended, folder / graph_name(device, precision, "vocabulary"))
     if checkpoint.head == "causal-lm":
         onnx.save(heads.only_output(traced, folder, "present"), folder / PREFIX_GRAPH)

@@ -39,20 +39,36 @@ def final_states(model: ModelProto) -> str:
     return _word_product(model)[0]
 
 
-def exact_product(graph: Rewrite, *inputs: str) -> str:
-    return graph.add("Gemm", inputs, "vocabulary/logits", transB=1)
+def _highest(graph: Rewrite, values: str, name: str) -> list[str]:
+    outputs = [f"vocabulary/{name}", f"vocabulary/{name}/places"]
+    graph.nodes.append(helper.make_node("TopK", [values, "top"], outputs, outputs[0]))
+    return outputs
 
 
-def over_vocabulary(model: ModelProto, folder: Path, product: Callable[..., str], on_cpu: bool) -> ModelProto:
+def _mended(graph: Rewrite, states: str, tables: list[str], best: str, places: str) -> tuple[str, str]:
+    """The best words share their probability anew, by their own logits in fp32."""
+    add, last = graph.adder("vocabulary/"), graph.integers(-1)
+    vectors, *bias = (add("Gather", table, add("Gather", "words", places)) for table in tables)
+    logits = add("Squeeze", add("MatMul", vectors, add("Unsqueeze", states, last)), last)
+    shares = add("LogSoftmax", add("Sum", logits, *bias), axis=-1)
+    together = add("Sub", *(add("ReduceMax", own, last) for own in (best, add("LogSoftmax", best, axis=-1))))
+    best, order = _highest(graph, add("Add", shares, together), "mended")
+    return best, add("GatherElements", places, order, axis=1)
+
+
+def over_vocabulary(model: ModelProto, folder: Path, on_cpu: bool, rough: Callable[..., str] | None) -> ModelProto:
     """Log-probabilities over the whole vocabulary, of which only a few leave the device.
 
     Each pick's line holds those of its `targets`, then the `top` highest among `words`, then their places in `words`.
+    `rough` adds a cheaper product with the vocabulary.
     """
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
 
     add, (states, tables) = graph.adder("vocabulary/"), _word_product(model)
-    everything = add("LogSoftmax", product(graph, add("Flatten", states), *tables), axis=-1)
+    states = add("Flatten", states)
+    logits = rough(graph, states, *tables) if rough else add("Gemm", states, *tables, transB=1)
+    everything = add("LogSoftmax", logits, axis=-1)
     targets = add("GatherElements", everything, graph.input("targets", "picked", "targeted"), axis=1)
     graph.inputs.append(helper.make_tensor_value_info("top", TensorProto.INT64, [1]))
     if on_cpu:  # There Gather copies columns one number at a time, which takes several times as long.
@@ -60,8 +76,9 @@ def over_vocabulary(model: ModelProto, folder: Path, product: Callable[..., str]
         among = add("GatherElements", everything, add("Expand", "words", lines), axis=1)
     else:
         among = add("Gather", everything, "words", axis=1)
-    best = ["vocabulary/best", "vocabulary/places"]
-    graph.nodes.append(helper.make_node("TopK", [among, "top"], best, "top"))
-    lines = add("Concat", targets, best[0], add("Cast", best[1], to=TensorProto.FLOAT), axis=1)
+    best, places = _highest(graph, among, "best")
+    if rough:
+        best, places = _mended(graph, states, tables, best, places)
+    lines = add("Concat", targets, best, add("Cast", places, to=TensorProto.FLOAT), axis=1)
     graph.outputs = [helper.make_tensor_value_info(lines, TensorProto.FLOAT, ["picked", "line"])]
     return graph.finish()

@@ -5,6 +5,7 @@ fixed step where a layer norm keeps all tokens alike. Either way, no row affects
 """
 
 from collections import defaultdict
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,14 +63,15 @@ class _Writer:
             f"{self._prefix}constant{len(self.graph.constants)}", np.asarray(value, dtype), self._file
         )
 
-    def quantise(self, x: str, seen: Seen, basis: Basis, changed: bool = False) -> _Quantised:
-        """`changed` says that `x` is in the basis already."""
-        add, integers, values = self._add, self.graph.integers, x
-        if not changed:
-            values = x if basis.scales is None else add("Mul", x, self._constant(1 / basis.scales))
-            blocks = add("Reshape", values, integers(-1, len(basis.rotation)))
-            values = add("MatMul", blocks, self._constant(basis.rotation))
-        if step := _fixed_step(seen, basis):
+    def in_basis(self, x: str, basis: Basis) -> str:
+        values = x if basis.scales is None else self._add("Mul", x, self._constant(1 / basis.scales))
+        blocks = self._add("Reshape", values, self.graph.integers(-1, len(basis.rotation)))
+        return self._add("MatMul", blocks, self._constant(basis.rotation))
+
+    def quantise(self, x: str, values: str, basis: Basis, seen: Seen, step: float | None) -> _Quantised:
+        """`values` is `x` in the basis. Without a `step`, each token gets its own."""
+        add, integers = self._add, self.graph.integers
+        if step:
             steps = self._constant(step)
             tokens = add("QuantizeLinear", values, steps, self._constant(128, np.uint8))
         else:
@@ -132,10 +134,14 @@ def quantise(model: ModelProto, activations: Activations, weights_path: Path) ->
                     return graph.value(term), user.output[0]
         return None, name
 
+    attention = [node for node in model.graph.node if node.op_type == "MultiHeadAttention"]
+    # Much attention rests on the separators, whose states are small. So keys and values do far better with a step for
+    # each token. With relative positions they do not.
+    attended = {name for node in attention if len(node.input) == 3 for name in node.input[1:]}
     # Attention only mixes tokens, so the basis of its result can be given to the values' weights, at no cost in time.
     ahead: dict[str, Basis] = {}
-    for node in model.graph.node:
-        if node.op_type == "MultiHeadAttention" and (x := node.output[0]) in sharing and users[x] == sharing[x]:
+    for node in attention:
+        if (x := node.output[0]) in sharing and users[x] == sharing[x]:
             size = len(activations.values[x].mean) // attributes(node)["num_heads"]
             ahead[node.input[2]] = ahead[x] = basis_of(x, np.gcd(size, _HEAD_BLOCK))
 
@@ -143,9 +149,12 @@ def quantise(model: ModelProto, activations: Activations, weights_path: Path) ->
     for node in model.graph.node:
         x = node.input[0] if node.op_type == "MatMul" else ""
         if node in sharing.get(x, ()) and node.output[0] not in made:
-            tokens = writer.quantise(x, activations.values[x], ahead.get(x) or basis_of(x), x in ahead)
+            seen, basis = activations.values[x], ahead.get(x) or basis_of(x)
+            quantised = cache(partial(writer.quantise, x, x if x in ahead else writer.in_basis(x, basis), basis, seen))
+            step = _fixed_step(seen, basis)
             for product in sharing[x]:
                 matrix, (bias, output) = graph.value(product.input[1]), bias_of(product)
+                tokens = quantised(None if output in attended else step)
                 matrix = ahead[output].of_values(matrix) if output in ahead else matrix  # Our values have no bias.
                 made |= {product.output[0], writer.multiply(tokens, matrix, bias, output)}
         elif node.output[0] not in made:
@@ -157,8 +166,6 @@ def vocabulary_product(seen: Seen, weights_path: Path, graph: Rewrite, x: str, w
     """A language model's logits for every token, up to a constant for each pick, which softmax ignores."""
     writer, matrix = _Writer(graph, weights_path), graph.value(weights).T
     matrix = matrix - matrix.mean(axis=1, keepdims=True)
-    # A few picks are too little to fix a step by.
-    tokens = writer.quantise(
-        x, Seen(seen.mean, seen.fourth_moment, None), Basis.balanced(seen.fourth_moment, matrix, _BLOCK)
-    )
+    basis = Basis.balanced(seen.fourth_moment, matrix, _BLOCK)
+    tokens = writer.quantise(x, writer.in_basis(x, basis), basis, seen, None)  # Picks are too few to fix a step by.
     return writer.multiply(tokens, matrix, graph.value(bias[0]) if bias else np.zeros(1), "vocabulary/logits")

@@ -13,7 +13,7 @@ from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, read_record, verify
 from toolkit.tokens import Array, Framing, Ragged, Sequences, plain_tokenizer
 
-FORMAT = 2  # Only a linear student needs it.
+FORMAT = 2  # which added linear students, and CPU graphs that take `groups`
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
 INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s
