@@ -75,9 +75,8 @@ class _RelativeScores(nn.Module):
         rows, length = states.shape[0], states.shape[1]
         reachable = table[:, self.limit - length : self.limit + length + 1]
         by_offset = states.reshape(-1, self.heads, self.size).transpose(0, 1) @ reachable.transpose(1, 2)
-        # Reading lines of 2n + 1 offsets as lines of 2n shifts each by one more than the last, with no gather.
-        skewed = by_offset.reshape(self.heads, rows, -1)[:, :, length:]
-        return skewed.reshape(self.heads, rows, length, -1)[..., :length]
+        # Token i wants n of its 2n + 1 offsets, from n - i on. Read as lines of n, that is line 2i + 1: no gather.
+        return by_offset.reshape(self.heads, rows, -1, length)[:, :, 1::2]
 
     def forward(self, query: Tensor, key: Tensor) -> Tensor:
         scores = self._scores(query, self.keys) + self._scores(key, self.queries).transpose(2, 3)
