@@ -18,7 +18,7 @@ log = logging.getLogger("toolkit.export")
 
 # Raise this whenever a change gives different graphs for the same checkpoint.
 EXPORTER_VERSION = 2
-ENCODER_VERSION = 1  # the same for a sentence encoder, whose fp32 graphs are as they were traced
+ENCODER_VERSION = 1  # the same for a sentence encoder, which gets no rewrites for the CPU
 
 
 def require_libraries(job: str, otherwise: str = "") -> None:
