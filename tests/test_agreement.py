@@ -112,12 +112,16 @@ def test_a_rare_label_among_sparse_ones_is_known_to_be_rare(nli, monkeypatch):
     assert gates[-1].shares[0] == pytest.approx(share, abs=0.04)
 
 
-def test_the_audit_behind_a_student_allows_for_seeing_only_hard_rows(nli, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [({"labels": LABELS[:2], "agreement": 0.95}, 0.01, 0.4), ({"multi_label": True, "agreement": 0.99}, 0.005, 0.006)],
+    ids=["most rows go to the student", "shortlists save the work"],
+)
+def test_the_audit_allows_for_the_share_of_rows_that_it_sees(nli, monkeypatch, options, least, most):
     allowances = set()
     monkeypatch.setattr("toolkit.jobs.stream.audit_rows", lambda audit, _, own: allowances.add(own) or (audit, None))
-    referred = np.mean([p.by != "student" for p in labeler(nli, LABELS[:2], agreement=0.95).label(ROWS)])
-    assert referred < 0.5
-    assert 0.005 / referred <= allowances.pop() <= 0.16
+    assert "student" in {p.by for p in labeler(nli, **options).label(corpus(8000))}
+    assert least <= allowances.pop() <= most
 
 
 def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):

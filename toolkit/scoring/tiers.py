@@ -100,6 +100,7 @@ class Cascade:
 
     names_tiers = False  # in the output
     thrift = 1.0  # how many rows it answers for the model's work on one
+    referred = 1.0  # the share of rows that reach the model
 
     def __init__(self, method: Method, plan: Plan, workers: Workers) -> None:
         self.plan, self.workers = plan, workers
@@ -124,8 +125,8 @@ class Cascade:
 
     @property
     def allowance(self) -> float:
-        """For the audit. Behind a student it sees only the hard rows, which hold the whole corpus's close calls."""
-        return self.method.decision.allowance * self.thrift
+        """For the audit, which sees only the rows that reach the model. Those hold all the corpus's close calls."""
+        return self.method.decision.allowance / self.referred
 
     def under(self, plan: Plan) -> Self:
         """The same cascade with other tiers."""

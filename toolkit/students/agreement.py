@@ -58,6 +58,7 @@ class _Entry(NamedTuple):
     gate: Gate
     forecast: Forecast
     row_work: float
+    guesses: Array  # for the held-out rows
 
 
 @dataclass
@@ -126,12 +127,8 @@ class Certifier:
 
     def _entry(self, lessons: Lessons, student: Student, guesses: Array, row_work: float) -> _Entry:
         gate = lessons.gate(guesses)
-        return _Entry(
-            student,
-            gate,
-            Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_rate(self._allowance)),
-            row_work,
-        )
+        forecast = Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_rate(self._allowance))
+        return _Entry(student, gate, forecast, row_work, guesses)
 
     def _design(self, entry: _Entry, among: int = 1) -> Trial:
         return design(entry.forecast, self._allowance, (RISK - _PLAIN_RISK) / among, self._rows, self._costs.exact)
@@ -182,8 +179,12 @@ class Certifier:
         if not passed:
             return self._plain(lessons.known(shortlisted=False), "none passed its test", sample)
         work, at, level = min(passed)
-        self._note(student=entries[at].student.name)
-        return self._certified(replace(candidates[at].at(level), work=float(work)), found, found.wrong[at][level])
+        best = entries[at]
+        self._note(student=best.student.name)
+        deferred = best.gate.at(candidates[at].levels[level]).defers(self.model.method.decision, best.guesses)
+        referred = (int(deferred.sum()) + 1) / (len(deferred) + 1)
+        shortcut = replace(candidates[at].at(level), work=float(work), referred=referred)
+        return self._certified(shortcut, found, found.wrong[at][level])
 
     def _certified(self, shortcut: Shortcut, found: Comparison, wrong: Array) -> Certified:
         self._note(measured=Share.of(~wrong), classes=by_class(~wrong, found.classes, self.model.method.decision.names))

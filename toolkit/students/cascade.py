@@ -26,6 +26,7 @@ class Shortcut:
     student: Student | None = None
     gate: Gate | None = None
     work: float = 1.0  # the model's for a row, as a share of what it would be without the student
+    referred: float = 1.0  # the share of rows that the student passes on
 
 
 class Certified(NamedTuple):
@@ -62,7 +63,7 @@ class StudentCascade(Cascade):
     def __init__(self, model: Cascade, shortcut: Shortcut) -> None:
         super().__init__(model.method, model.plan, model.workers)
         self.shortcut, self._known, self.fast = shortcut, shortcut.known, model.fast
-        self.thrift = 1 / max(shortcut.work, 1 / _WIDEST_WINDOW)
+        self.thrift, self.referred = 1 / max(shortcut.work, 1 / _WIDEST_WINDOW), shortcut.referred
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
         student, gate = self.shortcut.student, self.shortcut.gate

@@ -31,6 +31,7 @@ class Index(msgspec.Struct, frozen=True):
     certificate: Certificate
     gate: Gate | None
     work: float
+    referred: float
     checksums: dict[str, str]
 
 
@@ -52,7 +53,8 @@ def save(folder: Path, certified: Certified, made_for: str, after: int) -> None:
         names.append(_TABLE)
     elif shortcut.student:
         names.append(f"{EXPORT}/{MANIFEST}")
-    index = Index(FORMAT, made_for, after, plan, certificate, shortcut.gate, shortcut.work, checksums(folder, names))
+    shares = shortcut.work, shortcut.referred
+    index = Index(FORMAT, made_for, after, plan, certificate, shortcut.gate, *shares, checksums(folder, names))
     write_record(folder / _INDEX, index)
 
 
@@ -70,4 +72,4 @@ def load(folder: Path, index: Index, subject: Subject, engine: Engine) -> Certif
     elif name := index.certificate.student:
         student = Transformer(subject, name, Engine(Export.open(folder / EXPORT), engine.device))
     known = {pair[:_KEY_BYTES]: pair[_KEY_BYTES:] for pair in np.load(folder / _KNOWN, allow_pickle=False).tolist()}
-    return Certified(index.plan, Shortcut(known, student, index.gate, index.work), index.certificate)
+    return Certified(index.plan, Shortcut(known, student, index.gate, index.work, index.referred), index.certificate)
