@@ -109,6 +109,14 @@ def test_fp32_rows_of_all_lengths_share_batches_and_no_rounding(checkpoint, fami
         assert together.tolist() == [run(rows.take(np.array([at])))[0].tolist() for at in range(len(lengths))]
 
 
+def test_one_weight_that_is_not_finite_is_refused(tmp_path):
+    def spoil(model):
+        model.base_model.embeddings.word_embeddings.weight[-1, 0] = np.nan
+
+    with pytest.raises(ToolkitError, match="not finite"):
+        cached_export(str(tiny.save(tmp_path, "deberta-v3", tiny.NLI, change=spoil)))
+
+
 def test_a_checkpoint_without_a_masked_lm_head_is_refused(copy):
     transformers.AutoModel.from_pretrained(copy).save_pretrained(copy)
     result = cli("label", "-", "--labels", "good,bad", "--model", copy, input="")

@@ -45,8 +45,8 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     samples = Samples(checkpoint)
     cases = [[samples.with_logits(samples.prompt(*row)) for row in enumerate(lengths)] for lengths in _SHAPES]
     expected = np.array([row.logits for rows in cases for row in rows])
-    if not np.isfinite(expected).all():
-        raise ToolkitError("its scores are not finite even in fp32, so its weights are damaged. Save the model again.")
+    if not (np.isfinite(expected).all() and all(own.sum().isfinite() for own in checkpoint.model.parameters())):
+        raise ToolkitError("its weights or its scores in fp32 are not finite, so it is damaged. Save the model again.")
     tolerance = 1e-3 + 1e-4 * float(np.abs(expected).max())
 
     layout = _write_graphs(checkpoint, samples, folder)

@@ -33,7 +33,7 @@ def at_picks(model: ModelProto, folder: Path) -> ModelProto:
             graph.nodes.append(node)
             continue
         # With one pick more, no product has a single line, for which a kernel with other rounding would be used.
-        picks = add("Cast", add("Concat", "picks", add("Gather", "picks", integers(0)), axis=0), to=TensorProto.INT64)
+        picks = add("Concat", add("Cast", "picks", to=TensorProto.INT64), integers(0), axis=0)
         rows = add("Gather", hidden, add("Div", picks, add("Shape", hidden, start=1, end=2)))
         own = add("Gather", add("Flatten", hidden, axis=2), picks)
         query = add("Reshape", add("Add", add("MatMul", own, query_weights), bias), by_head)
