@@ -118,9 +118,9 @@ class TestALocalCluster:
         assert (tmp_path / "alone").read_bytes() == (tmp_path / "spread").read_bytes()
 
     def test_workers_get_a_fillers_options(self, mlm, tmp_path):
-        corpus, task = write_corpus(tmp_path / "in.jsonl", texts(50)), Task(model=mlm, template=SENTIMENT["template"])
+        corpus, task = write_corpus(tmp_path / "in.jsonl", texts(300)), Task(model=mlm, template=SENTIMENT["template"])
         for name, ray in (("alone", None), ("spread", "local")):
-            Filler.from_task(task, top_k=2, ray=ray).fill_file(corpus, tmp_path / name)
+            assert Filler.from_task(task, top_k=2, ray=ray).fill_file(corpus, tmp_path / name).tally.tiers["int8"]
         assert (tmp_path / "alone").read_bytes() == (tmp_path / "spread").read_bytes()
 
     def test_what_the_cluster_lacks_is_named(self, bundle, tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import SENTIMENT, cli, command, read_output, texts, write_corpus
-from toolkit import Labeler, Task, ToolkitError
+from toolkit import Demonstrations, Filler, Labeler, Task, ToolkitError
 from toolkit.corpus import sink
 from toolkit.runtime import devices
 from toolkit.storage import sole_writer
@@ -159,3 +159,28 @@ def test_resuming_does_not_replace_a_finished_file_unasked(bundle, unfinished, t
     with pytest.raises(ToolkitError, match="already exists"):
         Labeler.from_bundle(bundle).label_file(unfinished)
     assert Labeler.from_bundle(bundle).label_file(unfinished, overwrite=True).resumed_at == 2
+
+
+@pytest.mark.parametrize("kind", ["fill", "retrieved", "causal"])
+def test_other_methods_resume_to_the_same_bytes(checkpoint, tmp_path, monkeypatch, kind):
+    shown = [{"text": text, "label": ["negative", "positive"][at % 2]} for at, text in enumerate(texts(12, 1, 5))]
+    pool, bert = str(write_corpus(tmp_path / "pool.jsonl", shown)), checkpoint("bert")
+    corpus = write_corpus(tmp_path / "in.jsonl", texts(700, longest=6))
+
+    def run(name, threads):
+        if kind == "fill":
+            filler = Filler.from_task(Task(model=bert, template=SENTIMENT["template"]), max_length=2, threads=threads)
+            return filler.fill_file(corpus, tmp_path / name)
+        own = Demonstrations(pool, "fixed") if kind == "causal" else Demonstrations(pool, sets=2, encoder=bert)
+        task = Task(model=checkpoint("llama") if kind == "causal" else bert, demonstrations=own, **SENTIMENT)
+        return Labeler.from_task(task, show_demonstrations=True, threads=threads).label_file(corpus, tmp_path / name)
+
+    run("whole.jsonl", 1)
+    monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(devices.Cpu, "window_tokens", 2000)
+        crash_at(patch, 9)
+        with pytest.raises(Crash):
+            run("resumed.jsonl", 2)
+    assert run("resumed.jsonl", 3).resumed_at
+    assert (tmp_path / "whole.jsonl").read_bytes() == (tmp_path / "resumed.jsonl").read_bytes()
