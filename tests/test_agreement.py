@@ -3,6 +3,7 @@ import gzip
 import logging
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -147,6 +148,35 @@ def test_an_overconfident_student_is_caught_by_its_test(nli, monkeypatch):
     found = list(labeler(nli, agreement=0.95).label(ROWS))
     assert "student" not in {p.by for p in found}
     assert share_equal([p.label for p in found], exact_labels(nli, ROWS)) >= 0.99
+
+
+def test_where_teaching_left_wrong_answers_a_second_test_does_without_them(nli, monkeypatch):
+    known, grown, grow = lessons.Lessons.known, [], certify.Sample.grow
+
+    def spoilt(self, shortlisted=True):
+        records = self.records.copy()
+        records["logits"] = np.roll(records["logits"], shortlisted, axis=1)
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "records", records)
+            return known(self, shortlisted)
+
+    monkeypatch.setattr(lessons.Lessons, "known", spoilt)
+    monkeypatch.setattr(certify.Sample, "grow", lambda self, size: grown.append(self) or grow(self, size))
+    found = list(labeler(nli, agreement=0.95).label(ROWS))
+    assert grown == [grown[0]] * 2
+    assert np.mean([p.by == "student" for p in found]) > 0.3
+    assert share_equal([p.label for p in found], exact_labels(nli, ROWS)) >= 0.95
+
+
+def test_a_sample_grows_uniformly_and_keeps_its_rows():
+    population, counts = SimpleNamespace(size=40, usable=1.0), np.zeros(40)
+    for seed in range(2000):
+        sample = certify.Sample(None, population, 7, np.random.default_rng(seed))
+        first = sample._places
+        sample.grow(17)
+        assert (len(first), len(sample._places), np.isin(first, sample._places).all()) == (10, 20, True)
+        counts[sample._places] += 1
+    assert stats.chisquare(counts).pvalue > 0.01
 
 
 @pytest.mark.parametrize(("rows", "target", "tiers"), [(100, 0.99, {"fp32"}), (3000, 0.99, {"int8", "fp32"})])

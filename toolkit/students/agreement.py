@@ -41,7 +41,7 @@ _POOL_ROWS, _POOL_CHARACTERS, _POOL_LOGITS = 100_000, 32_000_000, 8_000_000
 _FEWEST_ROWS = 48  # held out, and as many taught
 _MOST_TAUGHT, _MOST_ROUNDS = 30_000, 7
 _PATIENCE = 3  # Of so many rows that a student would pass on, one is taught: a better student may take the rest.
-_PLAIN_RISK = 0.005  # kept for the cascade without a student, in case every student fails
+_SPARE_RISK = 0.005  # kept for a second test, in case every student fails the first
 _STUDENT_ERRORS = 60  # allowed in testing rows that a lost student wrote, which may be near the allowance
 _CLOSE = 1.15  # A student is tested only if its forecast is within this of the best.
 _HOPED_GAIN = 0.3  # from a transformer, as a share of the work that a student can save
@@ -59,6 +59,9 @@ class _Entry(NamedTuple):
     forecast: Forecast
     row_work: float
     guesses: Array  # for the held-out rows
+
+    def candidate(self, known: dict[bytes, bytes], first: int) -> Candidate:
+        return Candidate(Shortcut(known, self.student, self.gate), LEVELS[first:].tolist())
 
 
 @dataclass
@@ -131,7 +134,7 @@ class Certifier:
         return _Entry(student, gate, forecast, row_work, guesses)
 
     def _design(self, entry: _Entry, among: int = 1) -> Trial:
-        return design(entry.forecast, self._allowance, (RISK - _PLAIN_RISK) / among, self._rows, self._costs.exact)
+        return design(entry.forecast, self._allowance, (RISK - _SPARE_RISK) / among, self._rows, self._costs.exact)
 
     def _teach(self, lessons: Lessons) -> _Entry:
         """Rows that the student would pass on cost the same now as later, and now it can learn from them."""
@@ -165,26 +168,42 @@ class Certifier:
 
     def _test(self, lessons: Lessons, entries: list[_Entry]) -> Certified:
         """Each student's levels are tested strictest first, up to the first that fails, which spends its risk once."""
-        trials, risk = [self._design(entry, len(entries)) for entry in entries], (RISK - _PLAIN_RISK) / len(entries)
+        trials, risk = [self._design(entry, len(entries)) for entry in entries], (RISK - _SPARE_RISK) / len(entries)
         known = lessons.known()
-        candidates = [
-            Candidate(Shortcut(known, entry.student, entry.gate), LEVELS[trial.first :].tolist())
-            for entry, trial in zip(entries, trials, strict=True)
-        ]
+        candidates = [entry.candidate(known, trial.first) for entry, trial in zip(entries, trials, strict=True)]
         sample = Sample(self.model, self.population, min(trials).size, self._for_testing)
-        found, passed = sample.compare(candidates, self.advance), []
-        for at, (entry, wrong) in enumerate(zip(entries, found.wrong, strict=True)):
-            if count := int(np.cumprod(passes(wrong.sum(axis=1), wrong.shape[1], self._allowance, risk)).sum()):
-                passed.append((found.work[at][count - 1] + entry.row_work, at, count - 1))
-        if not passed:
-            return self._plain(lessons.known(shortlisted=False), "none passed its test", sample)
-        work, at, level = min(passed)
-        best = entries[at]
-        self._note(student=best.student.name)
-        deferred = best.gate.at(candidates[at].levels[level]).defers(self.model.method.decision, best.guesses)
-        referred = (int(deferred.sum()) + 1) / (len(deferred) + 1)
-        shortcut = replace(candidates[at].at(level), work=float(work), referred=referred)
-        return self._certified(shortcut, found, found.wrong[at][level])
+        found = sample.compare(candidates, self.advance)
+        passed = [
+            (found.work[at][level] + entry.row_work, at, level)
+            for at, entry in enumerate(entries)
+            if (level := self._boldest(found.wrong[at], risk)) >= 0
+        ]
+        if passed:
+            _, at, level = min(passed)
+            return self._with_student(entries[at], candidates[at], found, at, level)
+        # No level mends the answers that teaching took from too short a list, so the second test does without them.
+        known, size = lessons.known(shortlisted=False), self._plain_size(_SPARE_RISK)
+        if size * self._costs.exact > (self._rows - self._finished - len(known)) / 2:
+            return self._plain(known, "none passed its test", sample)
+        sample.grow(size)
+        entry = entries[trials.index(min(trials))]
+        found = sample.compare([Candidate(Shortcut(known)), candidate := entry.candidate(known, 0)], self.advance)
+        # The run without a student counts as the strictest level.
+        if (level := self._boldest(np.vstack(found.wrong), _SPARE_RISK) - 1) >= 0:
+            return self._with_student(entry, candidate, found, 1, level)
+        return self._plain(known, "none passed its test", sample, found)
+
+    def _boldest(self, wrong: Array, risk: float) -> int:
+        """The last of the levels that pass before one fails, or -1."""
+        return int(np.cumprod(passes(wrong.sum(axis=1), wrong.shape[1], self._allowance, risk)).sum()) - 1
+
+    def _with_student(self, entry: _Entry, candidate: Candidate, found: Comparison, at: int, level: int) -> Certified:
+        self._note(student=entry.student.name)
+        deferred = entry.gate.at(candidate.levels[level]).defers(self.model.method.decision, entry.guesses)
+        work, referred = float(found.work[at][level] + entry.row_work), (int(deferred.sum()) + 1) / (len(deferred) + 1)
+        return self._certified(
+            replace(candidate.at(level), work=work, referred=referred), found, found.wrong[at][level]
+        )
 
     def _certified(self, shortcut: Shortcut, found: Comparison, wrong: Array) -> Certified:
         self._note(measured=Share.of(~wrong), classes=by_class(~wrong, found.classes, self.model.method.decision.names))
@@ -196,21 +215,26 @@ class Certifier:
             errors <= self._allowance * rows if sample.is_whole else bool(passes(errors, rows, self._allowance, risk))
         )
 
-    def _plain(self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None) -> Certified:
+    def _plain_size(self, risk: float) -> int:
+        return int(sample_for(_STUDENT_ERRORS if self.population.guessed else FAST_ERRORS, self._allowance, risk))
+
+    def _plain(
+        self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None, found: Comparison | None = None
+    ) -> Certified:
         """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used.
 
-        `sample` is one on which students have spent their part of the risk.
+        `sample` is one on which students have spent their part of the risk, and `found` its test, if that is done.
         """
         log.info("Using no student: %s.", reason)
         self._note(reason=reason)
-        plan, exact, risk, found = self.model.plan, self._costs.exact, _PLAIN_RISK if sample else RISK, None
-        size = int(sample_for(_STUDENT_ERRORS if self.population.guessed else FAST_ERRORS, self._allowance, risk))
-        sample = sample if sample and sample.size >= size else None
-        repays = sample or size * exact < (self._rows - self._finished - len(known)) * (exact - 1)
+        plan, exact, risk = self.model.plan, self._costs.exact, _SPARE_RISK if sample else RISK
+        size, left = self._plain_size(risk), self._rows - self._finished - len(known)
+        repays = found or (size - (sample.size if sample else 0)) * exact < left * (exact - 1)
         must_test = self._finished > self._allowance * self._rows
         if must_test or (plan.precision != "fp32" and repays):
             sample = sample or Sample(self.model, self.population, size, self._for_testing)
-            found = sample.compare([Candidate(Shortcut(known))], self.advance)
+            sample.grow(size)
+            found = found or sample.compare([Candidate(Shortcut(known))], self.advance)
             wrong = found.wrong[0][0]
             if self._holds(wrong, sample, risk):
                 return self._certified(Shortcut(known), found, wrong)

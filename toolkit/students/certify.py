@@ -62,13 +62,20 @@ class Sample:
     """Distinct places, drawn uniformly from the whole corpus, taught and finished rows included."""
 
     def __init__(self, model: Cascade, population: Population, size: int, random: np.random.Generator) -> None:
-        """It holds `size` usable rows, or a few more."""
-        self._model, self._population, self.size = model, population, size
+        self._model, self._population, self._random, self._places = model, population, random, np.zeros(0, int)
+        self._exact: dict[bytes, bytes] = {}
+        self.size = 0
+        self.grow(size)
+
+    def grow(self, size: int) -> None:
+        """Draw on until it holds `size` usable rows, or a few more."""
+        population, drawn = self._population, self._places
         spare = 2 + size / 200 + 3 * math.sqrt(size * (1 - population.usable))
         count = min(math.ceil((size + spare) / population.usable), population.size)
-        self._places = np.sort(random.choice(population.size, count, replace=False))
-        self.is_whole = count == population.size
-        self._exact: dict[bytes, bytes] = {}
+        ranks = self._random.choice(population.size - len(drawn), max(count - len(drawn), 0), replace=False)
+        # Those are ranks among the places that are not yet drawn.
+        self._places = np.union1d(drawn, ranks + np.searchsorted(drawn - np.arange(len(drawn)), ranks, side="right"))
+        self.size, self.is_whole = max(self.size, size), len(self._places) == population.size
 
     def compare(self, candidates: Sequence[Candidate], advance: Callable[[float], object]) -> Comparison:
         population, places = self._population, self._places
@@ -103,12 +110,10 @@ class Sample:
         rows = dict(zip(keys, (values for _, values in chunk), strict=True))
         numbers = {key: at for at, key in enumerate(rows)}
         owners, evidence = np.array([numbers[key] for key in keys]), model.evidence(rows)
-        if all(key in self._exact for key in rows):
-            exact = np.frombuffer(b"".join([self._exact[key] for key in rows]), model.record)
-        else:
-            exact = model.under(model.plan.exact("")).settle(evidence, lambda share: advance(share * len(chunk)))
-            self._exact |= model.by_key(list(rows), exact)
-        truth = exact[owners]
+        if new := {key: values for key, values in rows.items() if key not in self._exact}:
+            exact, own = model.under(model.plan.exact("")), evidence if new == rows else model.evidence(new)
+            self._exact |= model.by_key(list(new), exact.settle(own, lambda share: advance(share * len(new))))
+        truth = np.frombuffer(b"".join([self._exact[key] for key in keys]), model.record)
         labels = [answer.label for answer in decision.predictions(truth["logits"])]
         done = np.array([place in written for place, _ in chunk])
         miswritten = np.array(
