@@ -15,6 +15,7 @@ from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, export
 from toolkit.corpus import sink
 from toolkit.jobs import label as label_job
+from toolkit.scoring.decisions import ABSENT
 from toolkit.scoring.tiers import Cascade
 from toolkit.students import agreement, certify, costs, forecast, lessons
 from toolkit.students.gate import Gate
@@ -166,6 +167,17 @@ def test_where_teaching_left_wrong_answers_a_second_test_does_without_them(nli, 
     assert grown == [grown[0]] * 2
     assert np.mean([p.by == "student" for p in found]) > 0.3
     assert share_equal([p.label for p in found], exact_labels(nli, ROWS)) >= 0.95
+
+
+def test_with_many_labels_shortlists_learn_from_the_taught_rows_too(nli, passes, monkeypatch):  # noqa: F811
+    listed, fit_gate = [], lessons.fit_gate
+    monkeypatch.setattr(lessons, "_MANY_LABELS", len(LABELS))
+    monkeypatch.setattr(lessons, "fit_gate", lambda *arguments: listed.append(arguments[2]) or fit_gate(*arguments))
+    found = [p.label for p in labeler(nli, agreement=0.95).label(ROWS)]
+    assert len(passes) < 0.3 * len(ROWS) * len(LABELS)
+    assert listed[0] is None
+    assert (listed[-1].logits == ABSENT).any()
+    assert share_equal(found, exact_labels(nli, ROWS)) >= 0.95
 
 
 def test_a_sample_grows_uniformly_and_keeps_its_rows():

@@ -129,7 +129,7 @@ class Certifier:
         return pool
 
     def _entry(self, lessons: Lessons, student: Student, guesses: Array, row_work: float) -> _Entry:
-        gate = lessons.gate(guesses)
+        gate = lessons.gate(student, guesses)
         forecast = Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_rate(self._allowance))
         return _Entry(student, gate, forecast, row_work, guesses)
 
@@ -146,7 +146,12 @@ class Certifier:
             count = min(taught, int(deferred.sum()) // _PATIENCE, _MOST_TAUGHT - taught)
             if number == _MOST_ROUNDS or count < max(taught / 4, self._costs.linear_fit):
                 break
-            lessons.ask(lessons.hardest(gate, count), gate.at(min(gate.level / 2, self._allowance)))
+            if lessons.long_lists:
+                # The hardest rows need the longest lists, so they wait for a better student. And a weak one's forecast,
+                # which is for all rows, would have these few scored almost whole.
+                lessons.ask(lessons.hardest(gate, count, ceiling=1), gate.at(self._allowance / 10))
+            else:
+                lessons.ask(lessons.hardest(gate, count), gate.at(min(gate.level / 2, self._allowance)))
         return entry
 
     def _transformer(self, lessons: Lessons, linear: Trial) -> list[_Entry]:

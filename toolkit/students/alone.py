@@ -53,7 +53,7 @@ def teach_alone(
         raise ToolkitError("The model could score too few of the rows. Check them with `toolkit label --limit 100`.")
     lessons.learn()
     while count := min(len(lessons.taught), rows - int(lessons.answered.sum())):
-        gate = lessons.gate(lessons.guesses[lessons.held]).at(_LEVEL)
+        gate = lessons.gate(lessons.student, lessons.guesses[lessons.held]).at(_LEVEL)
         lessons.ask(lessons.hardest(gate, count), gate)
         lessons.learn()
 

@@ -6,6 +6,7 @@ how much doubt is borne, and that is the threshold which gets certified.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -105,20 +106,30 @@ def _upsets(decision: Decision, guesses: Array, logits: Array, slope: float) -> 
     for count in (2**power for power in range((labels - 1).bit_length())):
         scored = _favourites(decision, guesses, count)
         found = np.where(scored, logits, ABSENT)
-        signs.append(_signs(decision, guesses, found)[~scored])
-        events.append(decision.margins(logits, found)[:, :-1][~scored] < 0)
+        # Of a row that had a shortlist itself, only the labels on it tell anything.
+        told = ~scored & (logits != ABSENT) & ((logits != ABSENT) | ~scored).all(axis=1, keepdims=True)
+        signs.append(_signs(decision, guesses, found)[told])
+        events.append(decision.margins(logits, found)[:, :-1][told] < 0)
     return _logistic(np.concatenate(signs), np.concatenate(events), np.array([-slope, 0, 0, 0, 0]))
 
 
-def fit_gate(method: Method, guesses: Array, logits: Array, shares: Array, taught_counts: Array) -> Gate:
-    """From the student's and the model's logits for rows that the student has not seen, and each class's share."""
-    decision = method.decision
+class Compared(NamedTuple):
+    """The student's and the model's logits, for rows that the student had not seen."""
+
+    guesses: Array
+    logits: Array
+
+
+def fit_gate(method: Method, held: Compared, listed: Compared | None, shares: Array, taught_counts: Array) -> Gate:
+    """`listed` are further rows, on which the model scored only a shortlist."""
+    decision, (guesses, logits) = method.decision, held
     margins = partial(decision.margins, like=guesses)
     real = np.isfinite(margins(guesses))
     slope = max(_logistic(-margins(guesses)[real][:, None], margins(logits)[real] < 0, np.ones(1))[0], 0.01)
+    both = Compared(*map(np.vstack, zip(held, listed, strict=True))) if listed else held
     return Gate(
         slope,
         shares.tolist(),
         (taught_counts >= ENOUGH_ROWS).tolist(),
-        _upsets(decision, guesses, logits, slope) if can_shortlist(method) else None,
+        _upsets(decision, *both, slope) if can_shortlist(method) else None,
     )

@@ -9,8 +9,8 @@ from toolkit.runtime.engine import token_vectors
 from toolkit.scoring.decisions import ABSENT
 from toolkit.scoring.tiers import Cascade, Outcome
 from toolkit.students.cascade import referred
-from toolkit.students.gate import Gate, fit_gate
-from toolkit.students.models import Linear, Subject
+from toolkit.students.gate import Compared, Gate, can_shortlist, fit_gate
+from toolkit.students.models import Linear, Student, Subject
 from toolkit.students.regression import Features, sharpened
 from toolkit.students.subject import as_teachers, soft_targets
 from toolkit.task.fields import Values, row_key
@@ -19,6 +19,8 @@ from toolkit.tokens import Array, Ragged
 _MOST_LABELS = 1000
 _TEMPERATURE = 1.5
 _NAME_WEIGHT = 4  # A label's own words count for so many rows.
+_MANY_LABELS = 16
+_LISTED_ROWS = 300
 PASSES_AT_ONCE = 40_000
 
 
@@ -49,6 +51,8 @@ class Lessons:
         self.doubt = np.zeros(len(self.rows))  # that a row's shortlist missed its answer
         self.held = self.random = np.zeros(0, int)
         self._grams, self._labels = subject.grams(self.rows), len(teacher.method.scorer.names)
+        self.long_lists = can_shortlist(teacher.method) and self._labels >= _MANY_LABELS
+        self._listed: Compared | None = None
         names = subject.grams_of_labels(self._labels * (subject.problem != "regression"))
         vocabulary, vectors = subject.linear_facts.vocabulary_size, token_vectors(subject.export)
         self._features = Features(Ragged.concatenate([self._grams, names]), vocabulary, vectors)
@@ -86,10 +90,13 @@ class Lessons:
                 )
                 self._advance(len(chunk))
         self.answered[rows] = True
+        if gate and self.long_lists:  # The held-out rows alone are too few to tell how far down a list the answer lies.
+            own_rows = self._sound(rows[:_LISTED_ROWS])
+            self._listed = Compared(self.guesses[own_rows], self.logits(own_rows))
 
-    def hardest(self, gate: Gate, count: int) -> Array:
-        """Unanswered rows with the most doubt."""
-        alarm = gate.alarm(self.teacher.method.decision, self.guesses)
+    def hardest(self, gate: Gate, count: int, ceiling: float = np.inf) -> Array:
+        """Unanswered rows with the most doubt. Those whose alarm reaches `ceiling` come in random order."""
+        alarm = np.minimum(gate.alarm(self.teacher.method.decision, self.guesses), ceiling)
         order = np.argsort(-alarm, kind="stable")
         return np.sort(order[~self.answered[order]][:count])
 
@@ -104,11 +111,12 @@ class Lessons:
         table = sharpened(table, self._grams.take(self.held), soft_targets(task, self.logits(self.held), 1), problem)
         self.student, self.guesses = Linear(self.subject, table), as_teachers(task, table.logits(self._grams))
 
-    def gate(self, guesses: Array) -> Gate:
+    def gate(self, student: Student, guesses: Array) -> Gate:
         """For a student that gives these logits for the held-out rows."""
         method = self.teacher.method
         random, taught = (method.decision.classes(self.logits(rows)).sum(axis=0) for rows in (self.random, self.taught))
-        return fit_gate(method, guesses, self.logits(self.held), (random + 0.5) / (len(self.random) + 1), taught)
+        held, listed = Compared(guesses, self.logits(self.held)), self._listed if student is self.student else None
+        return fit_gate(method, held, listed, (random + 0.5) / (len(self.random) + 1), taught)
 
     def known(self, shortlisted: bool = True) -> dict[bytes, bytes]:
         """The answers, for a cascade to give again."""
