@@ -173,6 +173,7 @@ def test_with_many_labels_shortlists_learn_from_the_taught_rows_too(nli, passes,
     listed, fit_gate = [], lessons.fit_gate
     monkeypatch.setattr(lessons, "_MANY_LABELS", len(LABELS))
     monkeypatch.setattr(lessons, "fit_gate", lambda *arguments: listed.append(arguments[2]) or fit_gate(*arguments))
+    monkeypatch.setattr(agreement, "_PATIENCE", 1)  # or else so easy a corpus gets no second round
     found = [p.label for p in labeler(nli, agreement=0.95).label(ROWS)]
     assert len(passes) < 0.3 * len(ROWS) * len(LABELS)
     assert listed[0] is None
