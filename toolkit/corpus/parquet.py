@@ -27,14 +27,26 @@ def _reading(file: Input) -> Iterator[None]:
         raise ToolkitError(f"{file.name} cannot be read as Parquet ({cause}). Copy or export it again.") from None
 
 
-def _batches(file: Input, binary: Any) -> Iterator[Any]:
+def row_groups(file: Input) -> list[tuple[int, int]]:
+    """Return the rows and the uncompressed bytes of each row group, reading only the file's footer.
+
+    Raises:
+        ToolkitError: The file is not Parquet.
+    """
+    with file.open() as binary, _reading(file):
+        footer = pq.read_metadata(binary)
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+def _batches(file: Input, binary: Any, groups: range | None = None) -> Iterator[Any]:
     """A first batch without rows, which has the schema, and then the rest."""
     with _reading(file):
         opened = pq.ParquetFile(binary, buffer_size=BLOCK_BYTES, pre_buffer=False)
         if len(set(opened.schema_arrow.names)) < len(opened.schema_arrow):
             raise ToolkitError(f"{file.name} has two columns of one name. Rename one.")
         yield opened.schema_arrow.empty_table()
-        for at in range(opened.num_row_groups):
+        for at in range(opened.num_row_groups) if groups is None else groups:
             group = opened.metadata.row_group(at)
             rows = min(4 * BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), _BATCH_ROWS)
             yield from opened.iter_batches(max(rows, 1), row_groups=[at], use_threads=False)
@@ -53,9 +65,11 @@ def _readable(kind: Any) -> Any:
     return kind
 
 
-def read(file: Input, binary: Any) -> Iterator[Row]:
-    numbers = count(1)
-    for batch in _batches(file, binary):
+def read(file: Input, binary: Any, groups: range | None = None) -> Iterator[Row]:
+    """Yield the rows of consecutive row groups, or of all. `Row.line` is the row's number in the whole file."""
+    skipped = row_groups(file)[: groups.start] if groups else []
+    numbers = count(1 + sum(rows for rows, _ in skipped))
+    for batch in _batches(file, binary, groups):
         with _reading(file):
             rows = batch.cast(pa.schema(_readable(pa.struct(batch.schema)))).to_pylist()
         yield from (Row.of(next(numbers), fields) for fields in rows)
