@@ -7,7 +7,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ import onnxruntime as ort
 
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.extras import install_command
+from toolkit.runtime import nvidia
 from toolkit.runtime.export import INT8_PROBE, PROBE_WIDTH, Layout, Manifest, Precision
 from toolkit.tokens import Array
 
@@ -40,6 +41,10 @@ class Device(Protocol):
     def kind(self) -> str: ...
     @property
     def fast(self) -> Precision: ...
+    @property
+    def exact_cost(self) -> float:
+        """The cost of an fp32 pass, in passes of the fast precision. The values for GPUs are estimates."""
+
     @property
     def units(self) -> tuple[int, ...]: ...
     @property
@@ -95,6 +100,7 @@ class Cpu:
     workers_per_unit: int
     kind = "cpu"
     fast: Precision = "int8"
+    exact_cost = 3.0
     units = (0,)
     batch_tokens = 512
 
@@ -136,6 +142,12 @@ class Cuda:
     workers_per_unit = 2
     batch_tokens = 32_768
 
+    @cached_property
+    def exact_cost(self) -> float:
+        """An estimate for the dearest of these cards, or for a usual card where the driver cannot be asked."""
+        cards = [nvidia.describe_card(unit) for unit in self.units]
+        return max((card.exact_cost for card in cards if card), default=nvidia.USUAL_EXACT_COST)
+
     @property
     def window_tokens(self) -> int:
         return 16 * self.batch_tokens * len(self.units)
@@ -173,9 +185,8 @@ def _load_cuda_libraries() -> str:
 
 def visible_gpus() -> int:
     """How many GPUs the NVIDIA driver shows this process. Raises DeviceError where the driver is there but broken."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
+    driver = nvidia.load_driver()
+    if driver is None:
         return 0
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))

@@ -64,6 +64,7 @@ class Lookup:
 
     kind = LINEAR
     fast: Precision = "fp32"
+    exact_cost = 1.0
     units = (0,)
     workers_per_unit = 1
     batch_tokens = window_tokens = 131_072

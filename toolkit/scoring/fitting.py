@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.devices import Device
 from toolkit.runtime.export import Precision
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.method import Method
@@ -20,11 +21,11 @@ from toolkit.tokens import Array
 
 _CLOSEST_ROWS, _OTHER_ROWS = 32, 12  # compared with fp32 at the least
 _FEWEST_ROWS = 32
-_EXACT_COST = 3  # of a pass in fp32, in fast passes
+_PAYBACK = 2  # The fast tier must save this many times the work of comparing it with fp32.
 _USUAL_ROWS, _MOST_ROWS, _SAMPLE_TOKENS = 512, 2048, 32_768
 _TARGETS = 0.4, 0.6  # the share of the allowance that plans from those samples expect to use; the rest absorbs luck
 _SCORE_ERROR = 0.025
-_MOST_RERUN = 0.55
+_MOST_WORK = 0.88  # The fast tier and its reruns may cost this share of running every row in fp32.
 EXACT = "exact scores were asked for"
 
 
@@ -69,12 +70,13 @@ def fit(
         return Plan(offsets.tolist(), reason=reason), None
 
     evidence = Evidence(method, distinct, workers)
-    fast = workers.engine.device.fast
-    first: Precision = "fp32" if calibration == "batch" else fast
+    first: Precision = "fp32" if calibration == "batch" else workers.engine.device.fast
     logits = evidence.logits(first, evidence.everything, lambda share: advance(share * len(distinct)))
     if calibration == "batch":
         offsets = offsets - _batch_bias(logits)
-    return Plan(offsets.tolist(), reason=reason) if reason else _fast_plan(method, evidence, offsets, fast), evidence
+    if reason:
+        return Plan(offsets.tolist(), reason=reason), evidence
+    return _fast_plan(method, evidence, offsets, workers.engine.device), evidence
 
 
 def _batch_bias(logits: Array) -> Array:
@@ -88,24 +90,34 @@ def _batch_bias(logits: Array) -> Array:
 
 
 def _why_not_fast(method: Method, rows: float, distinct: int, workers: Workers) -> str:
-    scorer, fast = method.scorer, workers.engine.device.fast
+    scorer = method.scorer
+    fast = workers.engine.device.fast
+    exact_cost = workers.engine.device.exact_cost
     if fast == "fp32":
         return "a linear student has one tier"
     compared = min(rows, _CLOSEST_ROWS + _OTHER_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
-    if distinct < _FEWEST_ROWS or rows < _EXACT_COST * compared:
+    saved_work = rows * (exact_cost - 1)
+    if distinct < _FEWEST_ROWS or saved_work < _PAYBACK * compared * exact_cost:
         return f"too few rows to repay fitting {fast}"
     if not method.decision.tolerates_tiers:
         return f"{fast} needs the task's `range` to judge its error"
     return "" if workers.engine.graph(fast) else f"{fast} is not usable here"
 
 
-def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precision) -> Plan:
+def largest_rerun_share(exact_cost: float) -> float:
+    """The largest share of rows that can be rerun in fp32 while the fast tier still saves work."""
+    return round(_MOST_WORK - 1 / exact_cost, 2)
+
+
+def _fast_plan(method: Method, evidence: Evidence, offsets: Array, device: Device) -> Plan:
     decision = method.decision
+    fast = device.fast
+    most_rerun = largest_rerun_share(device.exact_cost)
     unsuited = Plan(offsets.tolist(), reason=f"{fast} does not suit this model and task")
     shift = evidence.offsets(offsets)
     logits = evidence.logits(fast, evidence.everything) + shift
     sound = np.flatnonzero(~np.isnan(logits).any(axis=1))
-    if len(sound) < max(len(logits) * (1 - _MOST_RERUN), 1):
+    if len(sound) < max(len(logits) * (1 - most_rerun), 1):
         return unsuited
     logits, order_margins = logits[sound], evidence.order_margins[sound]
     margins = decision.margins(logits, logits)
@@ -134,7 +146,7 @@ def _fast_plan(method: Method, evidence: Evidence, offsets: Array, fast: Precisi
     rerun = close_calls(decision, logits, order_margins, threshold)
     rerun_share = rerun.mean() if method.scorer.separable else rerun.any(axis=1).mean()
     top = decision.scores(logits).max(axis=1)
-    if rerun_share > _MOST_RERUN or (top * (1 - top)).mean() * error > _SCORE_ERROR:
+    if rerun_share > most_rerun or (top * (1 - top)).mean() * error > _SCORE_ERROR:
         return unsuited
     return Plan(offsets.tolist(), fast, threshold)
 
