@@ -18,7 +18,7 @@ import numpy as np
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Audit, Plan
-from toolkit.scoring.tiers import Cascade, Outcome
+from toolkit.scoring.tiers import ERROR_CAUSES, Cascade, Outcome
 from toolkit.task.fields import Unusable, Values
 from toolkit.tokens import Array
 
@@ -27,10 +27,6 @@ log = logging.getLogger(__name__)
 _WINDOWS_UNDER_WAY = 3
 WINDOW_BYTES = 16_000_000
 _LEAST_WORK = 16  # tokens that a row counts for, however short
-_CAUSES = {
-    Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text, or a label's word is empty",
-    Outcome.NOT_FINITE: "the model's scores are not finite, even in fp32",
-}
 
 
 class Item(msgspec.Struct, gc=False):
@@ -87,7 +83,9 @@ def predictions_of(cascade: Cascade, items: list[Item], records: Array) -> list[
         tiers = map(tier_names(cascade.fast).get, records["outcome"].tolist())
         predictions = [msgspec.structs.replace(p, by=tier) for p, tier in zip(predictions, tiers, strict=True)]
     for at in np.flatnonzero(records["outcome"] > Outcome.EXACT):
-        predictions[at] = Prediction(None, None, None, _CAUSES.get(records["outcome"][at]) or str(items[at].values))
+        predictions[at] = Prediction(
+            None, None, None, ERROR_CAUSES.get(records["outcome"][at]) or str(items[at].values)
+        )
     return predictions
 
 

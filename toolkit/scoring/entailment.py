@@ -6,6 +6,7 @@ import numpy as np
 
 from toolkit.errors import ToolkitError, suggest
 from toolkit.runtime.export import Described
+from toolkit.scoring.label_words import check_label_words
 from toolkit.scoring.prompts import Prompts
 from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
 from toolkit.task.render import Rendered
@@ -44,6 +45,7 @@ class Entailment(Scorer):
         self.yes, self.no = self._columns(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
         self.prompts = Prompts(task, export, patterns, _hypotheses)
+        check_label_words(self.prompts, allow_unknown_tokens=True)
         counts = [len(words) for pattern in patterns[0] for words in pattern.words.values()]
         self._owners = np.repeat(np.arange(len(counts)) % len(self.names), counts)
         self.word_counts, self.first_words = np.array(counts), np.cumsum(counts) - counts  # templates by labels

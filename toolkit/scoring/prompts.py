@@ -12,6 +12,7 @@ from toolkit.runtime.export import Described
 from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import Pool
 from toolkit.task.fields import Values
+from toolkit.task.readability import Readability
 from toolkit.task.render import Rendered, Renderer
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Field, Part, Slot, field_names
@@ -19,6 +20,8 @@ from toolkit.tokens import Array, Sequences
 
 # Attention's memory grows with the square of the length, so models that take more must be asked for it.
 _DEFAULT_LIMIT = 2048
+# A template's words may split into this many more tokens where they touch an unknown character.
+_SPLIT_TOKENS = 8
 NO_DEMONSTRATIONS: Values = ()  # as `like`
 
 
@@ -60,11 +63,17 @@ class Prompts:
             )
             for group in patterns
         ]
+        self.readability = Readability(self.tokenizer, self.framing.unknown)
+        every_pattern = [pattern for group in patterns for pattern in group]
+        self._text_columns = [self.fields.index(name) for name in field_names(p.parts for p in every_pattern)]
+        word_fields = field_names(word for pattern in every_pattern for word in pattern.candidates)
+        self._word_columns = [self.fields.index(name) for name in word_fields]
         self.demonstrator = None
         if pool is not None:
             self.demonstrator = Demonstrator(pool, patterns[0], self.tokenizer, self.framing, self.limit)
         self.sets = self.demonstrator.sets if self.demonstrator else 1
         self.passes = len(self._renderers[0].prompts) * self.sets
+        self._template_content = self._count_template_content()
         self.prefixes = self._prefixes() if self.causal else []
         self.template_tokens = max(renderer.template_tokens for renderer in self._renderers)
         whole = self.template_tokens + (self.demonstrator.typical_tokens if self.demonstrator else 0)
@@ -100,12 +109,40 @@ class Prompts:
         """`reserve` is the room to leave for an answer of several tokens. `like` lends all rows its demonstrations."""
         reserve = np.broadcast_to(reserve, len(rows))
         rendered = self._render_queries(rows, reserve)
+        rendered = replace(rendered, unreadable=self._find_unreadable(rows, rendered))
         reserve = np.full(len(rows), self.limit) if like == NO_DEMONSTRATIONS else reserve
         return (
             self.demonstrator.add(rendered, [like] * len(rows) if like else rows, reserve)
             if self.demonstrator
             else rendered
         )
+
+    def _count_template_content(self) -> Array:
+        """Return the number of content tokens in each choice's first prompt when the fields are blank: [choices]."""
+        rows = self.rows_of(["", " "])
+        first_prompts = self._render_queries(rows, np.zeros(len(rows), int)).sequences.ids.take(np.arange(len(rows)))
+        content, _ = self.readability.count_tokens(first_prompts)
+        return content.reshape(-1, 2).max(axis=1)
+
+    def _find_unreadable(self, rows: Sequence[Values], rendered: Rendered) -> Array:
+        """Mark the rows of whose text, or of one of whose label words, the tokenizer reads nothing: [rows].
+
+        A row whose first prompt has more content tokens than the bare template is readable. That clears nearly every
+        row from the ids at hand, and only the other rows are tokenised again.
+        """
+        content, unknown = self.readability.count_tokens(rendered.sequences.ids.take(np.arange(len(rows))))
+        suspects = content <= self._template_content[rendered.choice] + _SPLIT_TOKENS * (unknown > 0)
+        if self._word_columns:  # The prompt may hold the row's label words, which would pass for its text.
+            suspects[:] = True
+        can_read = self.readability.can_read
+        unreadable = np.zeros(len(rows), bool)
+        for index in np.flatnonzero(suspects).tolist():
+            texts = [rows[index][column] for column in self._text_columns]
+            words = [rows[index][column] for column in self._word_columns]
+            unreadable[index] = any(
+                any(map(str.strip, group)) and not can_read(group) for group in (texts, *([word] for word in words))
+            )
+        return unreadable
 
     def _render_queries(self, rows: Sequence[Values], reserve: Array) -> Rendered:
         choice = self.choices(rows)

@@ -25,12 +25,26 @@ _MEMO_BYTES = 4_000_000
 
 
 class Outcome(IntEnum):
+    """Which tier answered a row, or why none did. Stored files hold the numbers, and errors follow EXACT."""
+
     STUDENT = 0
     FAST = 1
     EXACT = 2
     UNUSABLE = 3
     TOO_LONG = 4
     NOT_FINITE = 5
+    UNREADABLE = 6
+
+
+# The error that a row with each outcome gets. An UNUSABLE row brings its own, from the field reader.
+ERROR_CAUSES: dict[Outcome, str] = {
+    Outcome.TOO_LONG: "the prompt is too long for the model even without the row's text, or a label's word is empty",
+    Outcome.NOT_FINITE: "the model's scores are not finite, even in fp32",
+    Outcome.UNREADABLE: (
+        "the model's tokenizer can read nothing of the row's text, or of a label's word; "
+        "use a model that knows its language or symbols"
+    ),
+}
 
 
 def close_calls(decision: Decision, logits: Array, order_margins: Array, threshold: float) -> Array:
@@ -48,7 +62,7 @@ class Evidence:
         self._run = partial(workers.run, rank=rank)
         self._rows = Windowed(self._scorer, list(rows.values()), method.windows)
         self.rendered = self._rows.rendered
-        self.everything = np.repeat(~self.rendered.unfit[:, None], len(self._scorer.names), axis=1)
+        self.everything = np.repeat(self.rendered.scorable[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
         self._rows_at_once = int(4 * workers.window_tokens / work) + 1
@@ -193,6 +207,7 @@ class Cascade:
         records["shortened"] = evidence.rendered.shortened
         broken = np.isnan(logits.sum(axis=1))
         records["outcome"][broken], records["audit"][broken] = Outcome.NOT_FINITE, np.nan
+        records["outcome"][evidence.rendered.unreadable] = Outcome.UNREADABLE
         records["outcome"][evidence.rendered.unfit] = Outcome.TOO_LONG
         records["logits"] = np.where(broken[:, None], 0, logits)
         return records

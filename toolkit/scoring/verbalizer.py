@@ -1,11 +1,10 @@
 """The labels' words as tokens, for a language model."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import numpy as np
 
-from toolkit.errors import ToolkitError
+from toolkit.scoring.label_words import check_label_words
 from toolkit.scoring.prompts import Prompts, rows_by_choice
 from toolkit.task.fields import Values
 from toolkit.task.spec import Pattern
@@ -26,9 +25,7 @@ class Verbalizer:
         sample = ("a few words of its own",) * len(prompts.fields)
         self.fixed = [[self._tokens(pattern, [sample])[0] for pattern in group] for group in prompts.patterns]
         self.longest = max(tokens.shape[1] for group in self.fixed for tokens in group)
-        if not per_row:
-            for pattern, tokens in zip(chain(*prompts.patterns), chain(*self.fixed), strict=True):
-                self._check(pattern, tokens)
+        check_label_words(prompts, allow_unknown_tokens=False)
 
     def _tokens(self, pattern: Pattern, rows: Sequence[Values]) -> Array:
         """Rows by candidates by tokens, with -1 past a word's end."""
@@ -43,20 +40,6 @@ class Verbalizer:
             [soft_ids(word[0], tokenizer) if isinstance(word[0], Soft) else own for (_, word), own in spelled]
         )
         return ids.padded(self._prompts.limit).reshape(len(rows), len(words), -1)
-
-    def _check(self, pattern: Pattern, tokens: Array) -> None:
-        seen: dict[frozenset[bytes], str] = {}
-        candidates = iter(tokens)
-        for name, words in pattern.words.items():
-            own = [next(candidates) for _ in words]
-            for word, ids in zip(words, own, strict=True):
-                if ids[0] < 0 or self._prompts.framing.unknown in ids:
-                    raise ToolkitError(
-                        f"The word {word[0]!r} of the label {name!r} has characters that the model's tokenizer does "
-                        "not know. Give the label another word under [labels]."
-                    )
-            if (twin := seen.setdefault(frozenset(ids.tobytes() for ids in own), name)) != name:
-                raise ToolkitError(f"The labels {twin!r} and {name!r} have the same tokens. Give them different words.")
 
     def candidates(self, rows: Sequence[Values]) -> list[Array]:
         """For each template: rows by candidates by tokens."""

@@ -41,7 +41,7 @@ class Windowed:
 
     def __init__(self, scorer: Scorer, rows: Sequence[Values], enabled: bool) -> None:
         self._scorer, self.rendered = scorer, scorer.render(rows)
-        long = np.flatnonzero(self.rendered.shortened & ~self.rendered.unfit & enabled).tolist()
+        long = np.flatnonzero(self.rendered.shortened & self.rendered.scorable & enabled).tolist()
         self._windows = {at: windows for at in long if (windows := list(split(scorer, rows[at])))}
         if self._windows:
             self.rendered = replace(self.rendered, shortened=self.rendered.shortened.copy())

@@ -43,6 +43,12 @@ class Rendered:
     choice: Array = field(default_factory=partial(np.zeros, 0, int))  # of template, for each row
     candidates: Sequence[Array] = ()
     demonstrations: Array | None = None  # rows by passes by slots
+    unreadable: Array = field(default_factory=partial(np.zeros, (), bool))  # [rows]: the tokenizer reads none of it
+
+    @property
+    def scorable(self) -> Array:
+        """Which rows a model can score: [rows]."""
+        return ~(self.unfit | self.unreadable)
 
 
 def _split(parts: Sequence[Part]) -> list[_Piece]:
