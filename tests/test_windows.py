@@ -6,7 +6,7 @@ import pytest
 
 from tests import oracle
 from tests.conftest import SENTIMENT, read_output, texts, write_corpus
-from toolkit import Labeler, Plan, Task, ToolkitError
+from toolkit import Demonstrations, Labeler, Plan, Task, ToolkitError
 from toolkit.jobs.label import _State
 from toolkit.scoring import windows
 
@@ -81,3 +81,27 @@ def test_limits_on_labels_and_templates():
         Task(labels=list(map(str, range(10_001))))
     with pytest.raises(ToolkitError, match="limit is 100,000"):
         Task(labels=["a", "b"], template="{text} {label}" * 10_000)
+
+
+@pytest.mark.parametrize("select", ["fixed", "random"])
+@pytest.mark.parametrize("long_text", ["windows", "truncate"])
+def test_a_row_with_no_room_for_demonstrations_gets_the_bare_prompts_calibration(mlm, tmp_path, select, long_text):
+    examples = [{"text": "bad", "label": "negative"}, {"text": "good", "label": "positive"}]
+    demonstrations = Demonstrations(str(write_corpus(tmp_path / "few.jsonl", examples)), select=select)
+    shown = labeler(mlm, long_text=long_text, demonstrations=demonstrations, **SENTIMENT)
+    uncalibrated = labeler(mlm, long_text=long_text, calibration="none", **SENTIMENT)
+    words = [oracle.token(mlm, word) for word in (" terrible", " great")]
+
+    def bias(suffix):
+        prompts = [f"{text} It was _.{suffix}" for text in ("N/A", "")]
+        return np.log(np.mean([oracle.softmax(oracle.vocabulary_logits(mlm, p))[words] for p in prompts], axis=0))
+
+    suffix = "</s>bad It was terrible.</s>good It was great."
+    expected = [
+        np.log(oracle.scores(uncalibrated.label([LONG]))[0]) - bias(""),
+        oracle.vocabulary_logits(mlm, f"ok It was _.{suffix}")[words] - bias(suffix),
+    ]
+    assert np.ptp(bias("") - bias(suffix)) > 0.01
+    rows = slice(2 if select == "fixed" else 1)  # Drawn demonstrations have the mean bias of typical draws.
+    found = oracle.scores(shown.label([LONG, "ok"], plan=shown.fit(["ok"])))
+    assert found[rows] == pytest.approx(oracle.softmax(np.array(expected))[rows], abs=1e-4)

@@ -17,9 +17,10 @@ from toolkit.scoring.fill import Fill, FillOptions
 from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.pool import Pool
 from toolkit.scoring.prompts import Prompts, up_to_label
-from toolkit.scoring.scorer import Scorer
+from toolkit.scoring.scorer import Run, Scorer
 from toolkit.scoring.top_answers import TopAnswers
 from toolkit.scoring.verbalizer import Verbalizer
+from toolkit.task.render import Rendered
 from toolkit.task.spec import Calibration, Task
 from toolkit.tokens import Array
 
@@ -67,6 +68,24 @@ class Method:
                 "Remove them."
             )
         return cls(scorer, decision, calibration, _log_prior(task, scorer.names) + np.array(offsets or 0), windows)
+
+    def calibration_shift(self, rendered: Rendered, run: Run) -> Array | float:
+        """Return what to add to the logits of rows that have no room for demonstrations.
+
+        A plan's offsets subtract the content-free bias of prompts with demonstrations. Adding the demonstrations' part
+        back leaves the bias of the bare prompt, which is what a long row and its windows are scored in.
+
+        Args:
+            rendered: The rows.
+            run: Runs sequences in fp32.
+
+        Returns:
+            An array of shape [rows, labels], or 0 if no row needs a shift.
+        """
+        if self.calibration != "content-free" or rendered.demonstrations is None:
+            return 0.0
+        is_bare = (rendered.demonstrations < 0).all(axis=(1, 2))
+        return np.outer(is_bare, self.scorer.demonstration_bias(run)) if is_bare.any() else 0.0
 
 
 def default_template(task: Task, facts: Facts) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from toolkit.runtime.export import Ending
-from toolkit.scoring.prompts import Prompts
+from toolkit.scoring.prompts import NO_DEMONSTRATIONS, Prompts
 from toolkit.task.fields import Values
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Calibration
@@ -48,6 +48,7 @@ class Scorer:
     separable = False  # whether scoring some labels costs less than scoring all
     steps = 1  # about how many times `logits` calls `run`
     runs_per_pass = 1.0  # about how many sequences it runs for each prompt
+    _demonstration_bias: Array | None = None
 
     @property
     def cost(self) -> float:
@@ -64,16 +65,32 @@ class Scorer:
         """A logit for each row and label, for at least those that are `wanted`. The others may be NaN."""
         raise NotImplementedError
 
-    def content_free(self, run: Run) -> Array:
-        """Choices by labels: the log of how much the model favours each label when the row says nothing.
+    def content_free(self, run: Run, *, with_demonstrations: bool = True) -> Array:
+        """Measure how much the model favours each label when the row says nothing.
 
         For each prompt, the labels' probabilities are averaged over the empty inputs first, and normalised after.
+
+        Args:
+            run: Runs sequences in fp32.
+            with_demonstrations: Whether the prompts hold the task's demonstrations, if it has any.
+
+        Returns:
+            Log-probabilities of shape [choices, labels], where a choice is a value of `template_by`.
         """
         texts = ("N/A", "", "[MASK]") if self.prompts.causal else ("N/A", "")
-        rows, demonstrator = self.prompts.rows_of(texts), self.prompts.demonstrator
-        stand_ins: Sequence[Values | None] = (demonstrator.stand_ins() if demonstrator else []) or [None]
+        rows = self.prompts.rows_of(texts)
+        stand_ins: Sequence[Values | None] = [NO_DEMONSTRATIONS]
+        if self.prompts.demonstrator and with_demonstrations:
+            stand_ins = self.prompts.demonstrator.stand_ins() or [None]
         logs = np.concatenate([self._log_probabilities(self.render(rows, like), run) for like in stand_ins])
-        return log_softmax(log_sum_exp(logs.reshape(len(logs), -1, len(texts), len(self.names)), axis=2)).mean(axis=0)
+        by_text = logs.reshape(len(logs), -1, len(texts), len(self.names))  # [prompts, choices, texts, labels]
+        return log_softmax(log_sum_exp(by_text, axis=2)).mean(axis=0)
+
+    def demonstration_bias(self, run: Run) -> Array:
+        """Return the part of the content-free bias that demonstrations bring, as [labels]. It is measured once."""
+        if self._demonstration_bias is None:
+            self._demonstration_bias = (self.content_free(run) - self.content_free(run, with_demonstrations=False))[0]
+        return self._demonstration_bias
 
     def _log_probabilities(self, rendered: Rendered, run: Run) -> Array:
         """Prompts by rows by labels."""

@@ -62,6 +62,7 @@ class Evidence:
         self._run = partial(workers.run, rank=rank)
         self._rows = Windowed(self._scorer, list(rows.values()), method.windows)
         self.rendered = self._rows.rendered
+        self._calibration_shift = method.calibration_shift(self.rendered, partial(self._run, precision="fp32"))
         self.everything = np.repeat(self.rendered.scorable[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
@@ -85,7 +86,7 @@ class Evidence:
         for part in np.unique(parts[missing.any(axis=1)]):
             chunk = missing & (parts == part)[:, None]
             found = self._score(precision, chunk, on_batch, chunk.sum() / missing.sum())
-            logits[chunk] = found.values[chunk]
+            logits[chunk] = (found.values + self._calibration_shift)[chunk]
             if precision != "fp32":
                 np.copyto(self.order_margins, found.order_margins, where=chunk)
         known |= missing

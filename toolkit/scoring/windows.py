@@ -46,6 +46,8 @@ class Windowed:
         if self._windows:
             self.rendered = replace(self.rendered, shortened=self.rendered.shortened.copy())
             self.rendered.shortened[list(self._windows)] = False
+            if self.rendered.demonstrations is not None:
+                self.rendered.demonstrations[list(self._windows)] = -1
 
     def logits(self, wanted: Array, run: Run) -> Logits:
         """A label that is judged on its own gets its best window's logit. Otherwise it is the mean, by tokens."""
