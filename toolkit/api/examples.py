@@ -10,9 +10,10 @@ from typing import Any
 from toolkit.corpus.rows import numbered
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.jobs.examples import Labelled, read_labelled
+from toolkit.jobs.examples import Examples, Labelled, read_examples
+from toolkit.jobs.gold import GoldColumn
 from toolkit.jobs.text_field import find_text_field
-from toolkit.task.answers import Answers
+from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.fields import Unusable, Values
 from toolkit.task.spec import Task
 
@@ -28,15 +29,46 @@ def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
     return Source(Path(rows)) if isinstance(rows, str | PathLike) else rows
 
 
+def examples_in(
+    rows: Source | Iterable[Any],
+    task: Task,
+    answers: Answers,
+    text_field: str | None,
+    gold: str,
+    class_names: ClassNames | None = None,
+) -> Examples:
+    """Read the examples in a file or in rows from Python.
+
+    Args:
+        rows: What `opened` returned.
+        task: The task that reads the texts.
+        answers: What counts as an answer.
+        text_field: The text's field, if the user named it.
+        gold: The answers' field.
+        class_names: The names of the gold class numbers, if the user gave them.
+
+    Raises:
+        ToolkitError: A row has no usable text or answer, or no row is labelled.
+    """
+    if not isinstance(rows, Source):
+        column = GoldColumn(gold, answers, class_names=class_names)
+        return read_examples(numbered(rows, text_field or "text"), "The examples", task.reader(text_field), column)
+    every = rows.rows()
+    first = list(islice(every, _ROWS_TO_FIND_TEXT))
+    read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
+    return read_examples(chain(first, every), rows.name, read, GoldColumn(gold, answers, rows, class_names))
+
+
 def labelled(
-    rows: Source | Iterable[Any], task: Task, answers: Answers, text_field: str | None, gold: str
+    rows: Source | Iterable[Any],
+    task: Task,
+    answers: Answers,
+    text_field: str | None,
+    gold: str,
+    class_names: ClassNames | None = None,
 ) -> list[Labelled]:
-    if isinstance(rows, Source):
-        every = rows.rows()
-        first = list(islice(every, _ROWS_TO_FIND_TEXT))
-        read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
-        return read_labelled(chain(first, every), rows.name, read, answers, gold)
-    return read_labelled(numbered(rows, text_field or "text"), "The examples", task.reader(text_field), answers, gold)
+    """Return just the examples that the task can learn from. The arguments are those of `examples_in`."""
+    return examples_in(rows, task, answers, text_field, gold, class_names).labelled
 
 
 def unlabelled(rows: Source | Iterable[Any], task: Task, text_field: str | None, size: int) -> list[Values]:

@@ -52,7 +52,9 @@ class Scheme:
     def _answers(self) -> Answers:
         """Even one label is read as a list, so that a row with several gold labels is a mistake and not a fault."""
         names = [name for name in self.names if name != self.none_label]
-        return Answers("number" if self.kind == "regression" else "several", names, self.none_label, self.bounds)
+        return Answers(
+            "regression" if self.kind == "regression" else "multi-label", names, self.none_label, self.bounds
+        )
 
     def _with(self, values: Iterable[Any]) -> Self:
         """With a further class for each value that is none yet."""

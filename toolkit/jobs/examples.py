@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from toolkit.corpus.rows import Row
 from toolkit.errors import ToolkitError
+from toolkit.jobs.gold import GoldColumn
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Export
 from toolkit.scoring import neighbours, pool
 from toolkit.scoring.demonstrations import same_text
 from toolkit.scoring.pool import Example, Pool
 from toolkit.storage import cached, digest
-from toolkit.task.answers import Answers, gold_of
-from toolkit.task.fields import FieldReader, Unusable, Values
+from toolkit.task.answers import NONE_OF_THESE, Answers
+from toolkit.task.fields import FieldReader, MissingField, Unusable, Values, find_field
 from toolkit.task.spec import Demonstrations, Task
 
 log = logging.getLogger(__name__)
@@ -23,36 +24,73 @@ _MOST_FIXED = 500
 
 
 class Labelled(NamedTuple):
+    """One example: its line in the file, its texts, and its answer in the form of a prediction's label."""
+
     line: int
     values: Values
-    answer: Any  # in the form of a prediction's label
+    answer: Any
 
 
-def read_labelled(rows: Iterable[Row], name: str, read: FieldReader, answers: Answers, gold: str) -> list[Labelled]:
-    """Every example once, in order. Rows whose answer is left empty are passed over."""
+class Examples(NamedTuple):
+    """The rows of a file that have an answer."""
+
+    labelled: list[Labelled]
+    out_of_scope: list[Values]  # the rows that no label fits, where the task has no way to learn that
+
+
+def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldColumn) -> Examples:
+    """Read every example once, in order. Rows whose answer is left empty are passed over.
+
+    Args:
+        rows: The rows.
+        name: What messages call them.
+        read: Takes the task's texts from a row.
+        gold: The answers' column.
+
+    Raises:
+        ToolkitError: A row has no usable text or answer, or no row is labelled.
+    """
     examples: dict[tuple[str, str], Labelled] = {}
+    out_of_scope: list[Values] = []
     empty = 0
     for row in rows:
+        answers = gold.answers_for(row.file)
         try:
             if row.fields is None:
                 raise ValueError(f"{row.problem}. Correct or remove it.")
-            if (answer := answers.parse(gold_of(row.fields, gold))) is None:
+            if isinstance(value := find_field(row.fields, gold.field), MissingField):
+                raise ValueError(f"{value}. Add it, or name the answers' field with --gold.")
+            if (answer := answers.parse(value)) is None:
                 empty += 1
             elif isinstance(values := read(row.fields), Unusable):
                 raise ValueError(f"{values}. Correct or remove it.")
+            elif answer == NONE_OF_THESE and answer not in answers.all_names:
+                out_of_scope.append(values)
             else:
                 examples.setdefault((same_text(values), repr(answer)), Labelled(row.line, values, answer))
         except ValueError as error:
             raise ToolkitError(f"{row.file or name}, line {row.line}: {error}") from None
+    if out_of_scope:
+        log.warning(
+            "%s: passing over %s rows that no label fits. A task with a none label (--none-label) learns from them.",
+            name,
+            f"{len(out_of_scope):,}",
+        )
     if not examples:
-        raise ToolkitError(f"{name} has no labelled rows. Give each example its answer in the field {gold!r}.")
+        raise ToolkitError(f"{name} has no labelled rows. Give each example its answer in the field {gold.field!r}.")
     if empty:
-        log.warning("%s: passing over %s rows whose %r is empty.", name, f"{empty:,}", gold)
-    return list(examples.values())
+        log.warning("%s: passing over %s rows whose %r is empty.", name, f"{empty:,}", gold.field)
+    return Examples(list(examples.values()), out_of_scope)
 
 
 def as_demonstrations(labelled: Iterable[Labelled], task: Task, name: str) -> list[Example]:
-    answers, numbers = Answers.of(task), {label: at for at, label in enumerate(task.labels)}
+    """Make a demonstration of each example for each label that it has.
+
+    Raises:
+        ToolkitError: A label has no example, or there are too many to show them all.
+    """
+    answers = Answers.of(task)
+    numbers = {label: at for at, label in enumerate(task.labels)}
     examples: dict[tuple[str, int], Example] = {}
     for line, values, answer in labelled:
         for label in filter(numbers.__contains__, answers.classes(answer)):
@@ -69,6 +107,8 @@ def as_demonstrations(labelled: Iterable[Labelled], task: Task, name: str) -> li
 
 
 def cached_pool(examples: list[Example], settings: Demonstrations, encoder: Export | None, device: str) -> Pool:
+    """Return the pool of these demonstrations, which is embedded on first use and then cached."""
+
     def make(folder: Path) -> None:
         if encoder:
             log.info("Embedding %s examples. This happens once.", f"{len(examples):,}")
