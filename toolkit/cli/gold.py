@@ -1,0 +1,25 @@
+"""The option that says how a gold column numbers its classes, for every command that reads one."""
+
+from typing import Annotated
+
+from typer import Option
+
+from toolkit.cli.options import split_commas
+from toolkit.errors import UsageError
+
+
+def _split_names(given: list[str] | None) -> list[str] | None:
+    if not given:
+        return None
+    if names := [name for entry in given for name in split_commas(entry)]:
+        return names
+    raise UsageError("--class-names holds no names. Write them as in --class-names negative,positive.")
+
+
+ClassNames = Annotated[
+    list[str] | None,
+    Option(
+        callback=_split_names,
+        help="The labels of the gold values 0, 1 and so on, with commas between; or pairs, as in 1=bad,2=good.",
+    ),
+]
