@@ -19,7 +19,8 @@ class Classifier(Scorer):
             raise ToolkitError("The template has a {label}, but the task has no `labels`. Add them.")
         self.prompts = Prompts(task, export, patterns, lambda pattern: [pattern.parts])
         self.names = export.manifest.classes
-        self.independent = task.multi_label or export.manifest.problem == "multi-label"
+        self.problem = export.manifest.problem
+        self.independent = task.multi_label or self.problem == "multi-label"
         if len(set(self.names)) < len(self.names):
             raise ToolkitError(f"{task.model} gives two classes one name. Correct `id2label` in its config.json.")
         if len(task.fields) == 1 and any(name.lower().startswith("entail") for name in self.names):

@@ -12,6 +12,7 @@ _VOCABULARY_STEP = 65_536
 
 
 class Cloze(Scorer):
+    logit_kind = "word"
     default_calibration = "content-free"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, vocabulary_size: int) -> None:

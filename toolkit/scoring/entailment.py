@@ -37,7 +37,9 @@ def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
 
 
 class Entailment(Scorer):
+    logit_kind = "entailment"
     separable = True
+    reads_pairs = True
 
     def __init__(self, task: Task, export: Described) -> None:
         self.names = list(task.labels)

@@ -8,36 +8,45 @@ import numpy as np
 
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.runtime.export import Described, Facts
-from toolkit.scoring import classifier, entailment, fill
-from toolkit.scoring.classifier import Classifier
-from toolkit.scoring.cloze import Cloze
-from toolkit.scoring.decisions import Best, BestOrNone, Decision, Number, Several
-from toolkit.scoring.entailment import Entailment
+from toolkit.scoring.decisions import Best, BestOrNone, Decision, Number, Several, SingleOutput
 from toolkit.scoring.fill import Fill, FillOptions
-from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.pool import Pool
-from toolkit.scoring.prompts import Prompts, up_to_label
+from toolkit.scoring.registry import find_scorer, get_scorer
 from toolkit.scoring.scorer import Run, Scorer
+from toolkit.scoring.task_keys import check_calibration, check_task_keys
 from toolkit.scoring.top_answers import TopAnswers
-from toolkit.scoring.verbalizer import Verbalizer
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Calibration, Task
 from toolkit.tokens import Array
 
-DEFAULT_TEMPLATES = {"masked-lm": "{text} Category: {label}.", "causal-lm": "Text: {text}\nCategory: {label}"}
-
 
 @dataclass(frozen=True)
 class Method:
+    """All that turns a row into an answer, except the device and the plan."""
+
     scorer: Scorer
     decision: Decision
     calibration: Calibration
-    log_prior: Array
-    windows: bool = False  # for texts that are too long
+    log_prior: Array  # [labels], added to the logits
+    windows: bool = False  # whether a text that is too long is scored in windows, or else truncated
     shows_demonstrations: bool = False
 
     @classmethod
     def filling(cls, task: Task, export: Described, options: FillOptions, min_score: float | None = None) -> Self:
+        """Build the method that fills a template's slot from a masked LM's vocabulary.
+
+        Args:
+            task: A task with no labels.
+            export: The masked LM.
+            options: How many answers to give, and which are allowed.
+            min_score: The probability below which a row gets no answer.
+
+        Returns:
+            The method.
+
+        Raises:
+            ToolkitError: If the model is no masked LM, or the task has a key that filling does not read.
+        """
         scorer = Fill(task, export, options)
         return cls(scorer, TopAnswers(scorer, options.top_k, min_score), "none", np.zeros(len(scorer.names)))
 
@@ -50,24 +59,34 @@ class Method:
         pool: Pool | None = None,
         offsets: Sequence[float] | None = None,
     ) -> Self:
-        """`offsets` are learned, and added to the logits. With them a masked LM can judge each label on its own."""
-        scorer = _scorer(task, export, pool)
-        scorer.independent |= offsets is not None and (task.multi_label or task.none_label is not None)
+        """Build the method that labels rows with this task and model.
+
+        Args:
+            task: The task.
+            export: The model.
+            min_score: The score below which a row gets no label.
+            pool: The examples, if the task has demonstrations.
+            offsets: A learned bias for each label's logit. With them a masked LM can judge each label on its own.
+
+        Returns:
+            The method.
+
+        Raises:
+            ToolkitError: If the task asks for something that the model cannot give.
+        """
+        spec = find_scorer(task, export.manifest)
+        if spec is get_scorer("fill"):
+            raise ToolkitError(
+                f"{task.model} is a language model with no labels of its own. Give it labels, or use `toolkit fill`."
+            )
+        check_task_keys(task, spec)
+        scorer = spec.build(task, export, pool)
+        scorer.independent |= _takes_sigmoid(task, scorer, min_score, has_offsets=offsets is not None)
+        decision = _build_decision(task, scorer, min_score)
         calibration = task.calibration or scorer.default_calibration
-        decision = _decision(task, export, scorer, min_score)
-        windows = task.long_text != "truncate" and not task.spans
-        if calibration != "none" and task.has_row_words:
-            raise ToolkitError(
-                "The labels' words come from each row, so they have no bias to calibrate. Remove `calibration`."
-            )
-        if calibration == "batch" and task.template_by:
-            raise ToolkitError('Batch calibration cannot tell templates apart. With `template_by`, use "content-free".')
-        if (scorer.independent or len(scorer.names) == 1) and (calibration != "none" or task.prior):
-            raise ToolkitError(
-                "`calibration` and `prior` weigh labels against each other, and here each is judged on its own. "
-                "Remove them."
-            )
-        return cls(scorer, decision, calibration, _log_prior(task, scorer.names) + np.array(offsets or 0), windows)
+        check_calibration(task, scorer, calibration)
+        log_prior = _log_prior(task, scorer.names) + np.array(offsets or 0)
+        return cls(scorer, decision, calibration, log_prior, windows=task.long_text != "truncate" and not task.spans)
 
     def calibration_shift(self, rendered: Rendered, run: Run) -> Array | float:
         """Return what to add to the logits of rows that have no room for demonstrations.
@@ -89,53 +108,54 @@ class Method:
 
 
 def default_template(task: Task, facts: Facts) -> str:
-    if facts.head == "classifier":
-        return entailment.DEFAULT_TEMPLATE if task.labels else classifier.DEFAULT_TEMPLATE
-    return DEFAULT_TEMPLATES[facts.head] if task.labels else fill.DEFAULT_TEMPLATE
+    """Return the template that this model uses for the task if the task gives none."""
+    return find_scorer(task, facts).default_template
 
 
-def _scorer(task: Task, export: Described, pool: Pool | None) -> Scorer:
-    head = export.manifest.head
-    for key in ("decoding", "masks", *["demonstrations"] * (head == "classifier")):
-        if key in task.given and head != "masked-lm":
-            raise ToolkitError(f"`{key}` does not apply to {task.model}, which is no masked language model. Remove it.")
-    if head == "classifier":
-        return Entailment(task, export) if task.labels else Classifier(task, export)
-    if not task.labels:
-        raise ToolkitError(
-            f"{task.model} is a language model with no labels of its own. Give it labels, or use `toolkit fill`."
-        )
-    prompts = Prompts(task, export, task.patterns(DEFAULT_TEMPLATES[head]), up_to_label(export), pool)
-    verbalizer = Verbalizer(prompts, task.has_row_words)
-    if verbalizer.longest > 1 or verbalizer.per_row:
-        return Phrases(prompts, verbalizer, task)
-    return Cloze(prompts, verbalizer, export.manifest.vocabulary_size)
+def _takes_sigmoid(task: Task, scorer: Scorer, min_score: float | None, *, has_offsets: bool) -> bool:
+    """Whether logits that would be ranked, or given as a number, are each to be read as a yes-or-no."""
+    asks_yes_or_no = task.multi_label or task.none_label is not None
+    if scorer.problem == "regression":
+        # A single output is a number unless a probability is asked for.
+        return not task.range and (asks_yes_or_no or min_score is not None)
+    return has_offsets and asks_yes_or_no
 
 
-def _decision(task: Task, export: Described, scorer: Scorer, min_score: float | None) -> Decision:
-    names = scorer.names
-    own_number = isinstance(scorer, Classifier) and export.manifest.problem == "regression"
-    if task.range or own_number:
-        if min_score:
-            raise UsageError("A regression task gives numbers, which have no score. Leave out the minimum score.")
-        if len(names) != 2 and not own_number:
-            raise ToolkitError(f"`range` needs two labels, the low pole and then the high one; there are {len(names)}.")
-        return Number(names, task.range)
+def _build_decision(task: Task, scorer: Scorer, min_score: float | None) -> Decision:
+    if task.range or (scorer.problem == "regression" and not scorer.independent):
+        return _regression_decision(task, scorer, min_score)
     if not scorer.independent:
-        if task.multi_label or task.none_label:
-            raise ToolkitError(
-                f"{task.model} only ranks labels against each other, so it cannot say that several apply, or none. "
-                "For `multi_label` and `none_label`, use an NLI model, or tune this one with `toolkit train`."
-            )
-        if len(names) < 2:
-            raise ToolkitError(
-                f"With {names[0]!r} as the only label, every row would get it. Add a second label, or name the "
-                "alternative with --none-label (`none_label` in a task)."
-            )
-        return Best(names, min_score)
-    names = [*names, task.none_label] if task.none_label else names
-    several = task.multi_label or isinstance(scorer, Classifier)
-    return Several(names, min_score) if several else BestOrNone(names, min_score)
+        return _ranking_decision(task, scorer.names, min_score)
+    if task.none_label in scorer.names:
+        raise ToolkitError(f"{task.none_label!r} is both a class of {task.model} and `none_label`. Give another name.")
+    names = [*scorer.names, task.none_label] if task.none_label else scorer.names
+    if task.multi_label or scorer.problem == "multi-label":
+        return Several(names, min_score)
+    return BestOrNone(names, min_score) if task.none_label else SingleOutput(names, min_score)
+
+
+def _regression_decision(task: Task, scorer: Scorer, min_score: float | None) -> Decision:
+    if min_score is not None:
+        raise UsageError("A regression task gives numbers, which have no score. Leave out the minimum score.")
+    if len(scorer.names) != 2 and scorer.problem != "regression":
+        raise ToolkitError(
+            f"`range` needs two labels, the low pole and then the high one; there are {len(scorer.names)}."
+        )
+    return Number(scorer.names, task.range)
+
+
+def _ranking_decision(task: Task, names: list[str], min_score: float | None) -> Decision:
+    if task.multi_label or task.none_label:
+        raise ToolkitError(
+            f"{task.model} only ranks labels against each other, so it cannot say that several apply, or none. "
+            "For `multi_label` and `none_label`, use an NLI model, or tune this one with `toolkit train`."
+        )
+    if len(names) < 2:
+        raise ToolkitError(
+            f"With {names[0]!r} as the only label, every row would get it. Add a second label, or name the "
+            "alternative with --none-label (`none_label` in a task)."
+        )
+    return Best(names, min_score)
 
 
 def _log_prior(task: Task, names: list[str]) -> Array:

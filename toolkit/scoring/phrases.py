@@ -21,6 +21,7 @@ _MOST_BRANCH_TOKENS = 1024  # All share one pass, whose memory grows with their 
 
 class Phrases(Scorer):
     ending = "vocabulary"
+    logit_kind = "phrase"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, task: Task) -> None:
         self.prompts, self.verbalizer, self._task, self.names = prompts, verbalizer, task, list(task.labels)

@@ -48,8 +48,6 @@ class Prompts:
         self.limit = task.max_tokens or min(manifest.max_tokens, _DEFAULT_LIMIT)
         self.patterns, self.causal, self.framing = patterns, manifest.head == "causal-lm", manifest.framing
         if task.instruction:
-            if not self.causal:
-                raise ToolkitError("`instruction` is for causal models. For this model, put the words in the template.")
             instruction = self.tokenizer.encode(task.instruction.strip(), add_special_tokens=False).ids
             self.framing = structs.replace(
                 self.framing, opening=self.framing.opening + instruction + self.framing.separator

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from toolkit.runtime.export import Ending
+from toolkit.runtime.export import Ending, Problem
 from toolkit.scoring.prompts import NO_DEMONSTRATIONS, Prompts
 from toolkit.task.fields import Values
 from toolkit.task.render import Rendered
@@ -15,39 +15,75 @@ from toolkit.tokens import Array, Sequences
 
 ORDER_JUMP = 3.0  # how far a score may move when its masks are filled in another order
 
+# A class's logit, an NLI model's support for a hypothesis, a word's logit, or a phrase's summed log-probability.
+LogitKind = Literal["class", "entailment", "word", "phrase"]
+
 
 class Run(Protocol):
+    """Runs sequences through the model, in one precision."""
+
     def __call__(self, sequences: Sequences, words: Array | None = None, top: int = 1) -> Array:
-        """The graph's line for each pick."""
+        """Return the model's outputs at each output position: [positions, outputs].
+
+        Args:
+            sequences: The model's inputs.
+            words: For a language model, the ids of the tokens whose logits are wanted.
+            top: For the vocabulary head, how many of the likeliest of `words` to give.
+        """
 
 
 class Logits(NamedTuple):
-    values: Array  # rows by labels
-    order_margins: Array | float = np.inf  # how near each came to filling its masks in another order
+    """A scorer's result for some rows."""
+
+    values: Array  # [rows, labels]
+    order_margins: Array | float = np.inf  # how near each logit came to filling its masks in another order
 
 
 def log_sum_exp(values: Array, axis: int = -1) -> Array:
+    """Return the log of the summed exponentials along an axis, without overflow."""
     return np.logaddexp.reduce(values, axis=axis)
 
 
 def log_softmax(logits: Array) -> Array:
+    """Return log-probabilities over the last axis."""
     return logits - log_sum_exp(logits)[..., None]
 
 
 def mean_of(arrays: Array) -> Array:
-    """The mean over the first axis, added up in order. numpy's own order depends on the other axes' sizes."""
+    """Return the mean over the first axis, added up in order. numpy's own order depends on the other axes' sizes."""
     return reduce(np.add, arrays) / len(arrays)
 
 
 class Scorer:
-    names: list[str]  # one for each logit
+    """Renders rows to sequences, and turns the model's outputs for them into one logit for each label.
+
+    The attributes declare what a scorer can do. Other code reads those, and never tests a scorer's type.
+
+    Attributes:
+        names: One name for each logit.
+        prompts: The task's prompts for the model.
+        ending: The output head that the model's graph needs.
+        logit_kind: What a logit is made from. Training computes the same quantity with gradients.
+        problem: What the model was trained for, if it brings its own labels.
+        default_calibration: The calibration for a task that names none.
+        independent: Whether each logit is a yes-or-no of its own, and not relative to the others.
+        separable: Whether scoring some labels costs less than scoring all.
+        reads_pairs: Whether the text and the label must stand on either side of a `{sep}`.
+        steps: About how many times `logits` calls `run`.
+        runs_per_pass: About how many sequences it runs for each prompt.
+    """
+
+    names: list[str]
     prompts: Prompts
     ending: Ending = "words"
+    logit_kind: LogitKind = "class"
+    problem: Problem | None = None
     default_calibration: Calibration = "none"
-    independent = False  # whether each logit is a yes-or-no of its own, and not relative to the others
-    separable = False  # whether scoring some labels costs less than scoring all
-    steps = 1  # about how many times `logits` calls `run`
-    runs_per_pass = 1.0  # about how many sequences it runs for each prompt
+    independent = False
+    separable = False
+    reads_pairs = False
+    steps = 1
+    runs_per_pass = 1.0
     _demonstration_bias: Array | None = None
 
     @property
@@ -56,13 +92,32 @@ class Scorer:
         return self.prompts.passes * self.runs_per_pass
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
+        """Render every prompt of every row.
+
+        Args:
+            rows: Each row's field values.
+            like: A row whose demonstrations all rows get, or `NO_DEMONSTRATIONS`. By default each row gets its own.
+
+        Returns:
+            The token ids, and which rows were shortened or cannot be scored.
+        """
         return self.prompts.render(rows, like=like)
 
     def room(self, row: Values) -> int:
+        """Return how many more tokens of text the row's longest prompt could hold."""
         return self.prompts.room(row)
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
-        """A logit for each row and label, for at least those that are `wanted`. The others may be NaN."""
+        """Score rendered rows.
+
+        Args:
+            rendered: What `render` gave.
+            wanted: Marks the logits that are needed: [rows, labels].
+            run: Runs sequences through the model.
+
+        Returns:
+            A logit for each row and label. Those that are not wanted may be NaN.
+        """
         raise NotImplementedError
 
     def content_free(self, run: Run, *, with_demonstrations: bool = True) -> Array:
@@ -93,19 +148,18 @@ class Scorer:
         return self._demonstration_bias
 
     def _log_probabilities(self, rendered: Rendered, run: Run) -> Array:
-        """Prompts by rows by labels."""
-        return log_softmax(self.logits(rendered, np.ones((len(rendered.unfit), len(self.names)), bool), run).values)[
-            None
-        ]
+        """Return each label's log-probability: [prompts, rows, labels]."""
+        everything = np.ones((len(rendered.unfit), len(self.names)), bool)
+        return log_softmax(self.logits(rendered, everything, run).values)[None]
 
     @staticmethod
     def _run_passes(rendered: Rendered, needed: Array, run: Run, words: Array | None = None) -> Array:
-        """The model's outputs as (passes, rows, columns), with NaN where (passes, rows) are not `needed`."""
+        """Run the prompts marked in `needed` [passes, rows]. Returns [passes, rows, outputs], with NaN for the rest."""
         outputs = run(rendered.sequences.take(np.flatnonzero(needed)), words)
         grid = np.full((*needed.shape, outputs.shape[1]), np.nan)
         grid[needed] = outputs
         return grid
 
     def _run_rows(self, rendered: Rendered, wanted: Array, run: Run, words: Array | None = None) -> Array:
-        """The same, with every pass of each row that has a wanted label."""
+        """Run every prompt of each row that has a wanted label. Returns [passes, rows, outputs]."""
         return self._run_passes(rendered, np.tile(wanted.any(axis=1), (self.prompts.passes, 1)), run, words)

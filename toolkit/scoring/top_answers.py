@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from toolkit.scoring.decisions import DECIMALS, Decision, Prediction, sided
+from toolkit.scoring.decisions import DECIMALS, Decision, Prediction, signed_like
 from toolkit.scoring.fill import Fill
 from toolkit.tokens import Array
 
@@ -35,15 +35,17 @@ class TopAnswers(Decision):
     def answers(self, logits: Array) -> Array:
         return np.where(self._above_cut(logits)[:, None] >= 0, self._tokens(logits)[:, 0], -1)
 
-    def margins(self, logits: Array, like: Array) -> Array:
+    def margins(self, logits: Array, reference: Array) -> Array:
         # An answer that has left the list is no likelier than the list's last.
-        matches = (self._tokens(logits)[:, None] == self._tokens(like)[:, :2, None]).all(axis=3)
+        matches = (self._tokens(logits)[:, None] == self._tokens(reference)[:, :2, None]).all(axis=3)
         first, second = np.where(matches, logits[:, None, : self._kept], logits[:, self._kept - 1, None, None]).max(2).T
-        above = self._above_cut(like)
-        return np.column_stack([np.where(above >= 0, first - second, np.inf), sided(self._above_cut(logits), above)])
+        above = self._above_cut(reference)
+        return np.column_stack(
+            [np.where(above >= 0, first - second, np.inf), signed_like(self._above_cut(logits), above)]
+        )
 
-    def involved(self, boundaries: Array, like: Array) -> Array:
-        return np.broadcast_to(boundaries.any(axis=1, keepdims=True), like.shape)
+    def involved(self, boundaries: Array, reference: Array) -> Array:
+        return np.broadcast_to(boundaries.any(axis=1, keepdims=True), reference.shape)
 
     def predictions(self, logits: Array) -> list[Prediction]:
         found, scores = [], self.scores(logits).round(DECIMALS).tolist()
