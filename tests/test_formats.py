@@ -18,6 +18,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.conftest import cli, read_output, texts, write_corpus
+from tests.corpora import fields_in, saved
 from toolkit import Labeler, ToolkitError, sample
 from toolkit.corpus import arrays, source
 from toolkit.corpus.source import Source
@@ -34,16 +35,6 @@ NAMES = ["jsonl", "json", "csv", "tsv", "parquet", "xlsx", "jsonl.gz", "csv.zst"
 @pytest.fixture(scope="module")
 def labeler(bundle):
     return Labeler.from_bundle(bundle)
-
-
-def fields_in(path, **reading):
-    return [row.fields for row in Source(path, **reading).rows()]
-
-
-def saved(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 def table(rows=ROWS, **dialect):
@@ -128,7 +119,7 @@ def test_a_table_as_people_save_it(tmp_path, content):
         ("a.txt", '\ufeff "one", \u2028two\r\n\n[three]', {}, [' "one", \u2028two', "[three]"]),
         ("a.txt", '{"text": "good"}\n', {}, ["good"]),
         ("a.txt", "Text, he said\n", {}, ["Text, he said"]),
-        ("a.csv", "Order,,Review\nid,day,text\n1,2,good\n", {}, ["good"]),
+        ("a.csv", "Order,,Review\nid,day,text\n1,2,good\n", {"header_line": 2}, ["good"]),
         ("a.txt", '{"text": "good"}\n', {"format": "txt"}, ['{"text": "good"}']),
         ("a.json", '["good", "bad"]', {}, ["good", "bad"]),
     ],

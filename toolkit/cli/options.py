@@ -32,12 +32,16 @@ Quiet = Annotated[bool, Option("--quiet", "-q", callback=_be_quiet, help="Show o
 
 @dataclass(frozen=True)
 class Hardware:
+    """What to run a model on."""
+
     device: Annotated[str, Option(help="auto, cpu, cuda, or chosen GPUs such as cuda:0,1.")] = "auto"
     threads: Annotated[int | None, Option(min=1, help="CPU workers.  [default: the allowed cores]")] = None
 
 
 @dataclass(frozen=True)
 class Reading:
+    """How to read a corpus whose form is ambiguous."""
+
     format: Annotated[
         str | None, Option(help="jsonl, json, csv, tsv, parquet, xlsx or txt.  [default: by the extension]")
     ] = None
@@ -45,11 +49,20 @@ class Reading:
     no_header: Annotated[
         bool, Option("--no-header", help="A table's first row is data. Its columns are column1, column2 and so on.")
     ] = False
+    header_line: Annotated[
+        int | None, Option(min=1, help="The number of the line that holds a table's header. Lines above are left out.")
+    ] = None
     delimiter: Annotated[str | None, Option(help="What separates a table's cells: a character, or `tab`.")] = None
-    quote: Annotated[str | None, Option(help="What a table's cells are quoted with: \" or ' or `none`.")] = None
+    quote: Annotated[
+        str | None, Option(help="What a table's cells are quoted with: \" or ' or `none`, or `backslash` for \\\".")
+    ] = None
     sheet: Annotated[str | None, Option(help="The workbook's sheet to read.")] = None
+    rows_field: Annotated[
+        str | None, Option(help="The field of a JSON object that lists the rows, such as data.items.")
+    ] = None
 
     def source(self, paths: Path | list[Path]) -> "Source":
+        """Open the files, folders or patterns in `paths` with these options."""
         from toolkit import Source
 
         return Source(paths, **vars(self))

@@ -10,26 +10,34 @@ from toolkit.corpus.jsonl import TOO_DEEP
 from toolkit.corpus.rows import BLOCK_BYTES, ROW_BYTES, Row, too_large
 from toolkit.errors import ToolkitError
 
-_scan = json.JSONDecoder(parse_int=len, parse_float=len).raw_decode  # Only a value's end is wanted.
-_BLANK, _BREAK = re.compile(r"[ \t\r\n]*"), re.compile(r"[\r\n]\s*")
+# Only a value's end is wanted, so numbers and objects are not built.
+_scan = json.JSONDecoder(parse_int=len, parse_float=len, object_pairs_hook=len).raw_decode
+_BLANK = re.compile(r"[ \t\r\n]*")
+_BREAK = re.compile(r"[\r\n]\s*")
 _LONGEST_TOKEN = 16  # An error this near the end of what was read may only mean that more is to come.
 
 
 class _Cursor:
+    """A position in a JSON text, of which only the current value is held in memory."""
+
     def __init__(self, file: Input, binary: Any) -> None:
-        self._name, self._pieces = file.name, file.text(binary, BLOCK_BYTES)
-        self._text, self._at, self._line = "", 0, 1
+        self._name = file.name
+        self._pieces = file.text(binary, BLOCK_BYTES)
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     def _read_on(self) -> bool:
-        """At least double what is held, so that a long value is scanned only a few times."""
+        """Double what is held, up to the limit, so that a long value is scanned only a few times."""
         pieces = [self._text[self._at :]]
         if (wanted := len(pieces[0])) > ROW_BYTES:
             raise too_large(self._name, self._line)
-        wanted = max(wanted, BLOCK_BYTES)
+        wanted = max(min(wanted, ROW_BYTES - wanted), BLOCK_BYTES)
         while wanted > 0 and (piece := next(self._pieces, "")):
             pieces.append(piece)
             wanted -= len(piece)
-        self._text, self._at = "".join(pieces), 0
+        self._text = "".join(pieces)
+        self._at = 0
         return len(pieces) > 1
 
     def _move(self, to: int) -> None:
@@ -37,7 +45,9 @@ class _Cursor:
         self._at = to
 
     def fault(self, cause: str) -> ToolkitError:
-        return ToolkitError(f"{self._name}, line {self._line}: {cause}. Correct it, or copy the file again.")
+        return ToolkitError(
+            f"{self._name}, line {self._line}: {cause}. Correct it, or name another format with --format."
+        )
 
     def peek(self) -> str:
         """The next character that is not blank."""
@@ -71,14 +81,37 @@ class _Cursor:
         self._move(min(end, len(self._text)))
         return row
 
+    def members(self, closing: str) -> Iterator[None]:
+        """Stop at each member of the list or object that was just opened. The caller reads the member."""
+        while not self.take(closing):
+            yield
+            if not self.take(",") and self.peek() != closing:
+                raise self.fault(f"this is not valid JSON (a comma or the closing {closing} is missing)")
+
+    def rows(self, path: list[str]) -> Iterator[Row]:
+        """Yield the rows in the next value, which lie under the keys in `path`."""
+        if not path:
+            yield from (self.value() for _ in self.members("]")) if self.take("[") else [self.value()]
+            return
+        keys = []
+        for _ in self.members("}") if self.take("{") else ():
+            keys.append(json.loads(self.value().raw)["text"] if self.peek() == '"' else None)
+            if keys[-1] is None or not self.take(":"):
+                raise self.fault("this is not valid JSON (a key or its colon is missing)")
+            if keys[-1] == path[0]:
+                yield from self.rows(path[1:])
+            else:
+                self.value()
+        if path[0] not in keys:
+            raise ToolkitError(f"{self._name}, line {self._line}: there is no key {path[0]!r}. Check --rows-field.")
+
 
 def read(file: Input, binary: Any) -> Iterator[Row]:
+    """Yield the unparsed rows of an opened file. A text in place of an object becomes the field `text`.
+
+    Raises:
+        ToolkitError: The file is not JSON, is past a limit, or lacks the field that --rows-field names.
+    """
     cursor = _Cursor(file, binary)
     while cursor.peek():
-        if not cursor.take("["):
-            yield cursor.value()
-            continue
-        while not cursor.take("]"):
-            yield cursor.value()
-            if not cursor.take(",") and cursor.peek() != "]":
-                raise cursor.fault("this is not valid JSON (a comma or the closing ] is missing)")
+        yield from cursor.rows(file.reading.rows_field.split(".") if file.reading.rows_field else [])

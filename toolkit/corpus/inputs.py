@@ -18,28 +18,43 @@ from toolkit.errors import ToolkitError, UsageError, suggest
 
 log = logging.getLogger(__name__)
 
-_JSON_VALUES = re.compile(r'\s*(\[\s*\{|\[\s*\]\s*$|\{\s*\n\s*")')  # an array of objects, or an object over lines
+_JSON_VALUES = re.compile(
+    r'\s*(\[\s*\{\s*["}]|\[\s*\]\s*$|\{\s*\n\s*")'
+)  # an array of objects, or an object over lines
 _JSON_LINES = re.compile(r'\s*\{\s*"')
 _HEADER = re.compile(r'(?=.*[\t,;])(\S*[,;]|.*\t)?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
+_DELIMITER_NAMES: dict[str | None, str] = {"tab": "\t", r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}  # Hive's is 1.
 
 
 class ReadOptions(TypedDict, total=False):
+    """The keywords that say how to read a corpus. docs/corpora.md describes each."""
+
     format: str | None  # where the file's name does not say
     encoding: str | None
     no_header: bool
+    header_line: int | None  # counted from 1
     delimiter: str | None  # a character, or "tab"
-    quote: str | None  # a character, or "none"
+    quote: str | None  # a character, "backslash" or "none"
     sheet: str | None
+    rows_field: str | None  # where a JSON object holds the list of rows
 
 
 @dataclass(frozen=True)
 class Reading:
+    """`ReadOptions`, checked and with their defaults.
+
+    Raises:
+        UsageError: An option has no valid value, or contradicts another.
+    """
+
     format: str | None = None
     encoding: str | None = None
     no_header: bool = False
+    header_line: int | None = None
     delimiter: str | None = None
     quote: str | None = None
     sheet: str | None = None
+    rows_field: str | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -48,12 +63,13 @@ class Reading:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"Unknown encoding {self.encoding!r}. Use a name such as cp1252 or utf-16.") from None
-        if self.delimiter in ("tab", r"\t"):
-            object.__setattr__(self, "delimiter", "\t")
+        object.__setattr__(self, "delimiter", _DELIMITER_NAMES.get(self.delimiter, self.delimiter))
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in "\r\n\"'"):
             raise UsageError(f"The delimiter is {self.delimiter!r}. Give one character, such as ';', or `tab`.")
-        if self.quote not in (None, '"', "'", "none"):
-            raise UsageError(f"The quote is {self.quote!r}. Give \" or ' or `none`.")
+        if self.quote not in (None, '"', "'", "backslash", "none"):
+            raise UsageError(f"The quote is {self.quote!r}. Give \" or ' or `backslash` or `none`.")
+        if self.header_line is not None and (self.header_line < 1 or self.no_header):
+            raise UsageError("--header-line takes a line's number from 1 on, and cannot go with --no-header.")
 
 
 class Input:
@@ -66,6 +82,9 @@ class Input:
         self.parts.check()
         self.is_file = not self._piped and path.is_file()
         self._state, self._notices = self._stat(), set[str]()
+        self.doubtful_headings: set[str] = (
+            set()
+        )  # Once a table is read: its headings that could be a first row's texts.
         if self.format_of(b"") in BINARY and not self.is_file:
             raise UsageError(f"{self.format} cannot be read from a pipe. Name the file.")
 
@@ -84,14 +103,14 @@ class Input:
             log.warning("%s, %s", self.name, message)
 
     def format_of(self, start: bytes) -> str:
-        """People use .json, .jsonl and .txt loosely, so for those the file's start decides."""
+        """Return the format of a file that begins with `start`, which decides for .json, .jsonl and .txt."""
         reading, named = self.reading, self.parts.format
         if reading.format or named in (*TABLES, *BINARY):
             return reading.format or str(named)
         text = start.decode(reading.encoding or "utf-8", "ignore").removeprefix("\ufeff")
         if named in (None, "txt") and (reading.delimiter or (named and _HEADER.match(text))):
             return "tsv" if "\t" in (reading.delimiter or text.partition("\n")[0]) else "csv"
-        if _JSON_VALUES.match(text) or (named == "json" and text.lstrip().startswith("[")):
+        if reading.rows_field or _JSON_VALUES.match(text) or (named == "json" and text.lstrip().startswith("[")):
             return "json"
         if named != "txt" or _JSON_LINES.match(text):
             return "jsonl"
@@ -112,7 +131,7 @@ class Input:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """The bytes, decompressed."""
+        """Open the file as a buffered stream of bytes, decompressed."""
         codec = self.parts.codec
         damage = (EOFError, zlib.error, getattr(codec, "BadGzipFile", None) or codec.ZstdError) if codec else ()
         try:
@@ -125,13 +144,13 @@ class Input:
             ) from None
 
     def text(self, binary: Any, most: int | None = None) -> Iterator[str]:
-        """The lines, with their endings. With `most`, longer lines come in pieces of that many characters."""
+        """Yield the lines, with their endings. With `most`, longer lines come in pieces of that many characters."""
         encoding, line = self.reading.encoding or "utf-8", 1
         stream = io.TextIOWrapper(binary, encoding, newline="")
         try:
             piece = stream.readline(most or ROW_BYTES + 2).removeprefix("\ufeff")
             while piece:
-                if len(piece) > ROW_BYTES:
+                if len(piece) > ROW_BYTES and not most:
                     raise too_large(self.name, line)
                 yield piece
                 line += piece[-1] in "\r\n"

@@ -1,8 +1,11 @@
-"""Parquet. Its own columns are copied as Arrow arrays, so every type comes back as it was."""
+"""Parquet. The input's columns are copied as Arrow arrays, so every type comes back as it was."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
+import json
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,38 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import BLOCK_BYTES, Fields, Row, as_text
+from toolkit.corpus.rows import BLOCK_BYTES, ROW_BYTES, Fields, Row, as_text, in_groups, too_large
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError
 
-_BATCH_ROWS = 256
-_GROUP_BYTES = 32 << 20
+# The footer does not tell how large a row is once decoded, so only this many rows are decoded at a time.
+_DECODED_ROWS = 16
+_OUTPUT_GROUP_BYTES = 16 << 20
+_INPUT_GROUP_BYTES = 416 << 20  # A larger row group needs pages within `_PAGE_BYTES`, since pages are read whole.
+_PAGE_BYTES = 128 << 20
+# Metadata under these keys lists the input's columns, and its readers would not see the new ones.
+_STALE_METADATA = re.compile(
+    rb"ARROW:schema|.*spark\.sql\.parquet\.row.*|.*(avro|iceberg)\.schema|parquet\.(proto|thrift)\..*"
+)
+# How the datasets library describes a new column, by its Arrow type.
+_FEATURES: Fields = {name: {"dtype": name, "_type": "Value"} for name in ("string", "bool", "double")}
+_FEATURES["list<item: string>"] = {"feature": _FEATURES["string"], "_type": "Sequence"}
+_REGISTRY_LOCK = threading.Lock()
+
+
+class _Geometry(pa.ExtensionType):
+    """GeoArrow's type. pyarrow reads and writes GEOMETRY and GEOGRAPHY columns as such only while it is registered."""
+
+    def __init__(self, storage_type: Any, parameters: bytes) -> None:
+        self._parameters = parameters
+        super().__init__(storage_type, "geoarrow.wkb")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return self._parameters
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: Any, parameters: bytes) -> "_Geometry":
+        return cls(storage_type, parameters)
 
 
 @contextmanager
@@ -24,7 +53,9 @@ def _reading(file: Input) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ToolkitError(f"{file.name} cannot be read as Parquet ({cause}). Copy or export it again.") from None
+        raise ToolkitError(
+            f"{file.name} cannot be read as Parquet ({cause}). Copy it again, or name its real format with --format."
+        ) from None
 
 
 def row_groups(file: Input) -> list[tuple[int, int]]:
@@ -39,21 +70,83 @@ def row_groups(file: Input) -> list[tuple[int, int]]:
     return [(group.num_rows, group.total_byte_size) for group in groups]
 
 
-def _batches(file: Input, binary: Any, groups: range | None = None) -> Iterator[Any]:
-    """A first batch without rows, which has the schema, and then the rest."""
-    with _reading(file):
-        opened = pq.ParquetFile(binary, buffer_size=BLOCK_BYTES, pre_buffer=False)
-        if len(set(opened.schema_arrow.names)) < len(opened.schema_arrow):
-            raise ToolkitError(f"{file.name} has two columns of one name. Rename one.")
-        yield opened.schema_arrow.empty_table()
-        for at in range(opened.num_row_groups) if groups is None else groups:
-            group = opened.metadata.row_group(at)
-            rows = min(4 * BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1), _BATCH_ROWS)
-            yield from opened.iter_batches(max(rows, 1), row_groups=[at], use_threads=False)
+def _open(binary: Any, int96_unit: str) -> Any:
+    options = {"buffer_size": 1 << 14, "pre_buffer": False, "arrow_extensions_enabled": True}
+    with _REGISTRY_LOCK, ExitStack() as stack:
+        with suppress(pa.ArrowKeyError):  # The geoarrow package has registered its type, which serves as well.
+            pa.register_extension_type(_Geometry(pa.binary(), b""))
+            stack.callback(pa.unregister_extension_type, "geoarrow.wkb")
+        return pq.ParquetFile(binary, coerce_int96_timestamp_unit=int96_unit, **options)
+
+
+def _open_exactly(file: Input, binary: Any, groups: Sequence[int] | None) -> Any:
+    """Open the file with its INT96 times in microseconds, which reach the year 9999, unless they have nanoseconds."""
+    coarse = _open(binary, "us")
+    if len(set(coarse.schema_arrow.names)) < len(coarse.schema_arrow):
+        raise ToolkitError(f"{file.name} has two columns of one name. Rename one.")
+    paths = [column.path for column in coarse.schema if column.physical_type == "INT96"]
+    if not paths:
+        return coarse
+    fine = _open(binary, "ns")
+    has_nanoseconds = has_far_dates = False
+    for path in paths:
+        readers = (opened.iter_batches(4096, groups, [path], use_threads=False) for opened in (coarse, fine))
+        for batches in zip(*readers, strict=True):
+            microseconds, nanoseconds = (_ticks(batch.column(0)) for batch in batches)
+            has_nanoseconds |= (microseconds * 1000 != nanoseconds).any()  # Both sides overflow alike.
+            has_far_dates |= (abs(microseconds) > 2**63 // 1000).any()
+    if has_nanoseconds and has_far_dates:
+        raise ToolkitError(f"{file.name} has nanoseconds, and dates outside 1677 to 2262. Save it with microseconds.")
+    return fine if has_nanoseconds else coarse
+
+
+def _ticks(column: Any) -> Any:
+    """Return the times in a column that has one leaf, at any depth, as a numpy array of integers."""
+    while pa.types.is_nested(column.type):
+        column = column.field(-1) if pa.types.is_struct(column.type) else column.values
+    return column.drop_null().cast(pa.int64()).to_numpy()
+
+
+def _first_page_bytes(binary: Any, chunk: Any) -> int:
+    """Return the uncompressed size of a column chunk's first page: a zigzag varint, 3 bytes into its header."""
+    binary.seek((chunk.dictionary_page_offset or chunk.data_page_offset) + 3)
+    size = 0
+    for place, byte in enumerate(binary.read(5)):
+        size |= (byte & 127) << 7 * place
+        if byte < 128:
+            break
+    return size >> 1
+
+
+def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Iterator[Any]:
+    """Yield a few rows at a time, after checking what the footer and the page headers tell about their size."""
+    groups = range(opened.num_row_groups) if groups is None else groups
+    line = 1 + sum(opened.metadata.row_group(index).num_rows for index in range(groups.start))
+    for index in groups:
+        group = opened.metadata.row_group(index)
+        chunks = list(map(group.column, range(group.num_columns)))
+        if sum(chunk.num_values for chunk in chunks) > group.num_rows * ROW_BYTES // 2:
+            raise too_large(file.name, line)
+        if (
+            group.total_byte_size > _INPUT_GROUP_BYTES
+            and sum(_first_page_bytes(binary, chunk) for chunk in chunks) > _PAGE_BYTES
+        ):
+            raise ToolkitError(
+                f"{file.name}, row {line}: the row group is over the limit of {_INPUT_GROUP_BYTES >> 20} MiB, with "
+                f"pages of over {_PAGE_BYTES >> 20} MiB. Save it with smaller row groups."
+            )
+        with _reading(file):
+            for batch in opened.iter_batches(1, [index], use_threads=False):
+                size = batch.nbytes
+                if size > 4 * ROW_BYTES * len(batch):  # Arrow takes 8 bytes for a number that is 2 in JSON.
+                    raise too_large(file.name, line)
+                opened.reader.set_batch_size(_DECODED_ROWS if size < BLOCK_BYTES else 1)
+                yield line, batch
+                line += len(batch)
 
 
 def _readable(kind: Any) -> Any:
-    """The type with its times as text. Python's own have no nanoseconds, and fewer years."""
+    """Return the type with its times as text. Python's times have no nanoseconds, and fewer years."""
     if pa.types.is_temporal(kind):
         return pa.string()
     if pa.types.is_struct(kind):
@@ -66,56 +159,96 @@ def _readable(kind: Any) -> Any:
 
 
 def read(file: Input, binary: Any, groups: range | None = None) -> Iterator[Row]:
-    """Yield the rows of consecutive row groups, or of all. `Row.line` is the row's number in the whole file."""
-    skipped = row_groups(file)[: groups.start] if groups else []
-    numbers = count(1 + sum(rows for rows, _ in skipped))
-    for batch in _batches(file, binary, groups):
-        with _reading(file):
-            rows = batch.cast(pa.schema(_readable(pa.struct(batch.schema)))).to_pylist()
-        yield from (Row.of(next(numbers), fields) for fields in rows)
+    """Yield the rows of consecutive row groups, or of all. `Row.line` is the row's number in the whole file.
+
+    Raises:
+        ToolkitError: The file is damaged or past a limit.
+    """
+    with _reading(file):
+        opened = _open_exactly(file, binary, groups)
+        schema = pa.schema(_readable(pa.struct(opened.schema_arrow)))
+        has_times = schema != opened.schema_arrow
+        for line, batch in _batches(file, binary, opened, groups):
+            # Python's objects take many times the memory of Arrow's, so large rows are converted one at a time.
+            step = len(batch) if batch.get_total_buffer_size() < BLOCK_BYTES else 1
+            for start in range(0, len(batch), step):
+                rows = batch.slice(start, step)
+                yield from map(Row.of, count(line + start), (rows.cast(schema) if has_times else rows).to_pylist())
 
 
-def write_batches(path: Path, batches: Iterator[Any]) -> None:
-    """The first batch gives the schema."""
-    held = [next(batches)]
-    size = held[0].nbytes
-    with path.open("wb") as binary, pq.ParquetWriter(binary, held[0].schema, compression="zstd") as writer:
-        for batch in batches:
-            if size >= _GROUP_BYTES:
-                writer.write_table(pa.concat_tables(map(pa.table, held)))
-                held, size = [], 0
-            held.append(batch)
-            size += batch.nbytes
-        writer.write_table(pa.concat_tables(map(pa.table, held)))
+def write_batches(path: Path, tables: Iterator[Any], **options: Any) -> None:
+    """Write tables of one schema, joined into row groups. There must be a first table, though it may be empty."""
+    first = next(tables)
+    with path.open("wb") as binary, pq.ParquetWriter(binary, first.schema, compression="zstd", **options) as writer:
+        for group in in_groups(chain([first], tables), lambda table: table.nbytes, _OUTPUT_GROUP_BYTES):
+            if group:
+                writer.write_table(pa.concat_tables(group))
 
 
-def with_answers(batch: Any, added: list[Fields], columns: Fields) -> Any:
+def with_answers(table: Any, added: list[Fields], columns: Fields) -> Any:
+    """Append `columns` to a table. Each has an example value that gives its type; `added` has each row's values."""
     for name, example in columns.items():
         values = [fields.get(name) for fields in added]
-        if isinstance(example, float):
-            kind = pa.float64()
+        if isinstance(example, bool | float):
+            array = pa.array(values, pa.scalar(example).type)
         elif isinstance(example, list) and all(isinstance(label, str) for label in example):
-            kind = pa.list_(pa.string())
+            array = pa.array(values, pa.list_(pa.string()))
         else:
-            kind, values = pa.string(), [None if value is None else as_text(value) for value in values]
-        array = pa.array(values, kind)
-        batch = batch.append_column(name, array) if batch.num_columns else pa.table({name: array})
-    return batch
+            array = pa.array([None if value is None else as_text(value) for value in values], pa.string())
+        table = table.append_column(name, array) if table.num_columns else pa.table({name: array})
+    return table
+
+
+def _metadata(opened: Any, schema: Any) -> dict[bytes, Any]:
+    """Return the input's metadata, made true of an output that has `schema`."""
+    metadata = {
+        key: value for key, value in (opened.metadata.metadata or {}).items() if not _STALE_METADATA.fullmatch(key)
+    }
+    with suppress(ValueError, LookupError, TypeError):  # It is absent, or not as GeoParquet has it.
+        geo = json.loads(metadata.pop(b"geo"))
+        geo["columns"] = {name: column for name, column in geo["columns"].items() if name in schema.names}
+        geo["primary_column"] = (
+            geo["primary_column"] if geo["primary_column"] in geo["columns"] else min(geo["columns"])
+        )
+        metadata[b"geo"] = json.dumps(geo)
+    with suppress(ValueError, LookupError, TypeError):  # It is absent, or not as the datasets library writes it.
+        known = json.loads(metadata.pop(b"huggingface"))["info"]["features"]
+        known = {name: feature for name, feature in known.items() if name in opened.schema_arrow.names}
+        features = {field.name: known.get(field.name) or _FEATURES[str(field.type)] for field in schema}
+        metadata[b"huggingface"] = json.dumps({"info": {"features": features}})
+    return metadata
 
 
 def extend(file: Input, answers: Spool, path: Path) -> None:
-    """The file's own columns, with the answers beside them."""
+    """Write the file's columns to `path` with their types and metadata, and the answers beside them."""
 
-    def extended(batch: Any) -> Any:
-        pairs = list(answers.beside(range(len(batch))))
-        if len(pairs) < len(batch):
-            batch = batch.take(pa.array([at for at, _ in pairs], pa.int64()))
-        metadata = batch.schema.metadata or {}
-        if answers.keep is not None:
-            batch, metadata = batch.select([name for name in answers.keep if name in batch.schema.names]), {}
-        batch = with_answers(batch, [added for _, added in pairs], answers.columns)
-        # pandas finds its index there, and reads the new columns all the same. Other programs' notes would be stale.
-        return batch.replace_schema_metadata({key: value for key, value in metadata.items() if key == b"pandas"})
+    def extended(table: Any) -> Any:
+        pairs = list(answers.beside(range(len(table))))
+        if len(pairs) < len(table):
+            table = table.take(pa.array([index for index, _ in pairs], pa.int64()))
+        return with_answers(table.select(names), [added for _, added in pairs], answers.columns)
 
     with file.open() as binary:
-        write_batches(path, map(extended, _batches(file, binary)))
+        with _reading(file):
+            opened = _open_exactly(file, binary, None)
+        schema = opened.read_row_groups([]).schema  # Unlike `schema_arrow`, this has the geometry types.
+        names = schema.names if answers.keep is None else [name for name in answers.keep if name in schema.names]
+        if kinds := set(re.findall(r"\((Interval|Variant|BSON)\b", str(opened.schema))):
+            file.notice(
+                f"{' and '.join(sorted(kinds))} columns: keeping their bytes, but pyarrow cannot write their type."
+            )
+        types = [(column.physical_type, json.loads(column.logical_type.to_json())) for column in opened.schema]
+        # The writer takes these choices for the whole file, and not for each column.
+        as_int96 = {
+            physical for physical, logical in types if physical == "INT96" or logical["Type"] == "Timestamp"
+        } == {"INT96"}
+        in_utc = any(logical["Type"] == "Time" and logical["isAdjustedToUTC"] for _, logical in types)
+        batches = (batch for _, batch in _batches(file, binary, opened, None))
+        groups = in_groups(batches, lambda batch: batch.nbytes + 1000 * batch.num_columns)  # An array has overhead.
+        tables = (extended(pa.Table.from_batches(group, schema).combine_chunks()) for group in groups)
+        first = next(tables)
+        first = first.replace_schema_metadata(_metadata(opened, first.schema))
+        options = {"use_deprecated_int96_timestamps": as_int96} | (
+            {"write_time_adjusted_to_utc": True} if in_utc else {}
+        )
+        write_batches(path, chain([first], tables), **options)

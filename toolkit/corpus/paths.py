@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,51 +13,87 @@ from toolkit.errors import ToolkitError, UsageError
 log = logging.getLogger(__name__)
 
 _LEFTOVERS = (".partial", ".checkpoint", ".tmp")  # of an unfinished run, which a pattern would match on resuming
+_HIDDEN = (".", "_", "~$", "README.", "LICENSE.")
 
 
 class Listing(NamedTuple):
+    """The files of a corpus."""
+
     files: list[Path]
     folders: list[Path]  # that were searched
     root: Path | None  # what a mirrored output mirrors; None where just one file was named
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    def shown(names: list[str]) -> list[str]:
-        return sorted(name for name in names if not name.upper().startswith((".", "_", "~$", "README.", "LICENSE.")))
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = shown(folders)
-        found += [Path(parent, name) for name in shown(names) if not name.endswith(_LEFTOVERS)]
-    if others := [path for path in found if not Name.of(path).format]:
-        log.warning(
-            "Passing over %s files in %s that have no known format, such as %s.", len(others), folder, others[0]
-        )
-    return [path for path in found if Name.of(path).format]
+def _walk(folder: Path, skipped: set[Path], seen: set[Path]) -> Iterator[Path]:
+    """Yield a folder and the folders below it, each once however many links lead to it."""
+    seen.add(folder.resolve())
+    yield folder
+    for child in sorted(filter(Path.is_dir, folder.iterdir()), key=lambda path: (path.is_symlink(), path)):
+        is_repeat = child.resolve() in seen or child.resolve() in folder.resolve().parents
+        if child.name.startswith(_HIDDEN) or (child.is_symlink() and is_repeat):
+            skipped.add(child)
+        else:
+            yield from _walk(child, skipped, seen)
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _in_folder(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    for parent in _walk(folder, skipped, set()):
+        for path in sorted(path for path in parent.iterdir() if not path.is_dir()):
+            is_hidden = path.name.upper().startswith(_HIDDEN)
+            if Name.of(path).format and not is_hidden:
+                yield path
+            elif Name.of(path).format or not is_hidden:  # Markers such as _SUCCESS hold no data.
+                skipped.add(path)
+
+
+def _matches(pattern: Path, skipped: set[Path]) -> list[Path]:
     if pattern.exists() or glob.escape(str(pattern)) == str(pattern):
         return [pattern]
-    if found := sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207  It may be absolute.
-        return found
-    raise ToolkitError(f"No file matches {pattern}. Check the pattern.")
+    found = sorted(set(_glob(pattern, skipped)))
+    if not found:
+        raise ToolkitError(f"No file matches {pattern}. Check the pattern.")
+    skipped.update(path for path in found if path.suffix in _LEFTOVERS)
+    return [path for path in found if path.suffix not in _LEFTOVERS]
+
+
+def _glob(pattern: Path, skipped: set[Path]) -> Iterator[Path]:
+    """Yield a pattern's matches. The glob module's own `**` would follow links round a loop."""
+    split = pattern.parts.index("**") if "**" in pattern.parts else len(pattern.parts)
+    for path in map(Path, glob.glob(str(Path(*pattern.parts[:split])))):  # noqa: PTH207  It may be absolute.
+        if split == len(pattern.parts):
+            yield path
+        elif path.is_dir():
+            for folder in list(_walk(path, skipped, set())):
+                below = _glob(Path(glob.escape(str(folder)), *pattern.parts[split + 1 :]), skipped)
+                yield from (match for match in below if match not in skipped)
 
 
 def list_files(named: Sequence[Path]) -> Listing:
-    if len(named) == 1 and (str(named[0]) == "-" or (_matches(named[0]) == [*named] and not named[0].is_dir())):
-        return Listing([*named], [], None)
-    matches = [path for pattern in named for path in _matches(pattern) if path.suffix not in _LEFTOVERS]
-    found = [file for path in matches for file in (_in_folder(path) if path.is_dir() else [path])]
-    if not found:
+    """List the files of a corpus, each once, and warn of those that are passed over.
+
+    Args:
+        named: Files, folders and patterns, or `-` alone for standard input.
+
+    Raises:
+        ToolkitError: A pattern matches nothing, there is no file, or a pipe is named among files.
+    """
+    skipped: set[Path] = set()
+    matches = [path for pattern in named for path in _matches(pattern, skipped)]
+    if len(named) == 1 and matches == [*named] and not named[0].is_dir():
+        return Listing(matches, [], None)
+    found = [file for path in matches for file in (_in_folder(path, skipped) if path.is_dir() else [path])]
+    if pipe := next((path for path in found if str(path) == "-" or (path.exists() and not path.is_file())), None):
+        raise UsageError(f"{pipe} is a pipe, which cannot be read together with other inputs. Name only files.")
+    files: dict[Path, Path] = {}
+    for path in found:  # A file's real name is preferred to a link's.
+        if path.resolve() not in files or path.resolve() == path.absolute():
+            files[path.resolve()] = path
+    if names := sorted(map(str, {*skipped, *found} - {*files.values()})):
+        listed = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+        log.warning("Passing over %s. To read one, name it, with --format if its extension does not tell.", listed)
+    if not files:
         raise ToolkitError(
             f"There is no corpus file in {', '.join(map(str, named)) or 'an empty list'}. Check the path."
         )
-    if pipe := next((path for path in found if str(path) == "-" or (path.exists() and not path.is_file())), None):
-        raise UsageError(f"{pipe} is a pipe, which cannot be read together with other inputs. Name only files.")
     parents = [os.path.abspath(path if path.is_dir() else path.parent) for path in matches]  # noqa: PTH100  Links stay.
-    files = {os.path.abspath(path): path for path in found}  # noqa: PTH100
     return Listing([*files.values()], [path for path in matches if path.is_dir()], Path(os.path.commonpath(parents)))

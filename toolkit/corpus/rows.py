@@ -8,7 +8,7 @@ import msgspec
 
 from toolkit.errors import ToolkitError
 
-ROW_BYTES = 64 << 20
+ROW_BYTES = 16 << 20
 NESTING = 500
 BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 64_000_000  # the most that a sample holds in memory
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 def too_large(name: str, line: int) -> ToolkitError:
     return ToolkitError(
         f"{name}, line {line}: the row is over the limit of {ROW_BYTES >> 20} MiB. Shorten or split it. If it is many "
-        "rows, look for an unclosed quote or for missing line breaks."
+        "rows, look for an unclosed quote or for missing line breaks, or name their list in JSON with --rows-field."
     )
 
 

@@ -1,43 +1,43 @@
-"""xlsx. Text is written as text, never as a formula or a link."""
+"""xlsx as a corpus and as an output. Text is written as text, never as a formula or a link."""
 
 import datetime
 import logging
 import math
-import warnings
-import zipfile
+import sqlite3
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile, ZipFile
 
-import openpyxl
 import xlsxwriter
-from openpyxl.utils.escape import unescape
+from openpyxl.styles import numbers
+from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
 from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import Fields, Row, as_text
+from toolkit.corpus.rows import Row, as_text
+from toolkit.corpus.sheets import MOST_ROWS, Cell, Workbook
 from toolkit.corpus.spool import Spool
-from toolkit.corpus.tables import HEAD_ROWS, MOST_COLUMNS, Table, header_at, names_text, width
+from toolkit.corpus.tables import MOST_COLUMNS, MOST_TITLES, Table, names_text
 from toolkit.errors import ToolkitError, suggest
 
 log = logging.getLogger(__name__)
 
+_DAMAGE = (BadZipFile, zlib.error, EOFError, ExpatError, ValueError, LookupError, TypeError, RuntimeError)
 _UNPACKED_BYTES = 1 << 30
-_MOST_ROWS, _CELL_CHARACTERS = 1 << 20, 32_767
-_MOMENTS = {
+_CELL_CHARACTERS = 32_767
+_LAST_DAY = 2_957_003  # the end of the year 9999, counted from 1904
+_EAST_ASIAN_DATES = dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")  # built-in formats, by id
+_TIME_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
     datetime.time: "hh:mm:ss",
     datetime.timedelta: "[h]:mm:ss",
 }
-
-
-class _Shown(NamedTuple):
-    """A value with its number format, which is all that tells 7 from 007, or 0.5 from 50%."""
-
-    value: Any
-    number_format: str
 
 
 class _Exact(float):
@@ -47,158 +47,168 @@ class _Exact(float):
         return repr(self).removesuffix(".0")
 
 
-def _value(cell: Any) -> Any:
-    if isinstance(value := getattr(cell.value, "text", cell.value), str):  # An array formula wraps its text.
-        return as_text(unescape(value))
-    if (
-        isinstance(value, datetime.datetime)
-        and value.time() == datetime.time()
-        and "h" not in cell.number_format.lower()
-    ):
-        return value.date()
-    return value
+@lru_cache(1024)
+def _time_type(number_format: str | int) -> type | None:
+    """Return the type of time that a number format shows, if it shows one."""
+    code = (numbers.BUILTIN_FORMATS | _EAST_ASIAN_DATES).get(number_format, str(number_format)).lower()
+    if not numbers.is_date_format(code):
+        return None
+    if numbers.is_timedelta_format(code):
+        return datetime.timedelta
+    letters = set(numbers.STRIP_RE.sub("", code))
+    if letters.isdisjoint("dy"):
+        return datetime.time
+    return datetime.datetime if "h" in letters else datetime.date
 
 
-def _sheet(file: Input, book: Any) -> Any:
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
-    for sheet in sheets.values():
-        sheet.reset_dimensions()  # Some programs record too few rows, and the rest would be lost.
-    if (name := file.reading.sheet) is not None:
-        if name not in sheets:
-            raise ToolkitError(f"{file.name} has no sheet {name!r}. {suggest(name, sheets)}")
-        return sheets[name]
-    shown = (name for name, sheet in sheets.items() if sheet.sheet_state == "visible")
-    heads = {name: head for name in shown if (head := list(islice(filter(width, sheets[name].values), HEAD_ROWS)))}
-    if len(heads) < 2:
-        return sheets[next(iter(heads or sheets))]
-    with_text = [name for name, head in heads.items() if names_text(head[header_at(head)])]
-    if len(with_text) != 1:
-        raise ToolkitError(f"{file.name} has the sheets {', '.join(map(repr, heads))}. Choose one with --sheet.")
-    file.notice(f"sheet {with_text[0]!r}: reading only this one, since no other has a `text` column.")
-    return sheets[with_text[0]]
+def _field_value(cell: Cell, from_1904: bool) -> Any:
+    """Return a number as the time that its format shows. A number that no such time stands for stays a number."""
+    kind = _time_type(cell.number_format) if type(cell.value) in (int, float) else None
+    first_day = 1 if from_1904 else 61  # Excel's calendar is wrong before March 1900.
+    bounds = {datetime.time: (0, 1), datetime.timedelta: (-_LAST_DAY, _LAST_DAY)}
+    low, high = bounds.get(kind, (first_day, _LAST_DAY if from_1904 else _LAST_DAY + 1463))  # type: ignore[arg-type]
+    if kind is None or not low <= cell.value < high - 1e-8:
+        return cell.value
+    time = from_excel(cell.value, MAC_EPOCH if from_1904 else WINDOWS_EPOCH, timedelta=kind is datetime.timedelta)
+    return time.date() if kind is datetime.date and cell.value % 1 == 0 else time
 
 
-class _Line(list[Any]):
-    """A row's values, which remember their cells."""
+def _sheet(file: Input, book: Workbook) -> str:
+    if file.reading.sheet is not None:
+        if file.reading.sheet not in book.parts:
+            raise ToolkitError(
+                f"{file.name} has no sheet {file.reading.sheet!r}. {suggest(file.reading.sheet, book.parts)}"
+            )
+        return file.reading.sheet
+    has_text = {}
+    for name in book.visible:
+        filled = ([cell.value for cell in cells] for _, cells in book.rows(name) if cells)
+        if head := list(map(names_text, islice(filled, MOST_TITLES + 1))):
+            has_text[name] = any(head)
+    if len(has_text) < 2:
+        return [*has_text, *book.parts][0]
+    if sum(has_text.values()) != 1:
+        raise ToolkitError(f"{file.name} has the sheets {', '.join(map(repr, has_text))}. Choose one with --sheet.")
+    name = max(has_text, key=has_text.__getitem__)
+    file.notice(f"sheet {name!r}: reading only this one, since no other has a `text` column.")
+    return name
 
-    cells: Sequence[Any]
 
+class _Values(list[Any]):
+    """A row's values as fields hold them, with the stored cells that they came from."""
 
-def _lines(sheet: Any) -> Iterator[tuple[int, _Line]]:
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        if number > _MOST_ROWS:
-            raise ValueError("it has more rows than a sheet can")
-        line = _Line(map(_value, cells))
-        del line[width(line) :]
-        line.cells = cells
-        yield number, line
+    def __init__(self, cells: list[Cell], from_1904: bool) -> None:
+        super().__init__(_field_value(cell, from_1904) for cell in cells)
+        self.cells = cells
 
 
 @contextmanager
-def _reading(file: Input) -> Iterator[None]:
+def _open(file: Input, binary: Any) -> Iterator[tuple[Table, Workbook, str]]:
+    """Give the table, its workbook and its sheet's name. Errors in reading them become refusals."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that we do not read
-            yield
-    except (ToolkitError, MemoryError):
-        raise
-    except Exception as error:  # A damaged workbook raises whatever its parsers meet.
+        # A database without a name is a temporary file, so a workbook's strings need not fit in memory.
+        with ZipFile(binary) as archive, closing(sqlite3.connect("", check_same_thread=False)) as strings:
+            if sum(part.file_size for part in archive.infolist()) > _UNPACKED_BYTES:
+                raise ToolkitError(
+                    f"{file.name} unpacks to over the limit of {_UNPACKED_BYTES >> 30} GiB. Save it as CSV."
+                )
+            book = Workbook(archive, strings)
+            sheet = _sheet(file, book)
+            rows = islice(book.rows(sheet), (file.reading.header_line or 1) - 1, None)
+            yield Table(file, ((number, _Values(cells, book.from_1904)) for number, cells in rows)), book, sheet
+    except _DAMAGE as error:
         raise ToolkitError(
-            f"{file.name} cannot be read as xlsx ({error}). Save it again as a workbook without a password."
+            f"{file.name} cannot be read as xlsx ({error}). Save it again as a workbook without a password, or name "
+            "its real format with --format."
         ) from None
 
 
-def _read_lines(file: Input, binary: Any) -> Iterator[tuple[int, _Line]]:
-    with _reading(file):
-        archive = zipfile.ZipFile(binary)
-        if sum(part.file_size for part in archive.infolist()) > _UNPACKED_BYTES:
-            raise ToolkitError(f"{file.name} unpacks to over the limit of {_UNPACKED_BYTES >> 30} GiB. Save it as CSV.")
-        # Programs such as pandas save any text that starts with = as a formula, and leave it to be calculated.
-        settings = archive.read("xl/workbook.xml") if "xl/workbook.xml" in archive.namelist() else b""
-        calculated = b'fullCalcOnLoad="1"' not in settings
-        book = openpyxl.load_workbook(binary, read_only=True, data_only=calculated, keep_links=False)
-        lines = _lines(_sheet(file, book))
-    with closing(book):
-        while True:
-            with _reading(file):
-                some = list(islice(lines, 100))
-            if not some:
-                return
-            yield from some
-
-
 def read(file: Input, binary: Any) -> Iterator[Row]:
-    table = Table(file, _read_lines(file, binary))
-    return (Row.of(line, table.fields(cells)) for line, cells in table.body)
+    """Yield the rows of an opened workbook's sheet.
+
+    Raises:
+        ToolkitError: The file is damaged or past a limit, or its sheet or header is ambiguous.
+    """
+    with _open(file, binary) as (table, _, _):
+        yield from (Row.of(line, table.fields(cells)) for line, cells in table.body)
 
 
-class _Writer:
-    def __init__(self, path: Path) -> None:
-        self.book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True})
-        self.book.set_properties({"created": datetime.datetime(2000, 1, 1)})  # The same rows give the same bytes.
-        self.cut, self._styles = 0, dict[str, Any]()
+def write(
+    path: Path,
+    header: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    choices: Mapping[str, Sequence[str]],
+    from_1904: bool = False,
+) -> None:
+    """Write a workbook of one visible sheet.
 
-    def style(self, number_format: str) -> Any:
-        if number_format not in self._styles:
-            self._styles[number_format] = self.book.add_format({"num_format": number_format})
-        return self._styles[number_format]
+    Args:
+        path: The file to write.
+        header: The headings.
+        rows: Each row's values. A `Cell` keeps its number format.
+        choices: The drop-down list of each column that has one, by heading.
+        from_1904: Whether the numbers under date formats count from 1904.
 
-    def put(self, sheet: Any, row: int, column: int, given: Any) -> None:
-        value, shown = given if type(given) is _Shown else (given, None)
+    Raises:
+        ToolkitError: There are more rows or columns than xlsx allows.
+    """
+    options = {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True, "date_1904": from_1904}
+    book = xlsxwriter.Workbook(path, options)
+    book.set_properties({"created": datetime.datetime(2000, 1, 1)})  # The same rows give the same bytes.
+    style = cache(lambda number_format: book.add_format({"num_format": number_format}))
+    cut = 0
+
+    def put(sheet: Any, row: int, column: int, given: Any) -> None:
+        nonlocal cut
+        value, number_format = given if type(given) is Cell else Cell(given)
+        # A spreadsheet keeps 15 digits, so longer whole numbers that we add, such as ids, are safe only as text.
+        is_whole = type(value) is int and (type(given) is Cell or abs(value) < 1e15)
         if type(value) is bool:
             sheet.write_boolean(row, column, value)
-        elif type(value) in _MOMENTS:
-            sheet.write_datetime(row, column, value, self.style(shown or _MOMENTS[type(value)]))
-        # A spreadsheet keeps 15 digits, so longer whole numbers, such as ids, are safe only as text.
-        elif (type(value) is float and math.isfinite(value)) or (type(value) is int and (shown or abs(value) < 1e15)):
-            sheet.write_number(row, column, _Exact(value), self.style(shown or "General"))
+        elif type(value) in _TIME_FORMATS:
+            sheet.write_datetime(row, column, value, style(number_format or _TIME_FORMATS[type(value)]))
+        elif is_whole or (type(value) is float and math.isfinite(value)):
+            sheet.write_number(row, column, _Exact(value), style(number_format))
         elif text := as_text(value):
-            self.cut += len(text) > _CELL_CHARACTERS
+            cut += len(text) > _CELL_CHARACTERS
             text = text[:_CELL_CHARACTERS]
             if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would take it for its own markup.
                 sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
             else:
-                sheet.write_string(row, column, text)
+                sheet.write_string(row, column, text, style(number_format))
 
-
-def write(
-    path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], choices: Mapping[str, Sequence[str]]
-) -> None:
-    """`choices` gives columns a drop-down list."""
-    writer = _Writer(path)
-    sheet, last = writer.book.add_worksheet(), 0
+    sheet = book.add_worksheet()
     sheet.freeze_panes(1, 0)
-    for last, cells in enumerate(chain([header], rows)):
-        if last >= _MOST_ROWS or len(cells) > MOST_COLUMNS:
+    for row, cells in enumerate(chain([header], rows)):
+        if row >= MOST_ROWS or len(cells) > MOST_COLUMNS:
             raise ToolkitError(f"{path.name} would have more rows or columns than xlsx allows. Use another format.")
         for column, value in enumerate(cells):
-            writer.put(sheet, last, column, value)
-    for number, (name, options) in enumerate(choices.items(), 1):
+            put(sheet, row, column, value)
+    for number, (name, labels) in enumerate(choices.items(), 1):
         # A list given in the rule itself can hold no commas, and only 255 characters.
-        hidden, column = writer.book.add_worksheet(f"choices{number}"), header.index(name)
+        hidden = book.add_worksheet(f"choices{number}")
         hidden.hide()
-        for at, option in enumerate(options):
-            writer.put(hidden, at, 0, option)
-        rule = {"validate": "list", "source": f"=choices{number}!$A$1:$A${len(options)}", "error_type": "warning"}
-        sheet.data_validation(1, column, max(last, 1), column, rule)
+        for index, label in enumerate(labels):
+            put(hidden, index, 0, label)
+        rule = {"validate": "list", "source": f"=choices{number}!$A$1:$A${len(labels)}", "error_type": "warning"}
+        sheet.data_validation(1, header.index(name), max(row, 1), header.index(name), rule)
     try:
-        writer.book.close()
+        book.close()
     except xlsxwriter.exceptions.FileCreateError as error:
         raise error.args[0] from None
-    if writer.cut:
-        log.warning("%s: %s cells were cut to xlsx's %s characters.", path.name, writer.cut, f"{_CELL_CHARACTERS:,}")
+    if cut:
+        log.warning("%s: %s cells were cut to xlsx's %s characters.", path.name, cut, f"{_CELL_CHARACTERS:,}")
 
 
 def extend(file: Input, answers: Spool, path: Path) -> None:
-    """The sheet's own values and number formats, with the answers beside them."""
-    with file.open() as binary:
-        count = max((len(line) for _, line in _read_lines(file, binary)), default=0)
-        table = Table(file, _read_lines(file, binary))
-        kept = table.kept(answers.keep, count)
+    """Write the sheet's stored values and number formats to `path`, with the answers beside them."""
+    with file.open() as binary, _open(file, binary) as (table, book, sheet):
+        kept = table.kept(answers.keep, max((len(cells) for _, cells in book.rows(sheet)), default=0))
 
-        def cells(line: Any, added: Fields) -> list[Any]:
-            own = (_Shown(line[at], line.cells[at].number_format) if at < len(line) else None for at in kept)
-            return [*own, *map(added.get, answers.columns)]
+        def rows() -> Iterator[list[Any]]:
+            for (_, values), added in answers.beside(table.body):
+                cells = cast(_Values, values).cells
+                copied = (cells[index] if index < len(cells) else None for index in kept)
+                yield [*copied, *map(added.get, answers.columns)]
 
-        rows = (cells(line, added) for (_, line), added in answers.beside(table.body))
-        write(path, [*kept.values(), *answers.columns], rows, {})
+        write(path, [*kept.values(), *answers.columns], rows(), {}, book.from_1904)

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-from toolkit.corpus import jsonl
+from toolkit.corpus import delimited, jsonl
 from toolkit.corpus.formats import TABLES, Name, is_stream
 from toolkit.corpus.rows import Fields, Row, as_text
 from toolkit.corpus.sink import check_free, open_stream, staging, sync
 from toolkit.corpus.source import Source, module_for
-from toolkit.corpus.tables import defused
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import sole_writer
 
@@ -74,8 +73,8 @@ def write_rows(
         if name.format == "xlsx":
             module_for("xlsx").write(staged, header, table, choices or {})
         elif name.format in TABLES:
-            cells = (list(map(defused, row)) for row in [header, *table])
-            module_for("csv").write(staged, cells, "," if name.format == "csv" else "\t", "\r\n", marked=True)
+            cells = (map(delimited.escape_formula, row) for row in [header, *table])
+            delimited.write(staged, cells, "," if name.format == "csv" else "\t", "\r\n", marked=True)
         elif name.format == "parquet":
             from toolkit.corpus import schema
 
