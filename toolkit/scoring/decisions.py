@@ -89,8 +89,8 @@ class Decision:
         """Mark the labels that each answer holds, and last whether it is "none" or no label: [rows, labels + 1]."""
         raise NotImplementedError
 
-    def margins(self, logits: Array, reference: Array) -> Array:
-        """Return the distance to each boundary, positive on the side of the reference logits: [rows, boundaries]."""
+    def margins(self, logits: Array, like: Array) -> Array:
+        """Return the distance to each boundary, positive on the side of the logits `like`: [rows, boundaries]."""
         raise NotImplementedError
 
     def involved(self, boundaries: Array, reference: Array) -> Array:
@@ -142,9 +142,9 @@ class Best(Decision):
     def _labels(self, answers: Array) -> list[Any]:
         return np.array([*self.names, None], object)[answers[:, 0]].tolist()
 
-    def margins(self, logits: Array, reference: Array) -> Array:
-        above_cut = self._confidence(reference) - self.cut
-        gaps = np.where(above_cut[:, None] >= 0, self._gaps(logits, reference), np.inf)
+    def margins(self, logits: Array, like: Array) -> Array:
+        above_cut = self._confidence(like) - self.cut
+        gaps = np.where(above_cut[:, None] >= 0, self._gaps(logits, like), np.inf)
         return np.column_stack([gaps, signed_like(self._confidence(logits) - self.cut, above_cut)])
 
     def involved(self, boundaries: Array, reference: Array) -> Array:
@@ -216,8 +216,8 @@ class Several(Decision):
         abstains = self.min_score is not None
         return [list(compress(self.names, row)) or (None if abstains else []) for row in answers.tolist()]
 
-    def margins(self, logits: Array, reference: Array) -> Array:
-        return signed_like(self._distances(logits), self._distances(reference))
+    def margins(self, logits: Array, like: Array) -> Array:
+        return signed_like(self._distances(logits), self._distances(like))
 
 
 class Number(Decision):
@@ -248,7 +248,7 @@ class Number(Decision):
         predictions = super().predictions(logits)
         return predictions if logits.shape[1] > 1 else [Prediction(item.label, None, None) for item in predictions]
 
-    def margins(self, logits: Array, reference: Array) -> Array:
+    def margins(self, logits: Array, like: Array) -> Array:
         return np.full((len(logits), logits.shape[1] + 1), np.inf)
 
     def difference(self, logits: Array, exact: Array) -> Array:

@@ -35,11 +35,11 @@ class TopAnswers(Decision):
     def answers(self, logits: Array) -> Array:
         return np.where(self._above_cut(logits)[:, None] >= 0, self._tokens(logits)[:, 0], -1)
 
-    def margins(self, logits: Array, reference: Array) -> Array:
+    def margins(self, logits: Array, like: Array) -> Array:
         # An answer that has left the list is no likelier than the list's last.
-        matches = (self._tokens(logits)[:, None] == self._tokens(reference)[:, :2, None]).all(axis=3)
+        matches = (self._tokens(logits)[:, None] == self._tokens(like)[:, :2, None]).all(axis=3)
         first, second = np.where(matches, logits[:, None, : self._kept], logits[:, self._kept - 1, None, None]).max(2).T
-        above = self._above_cut(reference)
+        above = self._above_cut(like)
         return np.column_stack(
             [np.where(above >= 0, first - second, np.inf), signed_like(self._above_cut(logits), above)]
         )
