@@ -10,6 +10,7 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from toolkit.runtime.export import Layout
+from toolkit_export import relative_scores
 from toolkit_export.graph import CONTRIB, Rewrite, attributes
 
 _ATTENTION = {"MultiHeadAttention", "PackedMultiHeadAttention"}
@@ -19,36 +20,47 @@ FP16_MAX = 65504
 
 
 def layout_of(model: ModelProto) -> Layout:
-    """Packed wherever the flash kernel applies: our own attention nodes, with no bias on the scores."""
+    """Return "packed" wherever the flash kernel applies, which is our own attention with no bias, else "padded"."""
     attention = [node for node in model.graph.node if node.op_type == "MultiHeadAttention"]
     return "packed" if attention and all(len(node.input) <= _BIAS_INPUT for node in attention) else "padded"
 
 
 def _pack(graph: Rewrite, node: NodeProto) -> None:
     """A packed batch is one row of all tokens, which only attention must split into sequences."""
-    output, first = node.output[0], graph.integers(0)
+    output = node.output[0]
+    first = graph.integers(0)
     inputs = [graph.add("Squeeze", [name, first], f"{name}/flat") for name in node.input]
     inputs += ["", graph.input("token_offset", "sequences", "width"), graph.input("cumulative_lengths", "bounds")]
     flat = graph.add("PackedMultiHeadAttention", inputs, f"{output}/flat", domain=CONTRIB, **attributes(node))
     graph.add("Unsqueeze", [flat, first], output)
 
 
-def _mask(graph: Rewrite, node: NodeProto) -> None:
-    """Put the padding mask into the bias: as an input of its own, it would rule out the fused kernels."""
+def _mask(graph: Rewrite, node: NodeProto, scores: str) -> None:
+    """Attend with `scores` as the bias. Padding is masked there: a separate mask would rule out the fused kernels."""
     output = node.output[0]
     real = graph.add("Cast", [graph.input("mask", "rows", "tokens")], f"{output}/real", to=TensorProto.BOOL)
     keys = graph.add("Unsqueeze", [real, graph.integers(1, 2)], f"{output}/keys")
     hidden = graph.constant("hidden", np.array(-3e4, np.float32))
-    bias = graph.add("Where", [keys, node.input[_BIAS_INPUT], hidden], f"{output}/bias")
+    bias = graph.add("Where", [keys, scores, hidden], f"{output}/bias")
     graph.add(node.op_type, [*node.input[:_BIAS_INPUT], bias], output, domain=CONTRIB, **attributes(node))
 
 
 def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
-    """The fp32 graph for ragged batches. A model traced as transformers wrote it already takes a mask."""
+    """Rewrite a traced graph for ragged batches on a GPU.
+
+    Args:
+        model: The fp32 graph.
+        folder: Where its weight file lies.
+
+    Returns:
+        The fp32 graph for CUDA. A model traced as transformers wrote it takes a mask already, and is unchanged.
+    """
     if not any(node.op_type == "MultiHeadAttention" for node in model.graph.node):
         return model
     graph = Rewrite(model, folder)
-    head, makers = graph.head(), graph.makers
+    head = graph.head()
+    makers = graph.makers
+    relative = relative_scores.RelativeScores(graph) if layout_of(model) == "padded" else None
 
     def addends(name: str) -> list[str]:
         return list(makers[name].input) if name in makers and makers[name].op_type == "Add" else []
@@ -59,10 +71,13 @@ def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
         return terms if biased else []
 
     for node in model.graph.node:
-        output, settings = node.output[0], attributes(node)
+        output = node.output[0]
+        settings = attributes(node)
         fusable = output not in head
-        if node.op_type == "MultiHeadAttention":
-            (_mask if len(node.input) > _BIAS_INPUT else _pack)(graph, node)
+        if node.op_type == "MultiHeadAttention" and relative:
+            _mask(graph, node, relative.add_scores(node))
+        elif node.op_type == "MultiHeadAttention":
+            _pack(graph, node)
         elif (
             fusable
             and node.op_type == "Gelu"
@@ -92,9 +107,8 @@ def _float_values(model: ModelProto) -> set[str]:
         if node.domain == CONTRIB
     )
     graph = onnx.shape_inference.infer_shapes(typed).graph
-    values = {
-        item.name for item in (*graph.input, *graph.value_info, *graph.output) if item.type.tensor_type.elem_type == 1
-    }
+    described = (*graph.input, *graph.value_info, *graph.output)
+    values = {item.name for item in described if item.type.tensor_type.elem_type == TensorProto.FLOAT}
     return values | {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
 
 
@@ -102,12 +116,21 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
     """Run the products and fused steps in fp16, and whatever else reads nothing but their results and constants.
 
     As under torch's autocast, a step that mixes in an fp32 value stays in fp32. So do the embeddings and the head.
+
+    Args:
+        model: The fp32 graph for CUDA.
+        folder: Where its weight file lies.
+
+    Returns:
+        The fp16 graph, with the same inputs and outputs.
     """
     graph = Rewrite(model, folder)
-    floats, head = _float_values(model), graph.head()
+    floats = _float_values(model)
+    head = graph.head()
     products = {node.output[0] for node in graph.weight_products()}
     if any(item.name == "past" for item in model.graph.input):  # Our decoder's other products are its attention.
         products = {node.output[0] for node in model.graph.node if node.op_type == "MatMul"}
+    products.add(relative_scores.TABLES)  # Its input is constant, so the cast is then done once, at load.
     halves: set[str] = set()
     cast: set[str] = set()
 

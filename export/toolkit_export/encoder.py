@@ -50,7 +50,10 @@ def as_base_output(model: Any, head: Head, states: Tensor) -> Any:
 
 
 class _RelativeScores(nn.Module):
-    """DeBERTa's attention from content to position and back, with the positions' projections as constants."""
+    """DeBERTa's attention from content to position and back, with the positions' projections as constants.
+
+    This form suits a CPU. `relative_scores` finds the two tables in the traced graph, and uses them otherwise on a GPU.
+    """
 
     keys: Tensor
     queries: Tensor
@@ -71,7 +74,7 @@ class _RelativeScores(nn.Module):
             self.register_buffer(name, table.unflatten(1, (self.heads, self.size)).transpose(0, 1).contiguous())
 
     def _scores(self, states: Tensor, table: Tensor) -> Tensor:
-        """(heads, rows, token, other token): each token's score with the table's entry for the other's offset."""
+        """[heads, rows, token, other token]: each token's score with the table's entry for the other's offset."""
         rows, length = states.shape[0], states.shape[1]
         reachable = table[:, self.limit - length : self.limit + length + 1]
         by_offset = states.reshape(-1, self.heads, self.size).transpose(0, 1) @ reachable.transpose(1, 2)
@@ -142,8 +145,9 @@ class Encoder(nn.Module):
         self.embeddings = Embeddings(checkpoint, family)
         layers = list(base.get_submodule(family.layers))
         relative = base.encoder.get_rel_embedding() if config.model_type == "deberta-v2" else None
-        own = [_Layer(layer, family, config.num_attention_heads, relative, checkpoint.max_tokens) for layer in layers]
-        self.layers = nn.ModuleList(own * (config.num_hidden_layers // len(own)))  # ALBERT repeats one layer.
+        heads = config.num_attention_heads
+        distinct = [_Layer(layer, family, heads, relative, checkpoint.max_tokens) for layer in layers]
+        self.layers = nn.ModuleList(distinct * (config.num_hidden_layers // len(distinct)))  # ALBERT repeats one layer.
 
     def forward(self, ids: Tensor, types: Tensor, places: Tensor, picks: Tensor) -> Tensor:
         hidden = self.embeddings(ids, types, places)

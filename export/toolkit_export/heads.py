@@ -9,6 +9,7 @@ from toolkit_export.graph import Rewrite
 
 
 def only_output(model: ModelProto, folder: Path, name: str) -> ModelProto:
+    """The part of a graph that computes the output `name`."""
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
     graph.outputs = [output for output in model.graph.output if output.name == name]
@@ -19,7 +20,8 @@ def token_vectors(model: ModelProto, folder: Path, vocabulary: int) -> ModelProt
     """A graph that only looks tokens up in the model's first table, which a student starts from."""
     graph = Rewrite(model, folder)
     tables = (graph.constants.get(node.input[0]) for node in model.graph.node if node.op_type == "Gather")
-    if not (table := next((own for own in tables if own and len(own.dims) == 2 and own.dims[0] >= vocabulary), None)):
+    table = next((found for found in tables if found and len(found.dims) == 2 and found.dims[0] >= vocabulary), None)
+    if not table:
         return None
     graph.inputs = []
     vectors = graph.add("Gather", [table.name, graph.input("ids", "tokens")], "vectors")
@@ -36,6 +38,7 @@ def _word_product(model: ModelProto) -> tuple[str, list[str]]:
 
 
 def final_states(model: ModelProto) -> str:
+    """The name of the states that a language model multiplies with its words' vectors."""
     return _word_product(model)[0]
 
 
@@ -45,13 +48,14 @@ def _highest(graph: Rewrite, values: str, name: str) -> list[str]:
     return outputs
 
 
-def _mended(graph: Rewrite, states: str, tables: list[str], best: str, places: str) -> tuple[str, str]:
+def _rescored_top_k(graph: Rewrite, states: str, tables: list[str], best: str, places: str) -> tuple[str, str]:
     """The best words share their probability anew, by their own logits in fp32."""
-    add, last = graph.adder("vocabulary/"), graph.integers(-1)
+    add = graph.adder("vocabulary/")
+    last = graph.integers(-1)
     vectors, *bias = (add("Gather", table, add("Gather", "words", places)) for table in tables)
     logits = add("Squeeze", add("MatMul", vectors, add("Unsqueeze", states, last)), last)
     shares = add("LogSoftmax", add("Sum", logits, *bias), axis=-1)
-    together = add("Sub", *(add("ReduceMax", own, last) for own in (best, add("LogSoftmax", best, axis=-1))))
+    together = add("Sub", *(add("ReduceMax", values, last) for values in (best, add("LogSoftmax", best, axis=-1))))
     best, order = _highest(graph, add("Add", shares, together), "mended")
     return best, add("GatherElements", places, order, axis=1)
 
@@ -65,7 +69,8 @@ def over_vocabulary(model: ModelProto, folder: Path, on_cpu: bool, rough: Callab
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
 
-    add, (states, tables) = graph.adder("vocabulary/"), _word_product(model)
+    add = graph.adder("vocabulary/")
+    states, tables = _word_product(model)
     states = add("Flatten", states)
     logits = rough(graph, states, *tables) if rough else add("Gemm", states, *tables, transB=1)
     everything = add("LogSoftmax", logits, axis=-1)
@@ -78,7 +83,7 @@ def over_vocabulary(model: ModelProto, folder: Path, on_cpu: bool, rough: Callab
         among = add("Gather", everything, "words", axis=1)
     best, places = _highest(graph, among, "best")
     if rough:
-        best, places = _mended(graph, states, tables, best, places)
+        best, places = _rescored_top_k(graph, states, tables, best, places)
     lines = add("Concat", targets, best, add("Cast", places, to=TensorProto.FLOAT), axis=1)
     graph.outputs = [helper.make_tensor_value_info(lines, TensorProto.FLOAT, ["picked", "line"])]
     return graph.finish()
