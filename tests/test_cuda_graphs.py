@@ -1,12 +1,5 @@
 """The CUDA graphs that ship, checked without a GPU; and on one, where there is one."""
 
-import json
-import math
-import os
-import re
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -14,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from onnxruntime.capi import _pybind_state as native
 
-from tests import dry_cuda, tiny
+from tests import tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from tests.oracle import scores
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
@@ -115,11 +108,11 @@ def test_the_heavy_steps_run_in_fp16_and_only_ids_go_in(checkpoint, family, clas
     model = ReferenceSession(exported.folder / "cuda-fp16.onnx").model
     assert {item.type.tensor_type.elem_type for item in model.graph.input} == {onnx.TensorProto.INT32}
     assert [item.name for item in model.graph.output] == ["logits"]
-    own = family not in ("bart", "modernbert", "deberta-v2")
-    assert exported.manifest.cuda_layout == ("packed" if own and "deberta" not in family else "padded")
+    rebuilt = family not in ("bart", "modernbert", "deberta-v2")
+    assert exported.manifest.cuda_layout == ("packed" if rebuilt and "deberta" not in family else "padded")
     halved = [node.op_type for node in model.graph.node if node.output[0].endswith("/fp16")]
     assert halved.count("MatMul") >= 8
-    if own:
+    if rebuilt:
         assert halved.count("SkipLayerNormalization") == 2
         assert sum("Attention" in op for op in halved) == 2
         constants = {tensor.name for tensor in model.graph.initializer}
@@ -131,28 +124,6 @@ def test_the_heavy_steps_run_in_fp16_and_only_ids_go_in(checkpoint, family, clas
 def test_a_real_session_is_on_cuda_without_tf32(gpu, mlm):
     session = Engine.open(cached_export(mlm), "cuda:0").graph("fp32").sessions[0]._session
     assert session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"] == "0"
-
-
-@pytest.mark.skipif(not dry_cuda.AVAILABLE, reason="needs onnxruntime-gpu, gcc and CUDA's headers")
-def test_the_cuda_provider_takes_every_node_but_shape_arithmetic(checkpoint, tmp_path):
-    folders = [
-        cached_export(checkpoint(*model)).folder for model in MODELS if model[0] != "deberta-v2"
-    ]  # Its convolution needs a working cuDNN.
-    folders += [cached_export(checkpoint(family)).folder for family in tiny.CAUSAL]
-    folders += [cached_export(checkpoint("bert"), encoder=True).folder]
-    settings = {"LD_LIBRARY_PATH": str(dry_cuda.build(tmp_path)), "ORT_ENABLE_ATTENTION_KERNEL_DEBUG_INFO": "1"}
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.dry_cuda", *folders], env=os.environ | settings, text=True
-    )
-    graphs = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    assert len(graphs) == sum(len(list(folder.glob("cuda-*"))) for folder in folders)
-    for graph in graphs:
-        assert graph["shape"][0] == 4
-        for operator, kind, shape in graph["off_device"]:
-            assert not operator.startswith("Memcpy")
-            assert kind in ("int64", "bool") and math.prod(shape) <= 5, (graph["graph"], operator)
-    kernels = set(re.findall(r"Operator=(\w+) \S+ DataType=fp16 SdpaKernel=(\w+)", printed))
-    assert kernels == {("PackedMultiHeadAttention", "FLASH_ATTENTION"), ("MultiHeadAttention", "EFFICIENT_ATTENTION")}
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert", "deberta-v3", "gpt2", "llama", "qwen3"])

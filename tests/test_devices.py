@@ -113,9 +113,26 @@ def test_out_of_memory_halves_the_budget_and_goes_on(on_stand_ins):
     expected = list(on_stand_ins(1)[0].label(rows))
     labeler, gpus = on_stand_ins(2, memory_tokens=150)
     assert list(labeler.label(rows)) == expected
-    assert 64 < max(tokens for _, tokens, *_ in gpus.calls[len(gpus.calls) // 2 :]) <= 128
+    assert 64 < np.median([tokens for _, tokens, *_ in gpus.calls[len(gpus.calls) // 2 :]]) <= 128
     with pytest.raises(ToolkitError, match="Out of memory on cuda:0,1 with one row.*max_tokens"):
         list(labeler.label(["slow " * 200]))
+
+
+def test_each_gpu_has_a_budget_of_its_own_which_grows_back(on_stand_ins):
+    rows = texts(6000, longest=10)
+    expected = list(on_stand_ins(1)[0].label(rows))
+    labeler, gpus = on_stand_ins(2, memory_by_unit={1: 150}, seconds_per_token={0: 4e-6, 1: 4e-6})
+
+    def later_batches(unit):
+        gpus.calls.clear()
+        assert list(labeler.label(rows)) == expected
+        return [tokens for worker, tokens, *_ in gpus.calls[len(gpus.calls) // 2 :] if worker == unit]
+
+    assert max(later_batches(0)) > 256
+    assert max(later_batches(1)) <= 150
+    gpus.memory_by_unit.clear()
+    list(labeler.label(rows))  # After failed attempts, the budget waits for up to 256 batches.
+    assert max(later_batches(1)) > 256
 
 
 def test_gpus_are_chosen_by_number(monkeypatch):

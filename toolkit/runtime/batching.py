@@ -1,7 +1,8 @@
 """Group sequences into batches within a token budget, and lay each batch out as graph inputs."""
 
+import math
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,12 +15,54 @@ _ALIGNMENT = 8
 _TIGHTNESS = 0.85
 _SMALL_BUCKET = 4096
 
+# ONNX Runtime's CUDA kernels count elements in signed 32 bits, and silently compute wrong values beyond that.
+_INDEX_LIMIT = 2**31 - 1
+_MOST_SCORES = 2**30
+_MOST_LOGITS = 2**28  # They are in fp32, and a graph holds up to three such tensors.
+# A packed batch may have this many times the budget in rows times its longest row. Without flash attention, as on a
+# T4, the kernel's workspace has that size.
+_MOST_PADDING = 2
 
-def batches(lengths: Array, layout: Layout, budget: int) -> Iterator[Array]:
-    """Indices of the sequences in each batch, longest first so that the workers finish together."""
+
+@dataclass(frozen=True)
+class GpuLimits:
+    """What sets the sizes of a GPU's tensors, besides the number of tokens."""
+
+    scores_per_pair: int  # attention scores for each pair of a query token and a key token
+    prefix_tokens: int  # cached keys, which every token attends to
+    logits_per_row: Array  # [rows]
+
+    def most_rows(self, rows: Array, width: int, budget: int) -> int:
+        """How many of the first `rows` fit in a batch whose longest row has `width` tokens."""
+        by_workspace = _MOST_PADDING * budget // width
+        by_scores = _MOST_SCORES // (self.scores_per_pair * _aligned(width) * (_aligned(width) + self.prefix_tokens))
+        by_logits = int(np.searchsorted(np.cumsum(self.logits_per_row[rows]), _MOST_LOGITS, side="right"))
+        return min(by_workspace, by_scores, by_logits)
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens, after the prefix, of a row whose whole matrix of attention scores can be indexed."""
+        pairs = _INDEX_LIMIT // self.scores_per_pair
+        width = (math.isqrt(self.prefix_tokens**2 + 4 * pairs) - self.prefix_tokens) // 2
+        return width - width % _ALIGNMENT
+
+
+def batches(lengths: Array, layout: Layout, budget: int, limits: GpuLimits | None = None) -> Iterator[Array]:
+    """Group rows into batches, longest first so that the workers finish together.
+
+    Args:
+        lengths: Each row's tokens, [rows].
+        layout: "packed" mixes any lengths, "padded" similar ones, and "equal" none.
+        budget: The most tokens in a batch, padding included. A row that is longer gets a batch to itself.
+        limits: Further bounds, for a GPU.
+
+    Yields:
+        The indices of each batch's rows.
+    """
     order = np.argsort(-lengths, kind="stable")
     ordered = lengths[order]
-    negated, ends = -ordered, np.cumsum(ordered)
+    negated = -ordered  # ascending, as searchsorted needs
+    ends = np.cumsum(ordered)
     start = 0
     while start < len(order):
         width = int(ordered[start])
@@ -30,28 +73,43 @@ def batches(lengths: Array, layout: Layout, budget: int) -> Iterator[Array]:
             count = min(max(alike, _SMALL_BUCKET // width), budget // _aligned(width))
         else:
             alike = int(np.searchsorted(negated, -width, side="right")) - start
-            parts = -(-alike * width // budget)
+            parts = math.ceil(alike * width / budget)
             count = alike // parts
+        if limits:
+            count = min(count, limits.most_rows(order[start : start + count], width, budget))
         count = max(count, 1)
         yield order[start : start + count]
         start += count
 
 
 def _aligned(width: int) -> int:
-    return -(-width // _ALIGNMENT) * _ALIGNMENT
+    return math.ceil(width / _ALIGNMENT) * _ALIGNMENT
 
 
 def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Collection[str]) -> dict[str, Array]:
-    """Those of a batch's inputs that a graph names. A packed batch is one row that holds every token."""
+    """Lay a batch out as a graph's inputs.
+
+    Args:
+        batch: The rows.
+        layout: A packed batch is one row that holds every token. The others are [rows, width].
+        max_tokens: The model's longest row, which padding does not go beyond.
+        names: The inputs that are wanted.
+
+    Returns:
+        The wanted inputs by name, as int32 arrays.
+    """
     lengths = batch.ids.lengths
-    count, width = len(batch), int(lengths.max())
+    count = len(batch)
+    width = int(lengths.max())
     if layout == "padded":
         width = max(min(_aligned(width), max_tokens), width)
-    row_starts, picked = np.arange(count) * width, batch.picks >= 0
+    row_starts = np.arange(count) * width
+    picked = batch.picks >= 0
     if layout == "packed":
         ends = np.cumsum(lengths)
         places = count_up(np.zeros_like(lengths), lengths)[None]
-        real, padding = count_up(row_starts, lengths), count_up(row_starts + lengths, width - lengths)
+        real = count_up(row_starts, lengths)
+        padding = count_up(row_starts + lengths, width - lengths)
         lasts = np.flatnonzero(np.diff(lengths, append=0))  # of each run of equally long rows
         inputs = {
             "ids": batch.ids.flat()[None],

@@ -9,88 +9,56 @@ import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import onnxruntime as ort
 
-from toolkit.errors import ToolkitError, UsageError
+from toolkit.errors import UsageError
 from toolkit.extras import install_command
-from toolkit.runtime import nvidia
+from toolkit.runtime import cgroups, nvidia
 from toolkit.runtime.export import INT8_PROBE, PROBE_WIDTH, Layout, Manifest, Precision
-from toolkit.tokens import Array
+from toolkit.runtime.sessions import CUDA_PROVIDER, CudaSession, DeviceError, OrtSession, Session
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-
-
-class DeviceError(ToolkitError):
-    """A device cannot run the model, or computes it wrongly."""
-
-
-class Session(Protocol):
-    input_names: frozenset[str]
-
-    def run(self, inputs: dict[str, Array]) -> Array:
-        """The graph's one output. Raises MemoryError where the batch does not fit."""
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
 class Device(Protocol):
     """One or more processors of one kind. Each unit has its own sessions, shared by its worker threads."""
 
     @property
-    def kind(self) -> str: ...
+    def kind(self) -> str:
+        """The first part of the names of this device's graphs."""
+
     @property
-    def fast(self) -> Precision: ...
+    def fast(self) -> Precision:
+        """The precision of the fast tier."""
+
     @property
     def exact_cost(self) -> float:
         """The cost of an fp32 pass, in passes of the fast precision. The values for GPUs are estimates."""
 
     @property
-    def units(self) -> tuple[int, ...]: ...
-    @property
-    def workers_per_unit(self) -> int: ...
-    @property
-    def batch_tokens(self) -> int: ...
-    @property
-    def window_tokens(self) -> int: ...
-    def layout(self, manifest: Manifest) -> Layout: ...
-    def open(self, graph: Path, unit: int) -> Session: ...
+    def units(self) -> tuple[int, ...]:
+        """The processors' numbers."""
 
+    @property
+    def workers_per_unit(self) -> int:
+        """How many batches a unit runs at once."""
 
-class OrtSession:
-    def __init__(
-        self,
-        graph: Path,
-        provider: str,
-        settings: dict[str, Any],
-        disabled: tuple[str, ...] = (),
-        unsigned_weights: bool = False,
-    ) -> None:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.enable_mem_pattern = False  # A pattern is kept for every shape seen.
-        options.log_severity_level = 4  # Failures arrive as exceptions.
-        options.add_session_config_entry("session.x64quantprecision", str(int(unsigned_weights)))
-        self._session = ort.InferenceSession(
-            graph, options, [(provider, settings)], enable_fallback=False, disabled_optimizers=disabled
-        )
-        if self._session.get_providers()[0] != provider:
-            raise RuntimeError(f"its {provider} did not start")
-        self.input_names = frozenset(item.name for item in self._session.get_inputs())
-        self._output = self._session.get_outputs()[0].name
+    @property
+    def batch_tokens(self) -> int:
+        """The most tokens in a batch of several rows."""
 
-    def run(self, inputs: dict[str, Array]) -> Array:
-        try:
-            binding = self._session.io_binding()
-            for name, value in inputs.items():
-                binding.bind_cpu_input(name, value)
-            binding.bind_output(self._output, "cpu")
-            self._session.run_with_iobinding(binding)
-            return binding.copy_outputs_to_cpu()[0]
-        except Exception as error:  # ONNX Runtime's exceptions share no base class.
-            if re.search("failed to allocate|out of memory|alloc_failed|bad.alloc|available memory", str(error), re.I):
-                raise MemoryError from error
-            raise DeviceError(f"ONNX Runtime could not run the model: {error}") from error
+    @property
+    def window_tokens(self) -> int:
+        """How many tokens to hand over at once, so that the batches are full and all workers are busy."""
+
+    def layout(self, manifest: Manifest) -> Layout:
+        """How this device's graphs of an export take a batch."""
+
+    def open(self, graph: Path, unit: int) -> Session:
+        """Load a graph on one unit. Raises DeviceError where that fails."""
 
 
 @dataclass(frozen=True)
@@ -109,18 +77,30 @@ class Cpu:
         return 32_768 * max(self.workers_per_unit, 2)
 
     def __str__(self) -> str:
-        return f"cpu ({self.workers_per_unit} thread{'s' * (self.workers_per_unit > 1)})"
+        noun = "threads" if self.workers_per_unit > 1 else "thread"
+        return f"cpu ({self.workers_per_unit} {noun})"
 
     def layout(self, manifest: Manifest) -> Layout:
         return "equal"
 
     def open(self, graph: Path, unit: int) -> Session:
         try:
-            # On a CPU these fused operators are slower than their parts.
-            slower = ("SkipLayerNormFusion", "BiasGeluFusion")
-            return OrtSession(graph, _CPU, {}, slower, _int8_saturates(graph.with_name(INT8_PROBE)))
+            return self._open(graph)
         except Exception as error:
             raise DeviceError(f"ONNX Runtime cannot load {graph}: {error}. Export the model again.") from error
+
+    def _open(self, graph: Path) -> Session:
+        unsigned_weights = _int8_saturates(graph.with_name(INT8_PROBE))
+        config = {"session.x64quantprecision": "1" if unsigned_weights else "0"}
+        slower_than_their_parts = ("SkipLayerNormFusion", "BiasGeluFusion")
+        return OrtSession(graph, config=config, disabled_optimizers=slower_than_their_parts)
+
+
+class SingleBatchCpu(Cpu):
+    """The CPU for a single fp32 batch: all threads work on it, and the weights are read in place from their file."""
+
+    def _open(self, graph: Path) -> Session:
+        return OrtSession(graph, config={"session.disable_prepacking": "1"}, threads=self.workers_per_unit)
 
 
 def _int8_saturates(probe: Path) -> bool:
@@ -129,7 +109,8 @@ def _int8_saturates(probe: Path) -> bool:
     Unsigned weights are exact everywhere, but nearly halve the speed of the processors that do not need them.
     """
     activations = np.full((4, PROBE_WIDTH), 255, np.uint8)
-    return bool((OrtSession(probe, _CPU, {}).run({"activations": activations}) != 255 * 127 * PROBE_WIDTH).any())
+    sums = OrtSession(probe, config={"session.x64quantprecision": "0"}).run({"activations": activations})
+    return bool((sums != 255 * 127 * PROBE_WIDTH).any())
 
 
 @dataclass(frozen=True)
@@ -144,7 +125,7 @@ class Cuda:
 
     @cached_property
     def exact_cost(self) -> float:
-        """An estimate for the dearest of these cards, or for a usual card where the driver cannot be asked."""
+        """The highest estimate among these cards, or a usual card's where the driver cannot be asked."""
         cards = [nvidia.describe_card(unit) for unit in self.units]
         return max((card.exact_cost for card in cards if card), default=nvidia.USUAL_EXACT_COST)
 
@@ -159,18 +140,19 @@ class Cuda:
         return manifest.cuda_layout
 
     def open(self, graph: Path, unit: int) -> Session:
-        if _CUDA not in ort.get_available_providers():
+        if CUDA_PROVIDER not in ort.get_available_providers():
             raise DeviceError(
                 "The installed ONNX Runtime is the CPU-only build. "
                 f"Run `pip uninstall onnxruntime onnxruntime-gpu`, then `{install_command('gpu')}`."
             )
-        complaints = _load_cuda_libraries()
+        complaint = _load_cuda_libraries()
         try:
-            return OrtSession(graph, _CUDA, {"device_id": unit, "use_tf32": 0})
+            return CudaSession(graph, unit)
         except Exception as error:
             raise DeviceError(
-                f"ONNX Runtime cannot use GPU {unit}: {complaints or error}. It needs free GPU memory, a driver for "
-                f"CUDA 13, and the CUDA libraries of the `gpu` extra: run `{install_command('gpu')}`."
+                f"ONNX Runtime cannot use GPU {unit}: {complaint or error}. It needs free GPU memory, NVIDIA driver "
+                f"{nvidia.OLDEST_DRIVER} or later, and the CUDA libraries of the `gpu` extra: run "
+                f"`{install_command('gpu')}`."
             ) from error
 
 
@@ -184,33 +166,45 @@ def _load_cuda_libraries() -> str:
 
 
 def visible_gpus() -> int:
-    """How many GPUs the NVIDIA driver shows this process. Raises DeviceError where the driver is there but broken."""
+    """Count the GPUs that the NVIDIA driver shows this process.
+
+    Raises:
+        DeviceError: The driver is installed but does not start.
+    """
     driver = nvidia.load_driver()
     if driver is None:
         return 0
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    if status not in (0, 100):  # 100: no device
+    if status not in (0, _NO_DEVICE):
         raise DeviceError(f"The NVIDIA driver does not start (CUDA error {status}). Check it with `nvidia-smi`.")
     return count.value
 
 
 def allowed_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
+    """Count the cores that this process may use, within its affinity and any control group's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return math.ceil(min(cores, cgroups.cpu_quota()))
 
 
 def check_device_name(name: str) -> None:
+    """Raise UsageError unless `name` is a value that `--device` takes."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", name):
         raise UsageError(f"Unknown device {name!r}. Use auto, cpu, cuda, or chosen GPUs such as cuda:0,1.")
 
 
 def gpus_named(name: str) -> Cuda:
-    """The GPUs that `cuda` or `cuda:0,1` stands for."""
+    """Find the GPUs that a device name stands for.
+
+    Args:
+        name: `cuda` for all visible GPUs, or chosen ones such as `cuda:0,1`.
+
+    Returns:
+        Those GPUs, in the order given.
+
+    Raises:
+        DeviceError: No GPU is visible, or a chosen one is not.
+    """
     count = visible_gpus()
     if not count:
         raise DeviceError(

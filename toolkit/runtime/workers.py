@@ -2,10 +2,10 @@
 
 import heapq
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,18 +15,50 @@ from toolkit.runtime.engine import Engine, Loaded, Prefix
 from toolkit.runtime.export import Precision
 from toolkit.tokens import Array, Sequences, count_up
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class _Request:
+    """Sequences for one graph, without the cached prefix that they share."""
+
+    graph: Loaded
+    sequences: Sequences
+    words: Array | None
+    top: int
+    past: Array | None
+
+    def batches(self, rows: Array, budget: int) -> Iterator[Array]:
+        """Split some of the rows into batches."""
+        return (rows[batch] for batch in self.graph.batches(self.sequences.take(rows), self.words, self.past, budget))
+
+    def inputs(self, rows: Array) -> dict[str, Array]:
+        return self.graph.inputs(self.sequences.take(rows), self.words, self.top, self.past)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Rows of a request that wait for a worker. The caller lays out their inputs, so that the worker need not."""
+
+    request: _Request
+    rows: Array
+    budget: int  # that the batch was cut to
+    inputs: dict[str, Array]
+    future: Future[list[tuple[Array, Array]]]  # the rows and the output of each part that the batch ran in
 
 
 class Workers:
-    """The threads of one job. Whichever is free takes the waiting batch of lowest rank."""
+    """The threads of one job. Whichever is free takes the waiting batch of lowest rank.
+
+    Args:
+        engine: The model, on its device.
+    """
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.window_tokens = engine, engine.device.window_tokens
+        self.engine = engine
+        self.window_tokens = engine.device.window_tokens
         units = list(engine.device.units) * engine.device.workers_per_unit
-        self._own = threading.local()
-        self._pool = ThreadPoolExecutor(len(units), "model", lambda: setattr(self._own, "unit", units.pop(0)))
-        self._waiting: list[tuple[int, int, Loaded, dict[str, Array], Future[Array]]] = []
+        self._thread = threading.local()
+        self._pool = ThreadPoolExecutor(len(units), "model", lambda: setattr(self._thread, "unit", units.pop(0)))
+        self._waiting: list[tuple[int, int, _Batch]] = []  # a heap, by rank and then by arrival
         self._arrivals = itertools.count()
         self._lock = threading.Lock()
         self._closed = False
@@ -41,8 +73,8 @@ class Workers:
         """Drop the waiting batches, which ends every `run` in progress."""
         with self._lock:
             self._closed = True
-            for *_, future in self._waiting:
-                future.cancel()
+            for *_, batch in self._waiting:
+                batch.future.cancel()
         self._pool.shutdown()
 
     def run(
@@ -55,69 +87,96 @@ class Workers:
         rank: int = 0,
         on_batch: Callable[[float], object] | None = None,
     ) -> Array:
-        """The graph's line for each pick, in order. `on_batch` hears what share of the sequences a batch held."""
+        """Run sequences through the model. Several threads may call this at once.
+
+        Args:
+            sequences: The token ids, and the positions that are asked about.
+            words: The tokens whose logits are wanted, for a language model.
+            top: How many of the best words a graph over the whole vocabulary returns.
+            precision: Which graph to run. The engine must have one for it.
+            rank: Batches of a lower rank run first.
+            on_batch: Called after each batch, with the share of the sequences that it held.
+
+        Returns:
+            The graph's output for each position that is asked about, in order: [picks, columns].
+
+        Raises:
+            DeviceError: The device failed, or a single row is too large for it.
+            CancelledError: The workers were closed meanwhile.
+        """
         graph = self.engine.graph(precision)
         assert graph is not None
-        counts = (sequences.picks >= 0).sum(axis=1)
-        firsts, lines = np.cumsum(counts) - counts, np.empty(0, np.float32)
-        todo = np.arange(len(sequences))
-        while len(todo):
-            budget, too_big, jobs = graph.budget, [todo[:0]], []
-            for prefix, rows in self._by_prefix(sequences, todo):
-                rest, past = sequences.take(rows).drop(len(prefix)), self.engine.pasts.get(prefix)
-                for batch in graph.batches(rest.ids.lengths, budget):
-                    jobs.append(
-                        (rows[batch], self._submit(rank, graph, graph.inputs(rest.take(batch), words, top, past)))
-                    )
-            for rows, future in jobs:
-                try:
-                    found = future.result()
-                except MemoryError:
-                    self._halve(graph, budget, sequences.ids.lengths[rows])
-                    too_big.append(rows)
-                    continue
-                if not lines.size:
-                    lines = np.empty((counts.sum(), found.shape[1]), np.float32)
-                lines[count_up(firsts[rows], counts[rows])] = found
+        budget = max(unit_budget.tokens for unit_budget in graph.budgets.values())
+        submitted = []
+        for prefix, members in self._by_prefix(sequences):
+            suffixes = sequences.take(members).drop(len(prefix))
+            request = _Request(graph, suffixes, words, top, self.engine.pasts.get(prefix))
+            for rows in request.batches(np.arange(len(members)), budget):
+                batch = _Batch(request, rows, budget, request.inputs(rows), Future())
+                self._submit(rank, batch)
+                submitted.append((members, batch.future))
+
+        pick_counts = (sequences.picks >= 0).sum(axis=1)
+        first_picks = np.cumsum(pick_counts) - pick_counts
+        outputs = np.empty(0, np.float32)
+        for members, future in submitted:
+            for part, output in future.result():
+                rows = members[part]
+                if not outputs.size:
+                    outputs = np.empty((pick_counts.sum(), output.shape[1]), np.float32)
+                outputs[count_up(first_picks[rows], pick_counts[rows])] = output
                 if on_batch:
                     on_batch(len(rows) / len(sequences))
-            todo = np.concatenate(too_big)
-        return lines
+        return outputs
 
-    def _by_prefix(self, sequences: Sequences, rows: Array) -> Iterator[tuple[Prefix, Array]]:
-        """Group rows by the longest known prefix that they begin with."""
+    def _by_prefix(self, sequences: Sequences) -> Iterator[tuple[Prefix, Array]]:
+        """Group rows by the longest cached prefix that they begin with. No group is empty."""
+        rows = np.arange(len(sequences))
         for prefix in sorted(filter(None, self.engine.pasts), key=len, reverse=True):
             matches = sequences.take(rows).begin_with(prefix)
             if matches.any():
                 yield prefix, rows[matches]
                 rows = rows[~matches]
-        yield (), rows
+        if len(rows):
+            yield (), rows
 
-    def _halve(self, graph: Loaded, budget: int, lengths: Array) -> None:
-        if len(lengths) == 1 and budget < lengths[0]:
-            raise DeviceError(
-                f"Out of memory on {self.engine.device} with one row of {lengths[0]} tokens. "
-                "Free some memory, or lower `max_tokens` in the task."
-            )
-        with self._lock:
-            if graph.budget == budget:
-                graph.budget = max(budget // 2, 1)
-                log.info("Out of memory: going on with batches of %d tokens.", graph.budget)
-
-    def _submit(self, rank: int, graph: Loaded, inputs: dict[str, Array]) -> Future[Array]:
-        future: Future[Array] = Future()
+    def _submit(self, rank: int, batch: _Batch) -> None:
         with self._lock:
             if self._closed:
                 raise CancelledError
             self._pool.submit(self._run_next)
-            heapq.heappush(self._waiting, (rank, next(self._arrivals), graph, inputs, future))
-        return future
+            heapq.heappush(self._waiting, (rank, next(self._arrivals), batch))
 
     def _run_next(self) -> None:
         with self._lock:
-            *_, graph, inputs, future = heapq.heappop(self._waiting)
-        if future.set_running_or_notify_cancel():
+            *_, batch = heapq.heappop(self._waiting)
+        if batch.future.set_running_or_notify_cancel():
             try:
-                future.set_result(graph.sessions[self._own.unit].run(inputs))
+                batch.future.set_result(list(self._run_in_parts(batch, self._thread.unit)))
             except Exception as error:
-                future.set_exception(error)
+                batch.future.set_exception(error)
+
+    def _run_in_parts(self, batch: _Batch, unit: int) -> Iterator[tuple[Array, Array]]:
+        """Run a batch whole where the unit's budget allows, and else in parts. Yields each part's rows and output."""
+        request = batch.request
+        session = request.graph.sessions[unit]
+        budget = request.graph.budgets[unit]
+        remaining = batch.rows
+        while len(remaining):
+            limit = min(budget.tokens, batch.budget)
+            whole = limit == batch.budget and remaining is batch.rows
+            rows = remaining if whole else next(request.batches(remaining, limit))
+            try:
+                output = session.run(batch.inputs if whole else request.inputs(rows))
+            except MemoryError:
+                length = request.sequences.ids.lengths[rows[0]]
+                if len(rows) == 1 and limit <= length:
+                    raise DeviceError(
+                        f"Out of memory on {self.engine.device} with one row of {length} tokens. "
+                        "Free some memory, or lower `max_tokens` in the task."
+                    ) from None
+                budget.record_failure(limit)
+                continue
+            budget.record_success()
+            yield rows, output
+            remaining = remaining[:0] if whole else remaining[~np.isin(remaining, rows)]
