@@ -1,26 +1,40 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Optimum and its transformers 4, as a folder to put on the import path. A second environment would need a second torch.
+OPTIMUM := .venv/optimum
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test check-install
 
-demo: .venv/installed-export
-	$(BIN)/toolkit label examples/requests.jsonl --overwrite \
+demo: .venv-demo/installed
+	.venv-demo/bin/toolkit label examples/requests.jsonl --overwrite \
 		--labels weather,lost_luggage,recipe,flight_status,credit_score,play_music
 	@head -n 3 examples/requests.labeled.jsonl
 
-test: .venv/installed-dev
+test: .venv/installed $(OPTIMUM)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile
+	PYTHONPATH="$(CURDIR)/$(OPTIMUM)" $(PYTEST) tests/test_export.py
 
-# Installs the built wheel and the last commit as a user would. PYTHONS names further interpreters for the base install.
-check-install: .venv/installed-dev
+# Installs the project as users do. PYTHONS names further interpreters for the base install.
+check-install: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m tests.install_check $(PYTHONS)
 
-# The tests' extra needs a C++ compiler, for hnswlib. The demo's does not.
-.venv/installed-%: pyproject.toml constraints.txt
+# The tests need a C++ compiler, for hnswlib. The demo does not.
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OPTIMUM)/installed: .venv/installed constraints-optimum.txt
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OPTIMUM) --requirement constraints-optimum.txt
+	touch $@
+
+.venv-demo/installed: pyproject.toml constraints.txt constraints-optimum.txt
+	$(PYTHON) -m venv .venv-demo
+	awk -F== '!seen[$$1]++' constraints-optimum.txt constraints.txt > .venv-demo/constraints.txt
+	.venv-demo/bin/pip install --quiet --constraint .venv-demo/constraints.txt --editable '.[optimum]'
 	touch $@

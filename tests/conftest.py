@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import secrets
 import subprocess
@@ -11,6 +12,9 @@ from tests import tiny
 from toolkit import Task, export
 from toolkit_export import cache
 from toolkit_export.build import build_export
+
+# The tests' own calls to transformers must fetch no kernels either.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")

@@ -39,7 +39,7 @@ def files(tmp_path_factory, writer):  # noqa: F811
     models = {"t5": writer} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
     locate, recipes, sample = source.locate, Options.recipes, evaluation.sample
 
-    def stand_in(name, offline=False):
+    def stand_in(name, offline=False, encoder=False):
         if Path(name).is_dir():
             return locate(name)
         found = [folder for pattern, folder in models.items() if re.search(pattern, name)]

@@ -140,7 +140,7 @@ def test_a_checkpoint_without_a_masked_lm_head_is_refused(copy):
 )
 def test_a_config_that_could_run_code_is_refused(copy, changes):
     edit(copy / "config.json", **changes)
-    with pytest.raises(ToolkitError, match="could make transformers load code|Optimum has no fill-mask export"):
+    with pytest.raises(ToolkitError, match="could make transformers load code|cannot be exported"):
         cached_export(str(copy))
 
 

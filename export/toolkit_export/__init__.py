@@ -1,4 +1,4 @@
-"""Turn a transformers checkpoint into an export. Only `cache` and `source` can be imported without torch."""
+"""Turn a transformers checkpoint into an export. Importing `cache` or `source` does not import torch."""
 
 import os
 

@@ -55,7 +55,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     replay = Replay(_TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0)
     manifest = Manifest(
         **asdict(checkpoint.facts),
-        format=1 if encoder else FORMAT,
+        format=FORMAT,
         cuda_layout=layout,
         replay=replay,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),
@@ -73,7 +73,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
         return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
 
     replay = replace(replay, fast_tolerance=allowed("words"))
-    if samples.words:  # Otherwise it stays unwritten, so that an encoder's export keeps its digest.
+    if samples.words:
         replay = replace(replay, head_tolerance=allowed("vocabulary"))
     write_record(folder / MANIFEST, replace(manifest, replay=replay))
 
@@ -95,7 +95,8 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
             rough = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
         if seen.peak < cuda.FP16_MAX:
             graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
-        if vectors := heads.token_vectors(exact, folder, len(checkpoint.tokenizer)):
+        tokens = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
+        if vectors := heads.token_vectors(exact, folder, tokens):
             onnx.save(vectors, folder / VECTORS_GRAPH)
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))

@@ -1,64 +1,62 @@
 """Keep one export per checkpoint, so that new labels or wording need no new export."""
 
-import importlib.util
 import logging
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit.errors import ToolkitError
-from toolkit.extras import install_command
+from toolkit.extras import require_modules
 from toolkit.runtime.export import MANIFEST, Export
 from toolkit.storage import cache_folder, cached, checksums, digest
-from toolkit_export import source
+from toolkit_export import process, source
+from toolkit_export.sentence import read_sentence_settings
 
 log = logging.getLogger("toolkit.export")
 
 # Raise this whenever a change gives different graphs for the same checkpoint.
-EXPORTER_VERSION = 2
+EXPORTER_VERSION = 3
 ENCODER_VERSION = 1  # the same for a sentence encoder, which gets no rewrites for the CPU
+_ENCODER_TOKENS = 256  # Demonstrations are retrieved by at most so many tokens of a text.
 
 
 def require_libraries(job: str, otherwise: str = "") -> None:
-    if missing := [name for name in ("torch", "transformers", "optimum", "onnx") if not importlib.util.find_spec(name)]:
-        raise ToolkitError(
-            f"{job} needs {', '.join(missing)}, of the `export` extra. Run `{install_command('export')}`{otherwise}."
-        )
+    """Refuse `job` unless the `export` extra is installed. `otherwise` ends the message with another remedy."""
+    require_modules(job, "export", ["torch", "transformers", "onnx"], otherwise)
+
+
+def _text_settings(checkpoint: Path) -> list[object]:
+    """A sentence encoder's settings where they change the text that it reads, and else nothing."""
+    settings = read_sentence_settings(checkpoint)
+    shortens = settings.max_tokens is not None and settings.max_tokens < _ENCODER_TOKENS
+    return [settings] if settings.prompt or settings.lowercase or shortens else []
 
 
 def cached_export(model: str, encoder: bool = False) -> Export:
-    """The export of a hub model or a checkpoint folder, made now if the cache lacks a sound one."""
+    """Return a model's export, made now if the cache lacks a sound one.
+
+    Args:
+        model: A folder, `owner/name`, or `owner/name@revision`.
+        encoder: Export the model as a sentence encoder.
+
+    Raises:
+        ToolkitError: The model cannot be had, or cannot be exported.
+    """
     require_libraries(f"Exporting {model}", ", or label with a bundle made elsewhere")
-    checkpoint = source.locate(model)
+    checkpoint = source.locate(model, encoder=encoder)
     source.read_config(checkpoint)
-    files, newest = source.fingerprint(checkpoint), ENCODER_VERSION if encoder else EXPORTER_VERSION
-    *earlier, key = (digest([version, encoder, files]) for version in range(1, newest + 1))
+    inputs = [encoder, source.fingerprint(checkpoint), *(_text_settings(checkpoint) if encoder else [])]
+    newest = ENCODER_VERSION if encoder else EXPORTER_VERSION
+    *earlier_keys, key = (digest([version, *inputs]) for version in range(1, newest + 1))
 
     def make(scratch: Path) -> None:
         log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)
         run_exporter(model, checkpoint, scratch, encoder)
 
     # An unfinished run knows its model by the export that it began with.
-    folders = [folder for own in earlier if ((folder := cache_folder("exports", own)) / MANIFEST).is_file()]
-    formerly = tuple(checksums(folder, [MANIFEST])[MANIFEST] for folder in folders)
-    return replace(cached("exports", key, make, Export.open), formerly=formerly)
+    folders = [cache_folder("exports", earlier_key) for earlier_key in earlier_keys]
+    formerly = tuple(checksums(folder, [MANIFEST])[MANIFEST] for folder in folders if (folder / MANIFEST).is_file())
+    return replace(cached("exports", key, make, Export.open), formerly=formerly, revision=source.revision_of(model))
 
 
 def run_exporter(model: str, checkpoint: Path, target: Path, encoder: bool) -> None:
-    """Export in a child process, which takes torch and its gigabytes with it when it ends."""
-    command = [sys.executable, "-P", "-m", "toolkit_export", str(checkpoint), str(target), *["--encoder"] * encoder]
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONIOENCODING": "utf-8"}
-    # The child ends when its input closes, so that it cannot outlive a killed parent and write into a later export.
-    watched, held = os.pipe()
-    try:
-        child = subprocess.run(command, env=environment, stdin=watched, capture_output=True, encoding="utf-8")
-    finally:
-        os.close(watched)
-        os.close(held)
-    if child.returncode:
-        cause = child.stderr.strip().splitlines()[-1:] if child.returncode > 0 else []
-        raise ToolkitError(
-            f"Cannot export {model}: {cause[0] if cause else 'the exporter was killed. Free some memory.'}"
-        )
+    """Fill the empty folder `target` with a checkpoint's export. `model` names the checkpoint in an error."""
+    process.run_task(f"Cannot export {model}", "export-encoder" if encoder else "export", checkpoint, target)

@@ -1,33 +1,39 @@
 """Load a checkpoint in fp32, refusing one that would compute with weights it does not have."""
 
+import inspect
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures that Optimum can export)
 import torch
 import transformers
-from optimum.exporters.tasks import TasksManager
+from tokenizers import normalizers
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Facts, Head, Problem
 from toolkit.tokens import Framing
-from toolkit_export import decoder, source
+from toolkit_export import decoder, pretrained, source
+from toolkit_export.pretrained import SUITABLE
+from toolkit_export.sentence import SentenceSettings, read_sentence_settings
 
-_HEADS: dict[Head, tuple[str, Any]] = {
-    "masked-lm": ("fill-mask", transformers.AutoModelForMaskedLM),
-    "classifier": ("text-classification", transformers.AutoModelForSequenceClassification),
-    "causal-lm": ("text-generation", transformers.AutoModelForCausalLM),
-    "sentence-encoder": ("feature-extraction", transformers.AutoModel),
+AUTO_CLASSES: dict[Head, Any] = {
+    "masked-lm": transformers.AutoModelForMaskedLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+    "causal-lm": transformers.AutoModelForCausalLM,
+    "sentence-encoder": transformers.AutoModel,
+}
+# The text models that can be traced. Some other types fetch kernels or run a hub's code as soon as they are built.
+_MODEL_TYPES = {
+    *("albert", "bart", "bert", "big_bird", "bigbird_pegasus", "bloom", "camembert", "convbert", "data2vec-text"),
+    *("deberta", "deberta-v2", "distilbert", "electra", "esm", "flaubert", "gemma", "gemma2", "gemma3", "gemma3_text"),
+    *("gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox", "gptj", "ibert", "layoutlm", "layoutlmv3", "lilt", "llama"),
+    *("longformer", "markuplm", "mbart", "megatron-bert", "mistral", "mobilebert", "modernbert", "mpnet", "mpt"),
+    *("nystromformer", "opt", "perceiver", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "rembert", "roberta"),
+    *("roformer", "smollm3", "squeezebert", "xlm", "xlm-roberta"),
 }
 _LONGEST_CAUSAL = 8192  # The graph holds a table of this many positions.
-_SUITABLE = (
-    "Use a masked language model (such as FacebookAI/roberta-base), an NLI model "
-    "(such as MoritzLaurer/deberta-v3-base-zeroshot-v2.0), "
-    "a GPT-2 or Llama-style model, or a tuned sequence classifier."
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Checkpoint:
     model: Any
     tokenizer: Any
     head: Head
-    pooling: Literal["mean", "first"]
+    sentence: SentenceSettings
 
     @property
     def facts(self) -> Facts:
@@ -44,7 +50,8 @@ class Checkpoint:
             head=self.head,
             classes=self.classes,
             problem=self.problem,
-            pooling=self.pooling,
+            pooling=self.sentence.pooling,
+            prompt=self.sentence.prompt,
             max_tokens=self.max_tokens,
             vocabulary_size=self.model.config.vocab_size,
             past_shape=self.past_shape,
@@ -77,7 +84,7 @@ class Checkpoint:
     @property
     def max_tokens(self) -> int:
         positions = getattr(self.model.config, "max_position_embeddings", 0) - self.first_position
-        limits = [positions if positions > 0 else 512, self.tokenizer.model_max_length]
+        limits = [positions if positions > 0 else 512, self.sentence.max_tokens or self.tokenizer.model_max_length]
         if self.head == "causal-lm":
             limits += [_LONGEST_CAUSAL, getattr(self.model.config, "sliding_window", None) or _LONGEST_CAUSAL]
         return int(min(limits))
@@ -92,11 +99,14 @@ class Checkpoint:
         pair = self.tokenizer("a", "a", return_token_type_ids=True)
         ids, owners = pair["input_ids"], pair.sequence_ids()
         first, second = ([at for at, owner in enumerate(owners) if owner == segment] for segment in (0, 1))
+        # DistilBERT takes no token types, though BERT's tokenizer, which it may have, gives them.
+        takes_types = "token_type_ids" in inspect.signature(type(self.model).forward).parameters
+        gives_types = "token_type_ids" in self.tokenizer.model_input_names and pair["token_type_ids"][second[0]] == 1
         return Framing(
             opening=ids[: first[0]],
             separator=ids[first[-1] + 1 : second[0]],
             closing=ids[second[-1] + 1 :],
-            typed="token_type_ids" in self.tokenizer.model_input_names and pair["token_type_ids"][second[0]] == 1,
+            typed=takes_types and gives_types,
             mask=self.tokenizer.mask_token_id,
             unknown=self.tokenizer.unk_token_id,
         )
@@ -121,7 +131,14 @@ def definition_of(tokenizer: Any) -> str:
     return json.dumps(definition, ensure_ascii=False)
 
 
-def _head_of(model_type: str, architectures: list[str]) -> Head:
+def check_model_type(model_type: str) -> None:
+    """Raise a ToolkitError unless models of this type can be exported."""
+    if model_type not in _MODEL_TYPES:
+        raise ToolkitError(f"models of type {model_type!r} cannot be exported. {SUITABLE}")
+
+
+def head_of(model_type: str, architectures: list[str]) -> Head:
+    """Return the kind of head that a config.json with this `model_type` and these `architectures` describes."""
     if any("ForSequenceClassification" in name for name in architectures):
         return "classifier"
     if model_type in decoder.MODEL_TYPES:
@@ -132,16 +149,6 @@ def _head_of(model_type: str, architectures: list[str]) -> Head:
             f"causal models of type {model_type!r} are not supported. Choose one of these types: {known}."
         )
     return "masked-lm"
-
-
-def _pooling(folder: Path) -> Literal["mean", "first"]:
-    """How a sentence-transformers model pools its tokens. A plain encoder gets the mean."""
-    paths = [folder / name for name in source.SENTENCE_FILES]
-    steps, pooling = [json.loads(path.read_bytes() if path.exists() else "{}") for path in paths]
-    modes = {key for key, chosen in pooling.items() if key.startswith("pooling_mode") and chosen}
-    if "Dense" in str(steps) or modes not in (set(), {"pooling_mode_mean_tokens"}, {"pooling_mode_cls_token"}):
-        raise ToolkitError("a sentence encoder must pool by the mean or the first token, with no further layer.")
-    return "first" if "pooling_mode_cls_token" in modes else "mean"
 
 
 def _with_classes(classes: Sequence[str], multi_label: bool) -> dict[str, Any]:
@@ -157,62 +164,61 @@ def _with_classes(classes: Sequence[str], multi_label: bool) -> dict[str, Any]:
 def load_pretrained(
     folder: Path, settings: dict[str, Any], auto_class: Any, part: str, new: Sequence[str] = ()
 ) -> tuple[Any, Any]:
-    """A frozen model and its tokenizer. Only weights whose names hold one of `new` may be absent or of another size."""
-    if (folder / "adapter_config.json").exists():
-        raise ToolkitError("it holds a PEFT adapter. Merge the adapter into its model, and save that.")
-    config = transformers.AutoConfig.for_model(**settings)
-    if hasattr(config, "reference_compile"):
-        config.reference_compile = False
-    options = {"config": config, "local_files_only": True, "trust_remote_code": False}
-    how = {"attn_implementation": "eager", "dtype": torch.float32, "weights_only": True, "output_loading_info": True}
-    try:
-        model, loading = auto_class.from_pretrained(folder, ignore_mismatched_sizes=bool(new), **how, **options)
-    except Exception as error:  # Each reader of weights has its own types.
-        raise ToolkitError(
-            f"its weights do not load as plain tensors that fit its config ({str(error)[:200]}). "
-            "Download the model again, or save it as safetensors."
-        ) from None
-    absent = [*loading["missing_keys"], *loading["mismatched_keys"]]
-    if missing := sorted(key for key in absent if not any(word in key for word in new)):
-        raise ToolkitError(
-            f"it has no complete {part}: the weights {', '.join(missing[:3])}{' and more' * (len(missing) > 3)} are "
-            f"missing, so its scores would be random. {_SUITABLE}"
-        )
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
-    except Exception as error:  # A missing file surfaces as almost any type.
-        raise ToolkitError(f"its tokenizer does not load ({error}). Save the tokenizer beside the model.") from None
-    if not tokenizer.is_fast:
-        raise ToolkitError(f"it needs a fast tokenizer (tokenizer.json). {_SUITABLE}")
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        raise ToolkitError("its tokenizer has tokens that the model lacks. Save the model's own tokenizer beside it.")
-    return model.eval().requires_grad_(False), tokenizer
+    """Load a frozen model and its tokenizer.
+
+    Args:
+        folder: The checkpoint's folder.
+        settings: Its vetted config.json.
+        auto_class: The class of transformers that picks the architecture.
+        part: What an error says is incomplete, if weights are missing.
+        new: Only weights whose names hold one of these may be absent or of another size.
+
+    Raises:
+        ToolkitError: The model or its tokenizer does not load whole.
+    """
+    model, random_weights = pretrained.load_model(folder, settings, auto_class)
+    pretrained.refuse_random_weights([name for name in random_weights if not any(word in name for word in new)], part)
+    return model.eval().requires_grad_(False), pretrained.load_tokenizer(folder, model, settings)
 
 
 def load_checkpoint(
     folder: Path, encoder: bool = False, classes: Sequence[str] = (), multi_label: bool = False
 ) -> Checkpoint:
-    """With `classes`, the model gets a classification head for them, which is yet to be trained."""
+    """Load a checkpoint for exporting or training.
+
+    Args:
+        folder: The checkpoint's folder.
+        encoder: Take the model as a sentence encoder, whatever its head.
+        classes: Give the model a new classification head for these, which is yet to be trained.
+        multi_label: Whether that head's classes are independent.
+
+    Raises:
+        ToolkitError: The checkpoint is damaged, or of a kind that gives no labels.
+    """
     settings = source.read_config(folder) | (_with_classes(classes, multi_label) if classes else {})
     model_type = settings["model_type"]
-    head = "sentence-encoder" if encoder else _head_of(model_type, settings.get("architectures") or [])
-    task, auto_class = _HEADS[head]
-    try:
-        tasks = TasksManager.get_supported_tasks_for_model_type(model_type, "onnx", library_name="transformers")
-    except KeyError:
-        tasks = {}
-    if task not in tasks:
-        raise ToolkitError(f"Optimum has no {task} export for models of type {model_type!r}. {_SUITABLE}")
+    head = "sentence-encoder" if encoder else head_of(model_type, settings.get("architectures") or [])
+    check_model_type(model_type)
+    if head == "masked-lm" and transformers.CONFIG_MAPPING[model_type] not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        raise ToolkitError(f"models of type {model_type!r} have no masked-LM head. {SUITABLE}")
     part = {"masked-lm": "masked-LM head", "classifier": "classification head"}.get(head, "set of weights")
-    new = ("pooler", "classif", "head.") if classes else ("pooler",) * encoder
-    model, tokenizer = load_pretrained(folder, settings, auto_class, part, new)
+    new: tuple[str, ...] = ()
+    if classes:
+        new = ("pooler", "classif", "head.")
+    elif encoder:
+        new = ("pooler",)
+    model, tokenizer = load_pretrained(folder, settings, AUTO_CLASSES[head], part, new)
     if classes:  # An earlier head of the same size would tie its own classes to these.
         last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
         torch.nn.init.normal_(last.weight, std=0.02)
         torch.nn.init.zeros_(last.bias)
     if head == "masked-lm" and tokenizer.mask_token_id is None:
-        raise ToolkitError(f"its tokenizer has no mask token, which cloze needs. {_SUITABLE}")
-    checkpoint = Checkpoint(model, tokenizer, head, _pooling(folder) if encoder else "mean")
+        raise ToolkitError(f"its tokenizer has no mask token, which cloze needs. {SUITABLE}")
+    sentence = read_sentence_settings(folder) if encoder else SentenceSettings()
+    if sentence.lowercase:
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    checkpoint = Checkpoint(model, tokenizer, head, sentence)
     if checkpoint.problem == "regression" and len(checkpoint.classes) > 1:
-        raise ToolkitError(f"it predicts several numbers for a row, which is not a label. {_SUITABLE}")
+        raise ToolkitError(f"it predicts several numbers for a row, which is not a label. {SUITABLE}")
     return checkpoint

@@ -1,99 +1,129 @@
 """Find a checkpoint's files, and vet its configuration before any library reads it."""
 
-import json
+import logging
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from toolkit.errors import ToolkitError
-from toolkit.storage import checksums
+from toolkit.extras import require_modules
+from toolkit.storage import cached, checksums, digest
+from toolkit_export import hub, layout, process
 
-SENTENCE_FILES = ("modules.json", "1_Pooling/config.json")
-_SETTINGS = (
-    *SENTENCE_FILES,
-    *("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model", "tokenizer.model"),
-)
-_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
-_TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
+log = logging.getLogger("toolkit.export")
 
 # Keys that make transformers fetch or run code, or read files other than the ones we fingerprint.
-_ATTENTION_KEYS = {"attn_implementation", "_attn_implementation", "_attn_implementation_internal"}
-_REFUSED_KEYS = {"quantization_config", "trust_remote_code", "configuration_files", "transformers_weights"}
-
-
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    return [
-        path.relative_to(folder).as_posix() for pattern in patterns for path in folder.glob(pattern) if path.is_file()
-    ]
-
-
-def weight_files(folder: Path) -> list[str]:
-    return _matching(folder, _SAFETENSORS) or _matching(folder, _TORCH_WEIGHTS)
+_IMPLEMENTATION_KEYS = {
+    *("attn_implementation", "_attn_implementation", "_attn_implementation_internal"),
+    *("experts_implementation", "_experts_implementation", "_experts_implementation_internal"),
+}
+_REFUSED_KEYS = {
+    *("quantization_config", "trust_remote_code", "configuration_files", "transformers_weights"),
+    "megatron_config",  # PEFT then imports whichever module the adapter names.
+}
 
 
 def fingerprint(folder: Path) -> dict[str, str]:
-    """Checksums of the files that decide what the model computes."""
-    return checksums(folder, _matching(folder, _SETTINGS) + weight_files(folder))
+    """Return the checksums of the files that decide what the model computes."""
+    return checksums(folder, layout.matching(folder, layout.SETTINGS) + layout.weight_files(folder))
 
 
-def locate(model: str, offline: bool = False) -> Path:
-    """The folder of a local checkpoint or of a hub model, which is downloaded unless it is already at hand."""
-    folder = Path(model) if Path(model).is_dir() else _download(model, offline)
-    if not (folder / "config.json").is_file() or not weight_files(folder):
-        raise ToolkitError(
-            f"{model} is not a transformers checkpoint: it needs config.json and either model.safetensors or "
-            "pytorch_model.bin. Name a folder written by `save_pretrained`, or a Hugging Face model."
-        )
+def locate(model: str, offline: bool = False, encoder: bool = False) -> Path:
+    """Return the folder of a checkpoint. A hub model is downloaded, and a LoRA adapter merged, on first use.
+
+    Args:
+        model: A folder, `owner/name`, or `owner/name@revision`.
+        offline: Make no request, whatever the cache holds.
+        encoder: Whether the checkpoint is to be a sentence encoder.
+
+    Raises:
+        ToolkitError: The model cannot be had, or is not a checkpoint.
+    """
+    folder = Path(model) if Path(model).is_dir() else hub.fetch(model, offline, encoder)
+    weights = layout.weight_files(folder)
+    if layout.is_adapter(folder) and weights:
+        return _merged_adapter(model, folder, offline, encoder)
+    if not (folder / layout.CONFIG).is_file() or not weights:
+        raise layout.not_a_checkpoint(model)
     return folder
 
 
-class _NoBar(tqdm):
-    """Hides the count of files, which shows even when nothing is fetched. Each download keeps its own bar."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*args, **options)
+def revision_of(model: str) -> str | None:
+    """Return the commit of a hub model that has been located, or None for a folder. This makes no request."""
+    snapshot = None if Path(model).is_dir() else hub.cached_snapshot(model)
+    return snapshot.name if snapshot else None
 
 
-def _download(model: str, offline: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    def fetch(patterns: tuple[str, ...]) -> Path:
-        options: dict[str, Any] = {"allow_patterns": list(patterns), "tqdm_class": _NoBar, "local_files_only": offline}
-        return Path(snapshot_download(model, **options))
-
-    try:
-        folder = fetch(_SETTINGS + _SAFETENSORS)
-        return folder if _matching(folder, _SAFETENSORS) else fetch(_TORCH_WEIGHTS)
-    except (OSError, ValueError) as error:
-        if offline:
-            raise ToolkitError(f"{model} is not downloaded, and a bundle fetches nothing unasked.") from None
-        cause = str(error).strip().splitlines()[0]
+def _base_model(name: str, adapter: Path, settings: dict[str, Any]) -> str:
+    """The model that an adapter was trained on. Like PEFT, this takes a path from the working folder first."""
+    base = settings.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
         raise ToolkitError(
-            f"The model {model!r} is not a folder, and could not be fetched from Hugging Face: {cause}\n"
-            "Check the name and the connection. A private model needs `hf auth login`."
-        ) from None
+            f"{name} does not name its base model. Set `base_model_name_or_path` in its adapter_config.json."
+        )
+    for folder in (Path(base), adapter / base, adapter.resolve().parent / base):
+        if layout.is_adapter(folder):
+            raise ToolkitError(f"The base of {name}, {base}, is an adapter too. Merge that one, and name the result.")
+        if folder.is_dir():
+            return str(folder)
+    return f"{base}@{settings['revision']}" if settings.get("revision") else base
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The checkpoint's configuration, with nothing in it that could make transformers run code."""
-    path = folder / "config.json"
+def _merged_adapter(name: str, adapter: Path, offline: bool, encoder: bool) -> Path:
+    """A plain checkpoint in the cache, made of a LoRA adapter and its base model."""
+    if not layout.weight_files(adapter)[0].startswith("adapter_model."):
+        raise ToolkitError(f"{name} holds both a whole model and an adapter. Keep each in a folder of its own.")
+    settings = _read_vetted(adapter / layout.ADAPTER_CONFIG)
+    if settings.get("peft_type") != "LORA":
+        raise ToolkitError(
+            f"{name} is a PEFT adapter of type {settings.get('peft_type')}, and only LoRA is read. If PEFT can merge "
+            "it, save the result of `merge_and_unload()` and name that."
+        )
+    require_modules(f"The adapter {name}", "export", ["peft"])
+    base_name = _base_model(name, adapter, settings)
+    try:
+        base = Path(base_name) if Path(base_name).is_dir() else hub.fetch(base_name, offline, encoder)
+        if layout.is_adapter(base) or not (base / layout.CONFIG).is_file() or not layout.weight_files(base):
+            raise layout.not_a_checkpoint(base_name)
+    except ToolkitError as error:
+        raise ToolkitError(f"{name} is an adapter for `base_model_name_or_path` {base_name}. {error}") from None
+    further = (layout.ADAPTER_CONFIG, *layout.SENTENCE_FILES)
+    files = [fingerprint(folder) | checksums(folder, layout.matching(folder, further)) for folder in (adapter, base)]
 
+    def merge(target: Path) -> None:
+        log.info("Merging %s into %s. This happens once.", name, base_name)
+        process.run_task(f"Cannot merge {name}", "merge", adapter, base, target)
+
+    def read(folder: Path) -> Path:
+        if not layout.is_whole(folder):
+            raise layout.not_a_checkpoint(str(folder))
+        return folder
+
+    return cached("merged", digest(files), merge, read)
+
+
+def _read_vetted(path: Path) -> dict[str, Any]:
     def vet(pairs: dict[str, Any]) -> dict[str, Any]:
         for key, value in pairs.items():
-            if (key in _REFUSED_KEYS and value) or (key in _ATTENTION_KEYS and value not in (None, "eager", "sdpa")):
+            chooses_kernel = key in _IMPLEMENTATION_KEYS and value not in (None, "eager", "sdpa")
+            if chooses_kernel or (key in _REFUSED_KEYS and value):
                 raise ToolkitError(
                     f"{path} sets {key!r}, which could make transformers load code or files from elsewhere. "
                     "Remove that key from a copy of the model, or choose another model."
                 )
-        return {key: value for key, value in pairs.items() if key not in _ATTENTION_KEYS | _REFUSED_KEYS}
+        return {key: value for key, value in pairs.items() if key not in _IMPLEMENTATION_KEYS | _REFUSED_KEYS}
 
-    try:
-        config = json.loads(path.read_bytes(), object_hook=vet)
-    except (ValueError, RecursionError) as error:
-        raise ToolkitError(f"{path} is not valid JSON ({error}). Save or download the model again.") from None
-    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+    settings = layout.read_json(path, object_hook=vet)
+    return settings if isinstance(settings, dict) else {}
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Return the checkpoint's configuration, with nothing in it that could make transformers run code.
+
+    Raises:
+        ToolkitError: The file is damaged, or asks for code or for files from elsewhere.
+    """
+    path = folder / layout.CONFIG
+    config = _read_vetted(path)
+    if not isinstance(config.get("model_type"), str):
         raise ToolkitError(f"{path} has no `model_type`. Save the model again with `save_pretrained`.")
     return config

@@ -1,4 +1,4 @@
-"""Export a checkpoint through Optimum, computing only the positions and words that are asked about."""
+"""Trace a checkpoint to ONNX, computing only the positions and words that are asked about."""
 
 import tempfile
 from contextlib import ExitStack
@@ -8,16 +8,14 @@ from unittest.mock import patch
 
 import onnx
 import torch
-from optimum.exporters.onnx import OnnxConfig, export
-from optimum.utils import NormalizedTextConfig
 from torch import Tensor, nn
 
+from toolkit_export import exporters
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.decoder import Decoder
 from toolkit_export.encoder import Encoder, as_base_output, pick
 from toolkit_export.families import family_of
 
-OPSET = 20
 _TOKENS = {0: "rows", 1: "tokens"}
 _AXES = {
     **dict.fromkeys(["ids", "types", "places", "mask"], _TOKENS),
@@ -74,31 +72,15 @@ def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
     return logits if decoder.bias is None else logits + decoder.bias.index_select(0, words)
 
 
-class _Config(OnnxConfig):
-    NORMALIZED_CONFIG_CLASS = NormalizedTextConfig
-    example: dict[str, Tensor]
-    causal: bool
-
-    @property
-    def inputs(self) -> dict[str, dict[int, str]]:
-        return dict(_AXES)
-
-    @property
-    def outputs(self) -> dict[str, dict[int, str]]:
-        present = {"present": {3: "tokens"}} if self.causal else {}
-        return {"logits": {0: "picked", 1: "columns"}, **present}
-
-    def generate_dummy_inputs(self, framework: str = "pt", **_: Any) -> dict[str, Tensor]:
-        return self.example
-
-
 def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onnx.ModelProto:
-    """The fp32 graph. Inputs that the model does not read are left out of it."""
+    """Return the fp32 graph, traced on the `example` inputs. Inputs that the model does not read are left out of it."""
     module = Exportable(checkpoint).eval()
-    config = _Config(module.config, task="feature-extraction")
-    config.example = {name: torch.as_tensor(example[name]) for name in _AXES}
-    config.causal = module.decoder is not None
+    output_axes = {"logits": {0: "picked", 1: "columns"}}
+    if module.decoder is not None:
+        output_axes["present"] = {3: "tokens"}
+    inputs = {name: torch.as_tensor(example[name]) for name in _AXES}
+    export = exporters.export_with_optimum if exporters.has_optimum() else exporters.export_with_torch
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder) / "model.onnx"
-        export(module, config, path, opset=OPSET, disable_dynamic_axes_fix=True)
+        export(module, inputs, _AXES, output_axes, path)
         return onnx.load(path)

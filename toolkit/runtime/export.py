@@ -70,6 +70,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     classes: list[str]
     problem: Problem
     pooling: Literal["mean", "first"]  # of a sentence encoder
+    prompt: str = ""  # what a sentence encoder reads before each text
     max_tokens: int
     vocabulary_size: int
     past_shape: list[int]  # of one token's keys and values, in a causal model
@@ -86,7 +87,7 @@ class Described(Protocol):
 
 
 class Manifest(Facts, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     cuda_layout: Layout
     replay: Replay
     checksums: dict[str, str]
@@ -98,6 +99,7 @@ class Export:
     manifest: Manifest
     digest: str  # of the manifest, and through its checksums of every file
     formerly: tuple[str, ...] = ()  # the digests of earlier exporters' exports of the same checkpoint
+    revision: str | None = None  # the commit of the hub model that it was made from
 
     @classmethod
     def open(cls, folder: Path) -> Self:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import transformers
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
@@ -44,7 +43,6 @@ class Result:
 
 
 def load_network(name: str, folder: Path, device: torch.device, **head: object) -> Network:
-    transformers.logging.set_verbosity_error()  # Its notes on unused and new weights are checked on loading.
     try:
         checkpoint = load_checkpoint(folder, **head)  # type: ignore[arg-type]
     except ToolkitError as error:

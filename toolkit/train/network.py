@@ -20,6 +20,7 @@ from toolkit.train.vectors import Vector
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.encoder import as_base_output
 from toolkit_export.families import family_of
+from toolkit_export.pretrained import save_pretrained
 
 _NEVER = -1e4  # the output bias of a vector that is only ever an input
 
@@ -179,5 +180,4 @@ class Network(nn.Module):
     def save(self, folder: Path) -> None:
         """As a checkpoint that transformers loads."""
         self._store_vectors()
-        self.model.save_pretrained(folder, safe_serialization=True)
-        self.checkpoint.tokenizer.save_pretrained(folder)
+        save_pretrained(folder, self.model, self.checkpoint.tokenizer)

@@ -48,5 +48,8 @@ class SharedDecoder:
             query = self._split(cross.q(block.layer[1].layer_norm(hidden)))
             context = scaled_dot_product_attention(query, *self.encoded[depth], self.mask[:, None, None], scale=1.0)
             hidden = block.layer[2](hidden + cross.o(context.transpose(1, 2).flatten(2)))
-        hidden = decoder.final_layer_norm(hidden) * (config.d_model**-0.5 if config.tie_word_embeddings else 1)
+        hidden = decoder.final_layer_norm(hidden)
+        # transformers 4 has no such setting, and scales the outputs exactly if the embeddings are tied.
+        if getattr(config, "scale_decoder_outputs", config.tie_word_embeddings):
+            hidden = hidden * config.d_model**-0.5
         return self.model.lm_head(hidden).float().log_softmax(-1).sum(0)

@@ -1,0 +1,65 @@
+"""Read how a sentence-transformers model turns a text into a vector."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from toolkit.errors import ToolkitError
+from toolkit_export import layout
+
+_POOLINGS: dict[str, Literal["mean", "first"]] = {
+    "mean": "mean",
+    "cls": "first",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_cls_token": "first",
+}
+_PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
+
+
+@dataclass(frozen=True)
+class SentenceSettings:
+    """The settings of a sentence encoder. A plain encoder has the defaults."""
+
+    pooling: Literal["mean", "first"] = "mean"
+    prompt: str = ""  # put before every text
+    max_tokens: int | None = None
+    lowercase: bool = False
+
+
+def _pooling(settings: dict[str, object]) -> Literal["mean", "first"] | None:
+    """sentence-transformers 6 names its modes in `pooling_mode`. Earlier releases have a flag for each."""
+    modes = settings.get("pooling_mode")
+    if modes is None:
+        modes = [key for key, chosen in settings.items() if key.startswith("pooling_mode_") and chosen] or "mean"
+    if isinstance(modes, list) and len(modes) == 1:
+        (modes,) = modes
+    return _POOLINGS.get(str(modes))
+
+
+def read_sentence_settings(folder: Path) -> SentenceSettings:
+    """Return the pooling, default prompt and length limit that sentence-transformers would use.
+
+    Raises:
+        ToolkitError: The model computes its vectors in some other way.
+    """
+    modules = layout.read_json(folder / layout.MODULES) if (folder / layout.MODULES).is_file() else []
+    pooling_settings = layout.read_settings(folder / layout.POOLING)
+    pooling = _pooling(pooling_settings)
+    plain = isinstance(modules, list) and all(
+        isinstance(module, dict) and str(module.get("type")).endswith(_PLAIN_MODULES) for module in modules
+    )
+    if pooling is None or not plain:
+        raise ToolkitError(
+            f"{folder}: a sentence encoder must pool by the mean or the first token, with no further layer. "
+            "Choose one such as sentence-transformers/all-MiniLM-L6-v2."
+        )
+    prompts = layout.read_settings(folder / layout.PROMPTS)
+    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
+    if prompt and not pooling_settings.get("include_prompt", True):
+        raise ToolkitError(
+            f"{folder} leaves its prompt out of the pooling, which is not supported. Choose another encoder."
+        )
+    text_settings = layout.read_settings(folder / layout.SENTENCE_CONFIG)
+    return SentenceSettings(
+        pooling, prompt, text_settings.get("max_seq_length"), bool(text_settings.get("do_lower_case"))
+    )
