@@ -48,7 +48,7 @@ def demonstration_examples(task: Task, task_file: Path | None) -> list[Example]:
     if (settings := task.demonstrations) is None:
         return []
     source = Source(examples_path(settings, task_file))
-    labelled = reading.labelled(source, task, Answers.of(task), None, settings.gold)
+    labelled = reading.labelled(source, task, Answers.of(task), None, settings.gold, settings.class_names)
     return as_demonstrations(labelled, task, source.name)
 
 

@@ -17,7 +17,7 @@ from toolkit.api.examples import Rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Labelled
 from toolkit.runtime.devices import check_device_name
-from toolkit.task.answers import Answers
+from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.files import given_task, model_of
 from toolkit.task.spec import Task
 from toolkit.train import measure
@@ -128,6 +128,7 @@ def search_prompts(
     top_k: int = 100,
     generator: str = "google-t5/t5-base",
     gold: str = "label",
+    class_names: ClassNames | None = None,
     text_field: str | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -155,7 +156,7 @@ def search_prompts(
         Answers.of(given),
     )
     known, held_out = (
-        None if rows is None else reading.labelled(rows, own, answers, text_field, gold)
+        None if rows is None else reading.labelled(rows, own, answers, text_field, gold, class_names)
         for rows in map(reading.opened, (examples, dev))
     )
     data, model = _data(known or [], held_out, own, options, rerank), model_of(own.model, task_file)
@@ -187,7 +188,7 @@ def search_prompts(
         else:
             found.sort(key=lambda candidate: -candidate.zero_shot)
     with_demonstrations = [replace(c, task=structs.replace(c.task, demonstrations=given.demonstrations)) for c in found]
-    result = Search(target, with_demonstrations, measure.NAMES[answers.kind])
+    result = Search(target, with_demonstrations, measure.NAMES[answers.task_kind])
     if output is not None:
         _write_task(result.best, task_file, Path(output))
     return result

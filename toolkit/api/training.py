@@ -24,7 +24,8 @@ from toolkit.runtime.export import Export
 from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, Pool
 from toolkit.storage import digest, read_record, sole_writer, write_record
-from toolkit.task.answers import Answers
+from toolkit.task.answers import Answers, ClassNames
+from toolkit.task.fields import Values
 from toolkit.task.files import given_task, model_of
 from toolkit.task.spec import Demonstrations, Task
 from toolkit.train.data import Data, split, with_swapped_choices
@@ -83,7 +84,7 @@ def _pool(task: Task, task_file: Path | None, examples: object, data: Data, devi
     return pool_of(task, task_file, demonstration_examples(task, task_file), device)
 
 
-def _train(job: "Job", source_task: str) -> _Trained:
+def _train(job: "Job", source_task: str, out_of_scope: list[Values]) -> _Trained:
     from toolkit.train import finetune, knowprompt, pet
     from toolkit_export import source
 
@@ -101,13 +102,13 @@ def _train(job: "Job", source_task: str) -> _Trained:
     result = trainers.get(options.method, finetune.finetune)(job)
     seconds = time.perf_counter() - started
     result.network.save(folder / "checkpoint")
-    seen = Data([*data.train, *data.dev], []).rearranged(job.task, result.task).train
+    seen = Data([*data.train, *data.dev], [], out_of_scope).rearranged(job.task, result.task)
     learned = Learned(
         method=options.method,
         settings={"model": job.task.model, "examples": len(data.train), **asdict(options), "steps": result.steps},
         source_task=source_task,
         offsets=result.offsets,
-        seen=fingerprints(example.values for example in seen),
+        seen=fingerprints([*(example.values for example in seen.train), *seen.unlabelled]),
     )
     write_record(folder / LEARNED, msgspec.to_builtins(learned, order="deterministic"))
     write_record(
@@ -124,6 +125,7 @@ def train_bundle(
     dev: Rows | None = None,
     unlabeled: Rows | None = None,
     gold: str = "label",
+    class_names: ClassNames | None = None,
     text_field: str | None = None,
     device: str = "auto",
     threads: int | None = None,
@@ -159,9 +161,16 @@ def train_bundle(
             network = load_network(own.model, checkpoint, processor)
             answers = Answers.of(own, network.manifest.classes, network.manifest.problem)
             known, held_out = (
-                None if s is None else reading.labelled(s, own, answers, text_field, gold) for s in sources[:2]
+                None if s is None else reading.examples_in(s, own, answers, text_field, gold, class_names)
+                for s in sources[:2]
             )
-            data = split(known or [], held_out, own, answers, options)
+            data = split(
+                known.labelled if known else [], held_out.labelled if held_out else None, own, answers, options
+            )
+            # Where a file is used whole, evaluating must leave out its rows that no label fits too. They would
+            # otherwise be all that remains of it, and each is a mistake.
+            used_whole = [held_out] if options.shots or options.total else [known, held_out]
+            out_of_scope = [values for file in used_whole if file for values in file.out_of_scope]
             if sources[2] is not None:
                 data = Data(
                     data.train,
@@ -173,7 +182,7 @@ def train_bundle(
             log.info("Training %s on %s%s.", own.model, processor, " in bf16" * network.bf16)
             job = Job(own, network, with_swapped_choices(data, own), options, pool, progress, key, student, scratch)
             try:
-                trained = _train(job, digest(given))
+                trained = _train(job, digest(given), out_of_scope)
             except BaseException:
                 shutil.rmtree(scratch, ignore_errors=True)
                 raise
@@ -185,5 +194,5 @@ def train_bundle(
         index, learned = pool.folder / INDEX if pool else None, scratch / "training" / LEARNED
         write_bundle(folder, Export.open(exported), trained.task, task_file, index, learned, overwrite=overwrite)
         shutil.rmtree(scratch)
-    measure = NAMES[answers.kind]
+    measure = NAMES[answers.task_kind]
     return Training(Path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from toolkit.cli import loading, options
+from toolkit.cli.gold import ClassNames
 from toolkit.errors import UsageError, flag
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Learning:
     gold: Annotated[str, Option(help="The field that holds an example's answer.")] = "label"
+    class_names: ClassNames = None
     text_field: options.TextField = None
     dev: Annotated[Path | None, Option(help="Other labelled rows, to choose the best model by.")] = None
     shots: Annotated[int | None, Option(min=1, help="Draw this many of each class, and as many for dev.")] = None

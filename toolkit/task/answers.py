@@ -85,10 +85,6 @@ class Answers:
             kind = "multi-label"
         return cls(kind, names, task.none_label, numbered=not task.labels)
 
-    @property
-    def kind(self) -> str:
-        return {"single-label": "one", "multi-label": "several", "regression": "number", "fill": "text"}[self.task_kind]
-
     @cached_property
     def all_names(self) -> list[str]:
         """The labels, and after them the none label."""

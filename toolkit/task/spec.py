@@ -40,6 +40,7 @@ class Demonstrations(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     candidates: Annotated[int, msgspec.Meta(ge=1)] = 64
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     gold: str = "label"
+    class_names: list[str] | None = None  # of the gold class numbers 0, 1, 2 and so on
 
     def __post_init__(self) -> None:
         if self.select in ("nearest", "fixed") and (self.sets or 1) > 1:

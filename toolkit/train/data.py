@@ -64,10 +64,10 @@ def split(
 
 
 def _report_classes(train: Sequence[Labelled], answers: Answers, options: Options) -> None:
-    if not train or answers.kind not in ("one", "several"):
+    if not train or answers.task_kind not in ("single-label", "multi-label"):
         return
     counts = Counter(name for example in train for name in answers.classes(example.answer))
-    if answers.kind == "one" and len(counts) < 2:
+    if answers.task_kind == "single-label" and len(counts) < 2:
         raise ToolkitError(f"Every example is of {next(iter(counts))!r}. Add examples of the other labels.")
     if absent := [name for name in filter(None, [*answers.names, answers.none_label]) if not counts[name]]:
         log.warning("There is no example of %s, so the model will seldom give it. Add some.", _listed(absent))
@@ -82,7 +82,12 @@ def _listed(names: Sequence[str]) -> str:
 def with_swapped_choices(data: Data, task: Task) -> Data:
     """Where two labels are two fields of the row, add each row with them exchanged, so that order teaches nothing."""
     own = [field_names(words) for words in task.all_patterns()[0].words.values()]
-    if [len(names) for names in own] != [1, 1] or own[0] == own[1] or Answers.of(task).kind != "one" or task.none_label:
+    if (
+        [len(names) for names in own] != [1, 1]
+        or own[0] == own[1]
+        or Answers.of(task).task_kind != "single-label"
+        or task.none_label
+    ):
         return data
     first, second = (task.fields.index(name) for (name,) in own)
     other = dict(zip(task.labels, reversed(list(task.labels)), strict=True))

@@ -36,7 +36,7 @@ class Learner:
         self._published = published
         facts, self.network, self.task = network.manifest, network, task
         self.answers = Answers.of(task, facts.classes, facts.problem)
-        if self.answers.kind == "text":
+        if self.answers.task_kind == "fill":
             self.method = Method.filling(task, network, FillOptions(top_k=1))
         else:
             self.method = Method.of(
@@ -65,7 +65,7 @@ class Learner:
 
     def check_fit(self, examples: Sequence[Labelled]) -> None:
         rows = [example.values for example in examples]
-        if self.answers.kind == "text":
+        if self.answers.task_kind == "fill":
             tokens = self._answer_tokens(examples)
             unfit = (tokens[:, 0] < 0) | (tokens == self.network.manifest.framing.unknown).any(axis=1)
             unfit |= self.scorer.prompts.render(rows, (tokens >= 0).sum(axis=1) - 1).unfit
@@ -98,11 +98,11 @@ class Learner:
 
     def smoothing(self, examples: int) -> float:
         """Few examples warrant no certainty. With very few, holding their scores down did worse than fitting them."""
-        plain = self._published or self.answers.kind == "number" or examples < 50
+        plain = self._published or self.answers.task_kind == "regression" or examples < 50
         return 0 if plain else min(0.2, 2 / examples**0.5)
 
     def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
-        if self.answers.kind == "text":
+        if self.answers.task_kind == "fill":
             return self._filling_loss(examples)
         rows, targets = [example.values for example in examples], measure.targets(self.answers, examples)
         return self.loss_towards(rows, targets, smoothing=self.smoothing(len(rows)))
@@ -110,7 +110,7 @@ class Learner:
     def loss_towards(
         self, rows: Sequence[Values], targets: Array, temperature: float = 1.0, smoothing: float = 0.0
     ) -> loop.Loss:
-        scorer, network, is_number = self.scorer, self.network, self.answers.kind == "number"
+        scorer, network, is_number = self.scorer, self.network, self.answers.task_kind == "regression"
         # Pushing down a label that no example has would only teach the model never to give it.
         known = targets.any(axis=0) | (is_number or scorer.independent)
         sampled = network.manifest.head == "classifier" and bool(self.task.labels)

@@ -13,7 +13,7 @@ from toolkit.task.answers import Answers
 from toolkit.task.fields import Values
 from toolkit.tokens import Array
 
-NAMES = {"one": "accuracy", "several": "micro-F1", "number": "Pearson", "text": "P@1"}
+NAMES = {"single-label": "accuracy", "multi-label": "micro-F1", "regression": "Pearson", "fill": "P@1"}
 
 
 def raw_logits(scorer: Scorer, rows: Sequence[Values], run: Run, advance: Advance = no_progress) -> Array:
@@ -36,16 +36,16 @@ def correlation(found: Array, gold: Array) -> Array:
 def score(answers: Answers, decision: Decision, logits: Array, examples: Sequence[Labelled]) -> float:
     """The figure that `NAMES` gives for this kind of answer."""
     pairs = [(p.label, example.answer) for p, example in zip(decision.predictions(logits), examples, strict=True)]
-    if answers.kind == "number":
+    if answers.task_kind == "regression":
         return float(correlation(*np.transpose(pairs)))
-    if answers.kind == "several":
+    if answers.task_kind == "multi-label":
         return 2 * sum(len({*a} & {*b}) for a, b in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)
-    return float(np.mean([a == b or (answers.kind == "text" and a == b.lower()) for a, b in pairs]))
+    return float(np.mean([a == b or (answers.task_kind == "fill" and a == b.lower()) for a, b in pairs]))
 
 
 def targets(answers: Answers, examples: Sequence[Labelled]) -> Array:
     """Rows by labels: what the scores should be. For a model that gives a number, that number."""
-    if answers.kind != "number":
+    if answers.task_kind != "regression":
         return np.array([np.isin(answers.names, answers.classes(example.answer)) for example in examples], float)
     values = np.array([[example.answer] for example in examples])
     if len(answers.names) == 1 or answers.bounds is None:

@@ -50,7 +50,7 @@ def label_words(
 
     classes = np.array([names.index(answers.classes(example.answer)[0]) for example in examples])
     words = assignments.likeliest(logs, classes, max(top_k, len(names)))  # enough for each class to have its own
-    if answers.kind == "number":
+    if answers.task_kind == "regression":
         best, scores = assignments.by_correlation(logs, np.array([e.answer for e in examples]), words, count)
     else:
         best, scores = assignments.by_accuracy(logs, classes, words, count, beam)
