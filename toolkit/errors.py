@@ -1,6 +1,5 @@
 """Failures meant for users. Each message names the place, the cause and the remedy."""
 
-import difflib
 import re
 from collections.abc import Collection
 
@@ -44,6 +43,8 @@ def flag(name: str) -> str:
 
 def suggest(name: str, choices: Collection[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped name, or else lists the choices."""
+    import difflib  # The command line imports this module before it can handle Ctrl-C.
+
     if nearest := difflib.get_close_matches(name, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(choices)}."

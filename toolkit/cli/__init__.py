@@ -1,50 +1,98 @@
-"""The command line. Commands import the API only when they run, so that `--help` is quick."""
+"""The command line's entry point. It imports almost nothing, so that it is in charge before the slow imports begin."""
 
-import logging
 import os
 import signal
 import sys
+import threading
+from contextlib import suppress
+from typing import Any, NoReturn
 
-import typer
+from toolkit.errors import ToolkitError, printable
 
-from toolkit.cli import bench, diagnose, distill, evaluate, export, fill, label, sample, search, train
-from toolkit.cli.groups import flattened
-from toolkit.errors import ToolkitError
-
-app = typer.Typer(
-    help="Label large text corpora from label names or a few examples.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+_INTERRUPTED = 130
+# How native libraries, the dynamic loader and the threading module say that memory has run out.
+_OUT_OF_MEMORY_SIGNS = (
+    "bad_alloc",
+    "bad allocation",
+    "Failed to allocate memory",
+    "can't allocate memory",
+    "failed to map segment",
+    "can't start new thread",
 )
-for command in (
-    label.label,
-    fill.fill,
-    export.export,
-    train.train,
-    search.search,
-    distill.distill,
-    sample.sample,
-    evaluate.evaluate,
-    diagnose.diagnose,
-    bench.bench,
-):
-    app.command()(flattened(command))
+_OUT_OF_MEMORY = "There is not enough memory. Free some or lower --threads, and run the same command again."
 
 
 def main() -> None:
-    log = logging.getLogger("toolkit")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run the command in `sys.argv`, and exit with its status. Failures that a user can mend give no traceback."""
+    signals_received: list[int] = []
+
+    def interrupt(signal_number: int, _frame: object) -> None:
+        signals_received.append(signal_number)
+        raise KeyboardInterrupt
+
     try:
-        app(prog_name="toolkit")
-    except ToolkitError as error:
-        log.error("Error: %s", error)
-        sys.exit(error.exit_status)
-    except OSError as error:
-        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
-        log.error("Error: %s%s. Put that right, and run the same command again.", place, error.strerror or error)
-        sys.exit(1)
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # A shell's background job ignores Ctrl-C.
+            signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, interrupt)
+        sys.unraisablehook = _report_unraisable
+        threading.excepthook = _report_thread_error
+
+        from toolkit.cli.commands import app
+        from toolkit.cli.terminal import terminal_output
+
+        with terminal_output():
+            app(prog_name="toolkit")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except Exception as error:
+        if signals_received:  # An interrupted import of a native module raises ImportError in its place.
+            sys.exit(_INTERRUPTED)
+        if isinstance(error, ToolkitError):
+            _fail(str(error), error.exit_status)
+        if _is_out_of_memory(error):
+            _fail(_OUT_OF_MEMORY)
+        if isinstance(error, OSError):
+            place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
+            _fail(f"{place}{error.strerror or error}. Put that right, and run the same command again.")
+        raise
+
+
+def _fail(message: str, exit_status: int = 1) -> NoReturn:
+    with suppress(OSError, AttributeError):  # Standard error may be full or closed.
+        sys.stderr.write(printable(f"Error: {message}\n"))
+    sys.exit(exit_status)
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, says that memory ran out."""
+    while error is not None:
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS):
+            return True
+        error = error.__context__
+    return False
+
+
+def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python prints and then drops an error in a finaliser, such as the callback that ends each import."""
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):
+        # Sent again from here, the signal would be raised within this hook, and dropped again.
+        with suppress(RuntimeError):  # No thread can start while the interpreter shuts down.
+            threading.Timer(0.01, signal.raise_signal, [signal.SIGTERM]).start()
+    elif not _is_out_of_memory(unraisable.exc_value):
+        sys.__unraisablehook__(unraisable)
+
+
+def _report_thread_error(failure: threading.ExceptHookArgs) -> None:
+    if _is_out_of_memory(failure.exc_value):
+        sys.stderr.write(f"Error: {_OUT_OF_MEMORY}\n")
+    else:
+        threading.__excepthook__(failure)
+
+
+def __getattr__(name: str) -> Any:
+    """Import the Typer application on first use, as `toolkit.cli.app`."""
+    if name == "app":
+        from toolkit.cli.commands import app
+
+        return app
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

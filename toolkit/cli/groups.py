@@ -8,22 +8,32 @@ from typing import Any
 
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:
-    """The command as Typer needs it, with each group's options in the group's place."""
+    """Give a command the flat signature that Typer needs.
+
+    Args:
+        command: A function, some of whose parameters may be option groups.
+
+    Returns:
+        A function that takes each group's options in the group's place, and calls the command with the groups.
+    """
     parameters: list[Parameter] = []
-    groups: dict[str, Any] = {}
-    for name, own in signature(command).parameters.items():
-        if is_dataclass(own.annotation):
-            groups[name] = own.annotation
-        parameters += signature(groups[name]).parameters.values() if name in groups else [own]
+    group_types: dict[str, Any] = {}
+    for name, parameter in signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            group_types[name] = parameter.annotation
+            parameters += signature(group_types[name]).parameters.values()
+        else:
+            parameters.append(parameter)
 
     @functools.wraps(command)
-    def flat(**given: Any) -> None:
-        made = {
-            name: group(**{option: given.pop(option) for option in signature(group).parameters})
-            for name, group in groups.items()
+    def flat_command(**options: Any) -> None:
+        groups = {
+            name: group_type(**{option: options.pop(option) for option in signature(group_type).parameters})
+            for name, group_type in group_types.items()
         }
-        command(**made, **given)
+        command(**groups, **options)
 
-    flat.__signature__ = Signature([own.replace(kind=own.KEYWORD_ONLY) for own in parameters])  # type: ignore[attr-defined]
-    flat.__annotations__ = {own.name: own.annotation for own in parameters}
-    return flat
+    keywords = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat_command.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    flat_command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat_command

@@ -35,23 +35,31 @@ class TaskKeys:
     none_label: Annotated[str | None, Option(help="The name to give where no label applies.")] = None
 
     def keys(self) -> dict[str, Any]:
-        """Those that were given, as a task file has them."""
-        keys = {"labels": self._label_words(), "model": self.model, "template": self.template}
-        keys |= {"multi_label": self.multi_label, "none_label": self.none_label}
-        return {key: value for key, value in keys.items() if value}
+        """Return the options that were given, as the keys of a task file. An empty value counts as given."""
+        keys = {
+            "labels": self._label_words(),
+            "model": self.model,
+            "template": self.template or None,
+            "multi_label": self.multi_label or None,
+            "none_label": self.none_label,
+        }
+        return {key: value for key, value in keys.items() if value is not None}
 
     def _label_words(self) -> Any:
-        from toolkit.task.files import read_labels
+        from toolkit.task.label_files import log_label_names, read_labels
 
         if not self.labels:
-            return self.label
-        if not any(entry.startswith("@") for entry in self.labels):
-            if names := [name for entry in self.labels for name in split_commas(entry)] + (self.label or []):
-                return names
+            return self.label or None
+        if any(entry.startswith("@") for entry in self.labels):
+            if len(self.labels) > 1 or self.label:
+                raise UsageError("--labels @FILE stands alone. Put the other labels in that file.")
+            return read_labels(Path(self.labels[0][1:]).expanduser())
+        names = [name for entry in self.labels for name in split_commas(entry)]
+        if not names:
             raise UsageError("--labels holds no names. Write them as in --labels sports,business.")
-        if len(self.labels) > 1 or self.label:
-            raise UsageError("--labels @FILE stands alone. Put the other labels in that file.")
-        return read_labels(Path(self.labels[0][1:]).expanduser())
+        names += self.label or []
+        log_label_names(names)
+        return names
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class StoredTask:
 
         check_device_name(device := options["device"])
         task, bundle = self.task, self.bundle
-        flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value]
+        flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value is not None]
         if (bundle or task) and len(flags) > 1:
             raise conflict(*flags[:2])
         if keys and not keys.keys() & {"labels", "model"}:
@@ -93,7 +101,7 @@ class StoredTask:
 class LabelTask(StoredTask, TaskKeys):
     @property
     def is_given(self) -> bool:
-        return any(vars(self).values())
+        return any(value or value == "" for value in vars(self).values())
 
     def load(self, kind: type[Kind], **options: Any) -> Kind:
         return self._load(kind, self.keys(), "--labels or --model", options)
@@ -105,7 +113,8 @@ class FillTask(StoredTask):
     template: Annotated[str | None, Option(help="The prompt, such as '{subject} was born in {label}.'")] = None
 
     def load(self, kind: type[Kind], **options: Any) -> Kind:
-        keys = {key: value for key, value in (("model", self.model), ("template", self.template)) if value}
+        keys = {"model": self.model, "template": self.template}
+        keys = {key: value for key, value in keys.items() if value is not None}
         return self._load(kind, keys, "--model and --template", options)
 
 

@@ -1,6 +1,5 @@
-"""Read task files and lists of labels."""
+"""Read task files and lists of words."""
 
-import csv
 import logging
 import os
 import re
@@ -12,8 +11,7 @@ from typing import Any
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.task.spec import Demonstrations, Task, Words, as_word
-from toolkit.task.template import escape
+from toolkit.task.spec import Demonstrations, Task
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +39,8 @@ _HINTS = [
 ]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Read a UTF-8 file that the user wrote, or raise a `ToolkitError` that says why it cannot be read."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
@@ -101,7 +100,7 @@ def _toml_fault(text: str, error: tomllib.TOMLDecodeError) -> str:
 
 
 def read_task(path: Path) -> Task:
-    text = _read_text(path)
+    text = read_text(path)
     try:
         _check_placement(settings := tomllib.loads(text))
         task = task_from(settings)
@@ -143,32 +142,6 @@ def model_of(model: str, task_file: Path | None) -> str:
 
 
 def read_words(path: Path) -> list[str]:
-    if words := [line.strip() for line in _read_text(path).split("\n") if line.strip()]:
+    if words := [line.strip() for line in read_text(path).split("\n") if line.strip()]:
         return words
     raise ToolkitError(f"{path} holds no words. Write one a line.")
-
-
-def read_labels(path: Path) -> Words:
-    """One name a line, quoted or not. A description after a tab or `: ` stands for the name in the prompt."""
-    lines = {at: line.strip() for at, line in enumerate(_read_text(path).split("\n"), 1) if line.strip()}
-    lines = {at: line for at, line in lines.items() if not line.startswith("# ")}
-    if not lines:
-        raise ToolkitError(f"{path} holds no labels. Write one name a line.")
-    commas = r"[,;]\S" if len(lines) > 1 else "[,;]"
-    bare = [re.sub(r'"[^"]*"|\([^)]*\)|(\t|: ).*', "", line) for line in lines.values()]
-    if all(re.search(commas, line) for line in bare) or bare[0] == "[":
-        raise ToolkitError(
-            f"{path} seems to have commas or brackets between its entries. Write one name a line, with a tab before "
-            "any description. A name that has a comma may stand in double quotes."
-        )
-    labels: Words = {}
-    for number, line in lines.items():
-        quoted = re.match(r'"([^"]|"")*"(\t|$)|[^\t]*\t"([^"]|"")*"$', line)
-        cells = next(csv.reader([line], "excel-tab")) if quoted else line.split("\t" if "\t" in line else ": ", 1)
-        name, *description = (cell.strip() for cell in cells)
-        if not labels and re.fullmatch(r"(name|label|class|category)s?\tdescriptions?", line.lower()):
-            continue
-        if name in labels:
-            raise ToolkitError(f"{path}, line {number}: the label {name!r} is given twice. Give each label once.")
-        labels[name] = escape(description[0]) if description else as_word(name)
-    return labels

@@ -1,0 +1,29 @@
+"""The Typer application. Commands import the API only when they run, so that `--help` is quick."""
+
+import typer
+
+from toolkit.cli import bench, diagnose, distill, evaluate, export, fill, label, sample, search, train
+from toolkit.cli.groups import flattened
+from toolkit.cli.parsing import Command, Group
+
+app = typer.Typer(
+    cls=Group,
+    help="Label large text corpora from label names or a few examples.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    label.label,
+    fill.fill,
+    export.export,
+    train.train,
+    search.search,
+    distill.distill,
+    sample.sample,
+    evaluate.evaluate,
+    diagnose.diagnose,
+    bench.bench,
+):
+    app.command(cls=Command)(flattened(command))
