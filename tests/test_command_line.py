@@ -73,7 +73,7 @@ def test_control_characters_in_names_are_shown_as_text(run, nli, tmp_path, code)
     corpus = write_corpus(tmp_path / f"a{code}.jsonl", [{f"a{code}body": "It was great.", "label": n} for n in names])
     labels = ("--model", nli, "--label", names[0], "--label", names[1])
     for arguments in (
-        ("label", corpus, *labels),
+        ("label", corpus, *labels, "--text-field", f"a{code}body"),
         ("evaluate", corpus, *labels),
         ("export", "task.toml", corpus),
         ("label", f"--a{code}"),
