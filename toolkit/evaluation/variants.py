@@ -10,7 +10,6 @@ from msgspec import structs
 
 from toolkit.errors import UsageError
 from toolkit.evaluation.lexicon import PARTS_OF_SPEECH, POLES, cased_like, other_number, sense_of
-from toolkit.scoring.entailment import Entailment
 from toolkit.scoring.scorer import Scorer
 from toolkit.task.spec import OwnWords, Task
 from toolkit.task.template import escape
@@ -104,7 +103,7 @@ class Rewriter:
         return _FEELING_CLAUSES if 2 * feelings > len(self._senses) else _TOPIC_CLAUSES
 
     def _after(self, clause: str) -> str:
-        joint = "{sep}" if isinstance(self._scorer, Entailment) else "\n" if self._scorer.prompts.causal else " "
+        joint = "{sep}" if self._scorer.reads_pairs else "\n" if self._scorer.prompts.causal else " "
         return f"{self._text}{joint}{clause}"
 
     def _paraphrases(self) -> Iterator[Variant]:
@@ -127,7 +126,7 @@ class Rewriter:
         return self._with_template(change(self._sources[0]))
 
     def _positions(self) -> Iterator[Variant]:
-        if isinstance(self._scorer, Entailment) or self._scorer.prompts.causal:
+        if self._scorer.reads_pairs or self._scorer.prompts.causal:
             raise Inapplicable("this kind of model must read the text before the label")
         if not self._text:
             raise Inapplicable("only a single text can change places with its prompt")

@@ -78,7 +78,8 @@ class Answers:
             problem: That classifier's kind of task.
         """
         names = list(task.labels or classes)
-        if task.range or (problem == "regression" and not task.labels):
+        # With `multi_label` or `none_label`, a classifier's single output is read as a probability.
+        if task.range or (problem == "regression" and not (task.labels or task.multi_label or task.none_label)):
             return cls("regression", names, bounds=task.range)
         kind: TaskKind = "single-label" if names else "fill"
         if task.multi_label or (problem == "multi-label" and not task.labels):
