@@ -1,86 +1,157 @@
-"""How often the 95% intervals of `toolkit sample` and `toolkit evaluate` hold the truth.
+"""How often the 95% intervals of `toolkit sample` and `toolkit evaluate` hold a whole corpus's true figures.
 
-python -m bench.coverage LABELLED [--draws 2000] [--rows 200]
+python -m bench.coverage [--replays 1000]
 
-LABELLED is a file that `toolkit label` wrote, with the gold label of every row in `label`. Simulated corpora follow it.
+Each replay takes a random trial of a made-up labelled corpus, as `label --limit` does. The product's code then draws a
+check file from the trial, a simulated checker fills it in, and `toolkit.evaluate` reads it. No model runs.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import typer
+from sklearn.metrics import precision_recall_fscore_support
 
-from bench.common import print_table, read_rows
-from toolkit.evaluation.classes import Labelled
-from toolkit.evaluation.design import Design
-from toolkit.evaluation.results import Figures
-from toolkit.evaluation.sampling import draw
+from bench.common import print_table
+from toolkit import evaluate
+from toolkit.corpus.rows import Row
+from toolkit.evaluation.sampling import Population, check_rows, draw
+from toolkit.task.answers import NONE_OF_THESE
 
-CORPUS_ROWS = 100_000
-SKEWED = [0.94, 0.02, 0.02, 0.02]
-KINDS = ("accuracy", "share", "macro_f1", "precision", "recall", "f1")
-
-
-def simulated(shares: Sequence[float], right: Sequence[float] | float) -> Labelled:
-    """Predicted classes with these shares and precisions. A wrong row's gold class is any other, evenly."""
-    random, count = np.random.default_rng(0), len(shares)
-    predicted = random.choice(count, CORPUS_ROWS, p=shares)
-    wrong = random.random(CORPUS_ROWS) > np.broadcast_to(right, count)[predicted]
-    gold = (predicted + wrong * random.integers(1, count, CORPUS_ROWS)) % count
-    return Labelled.of(list(map(str, range(count))), *([[str(own)] for own in side] for side in (gold, predicted)))
+CORPUS_ROWS = 200_000
+SKEWED = (0.94, 0.02, 0.02, 0.02)
+CLASS_METRICS = ("share", "precision", "recall", "f1")
+OUT_OF_SCOPE = -1
 
 
-def from_file(path: Path) -> Labelled:
-    rows = read_rows(path)
-    sides = ([[row[field]] for row in rows] for field in ("label", "pred_label"))
-    return Labelled.of(list(rows[0]["pred_scores"]), *sides)
+@dataclass(frozen=True)
+class Corpus:
+    """A made-up corpus with gold and predicted classes.
+
+    Attributes:
+        shares: Each predicted class's share of the rows.
+        right: The share of right predictions among the rows that some label fits, in all or for each predicted class.
+        out_of_scope: The share of rows that no label fits, in all or for each predicted class.
+    """
+
+    shares: Sequence[float]
+    right: Sequence[float] | float
+    out_of_scope: Sequence[float] | float = 0.0
+
+    @cached_property
+    def classes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The [rows] gold and predicted classes. A wrong row's gold class is any other, evenly."""
+        random = np.random.default_rng(0)
+        count = len(self.shares)
+        predicted = random.choice(count, CORPUS_ROWS, p=self.shares)
+        wrong = random.random(CORPUS_ROWS) > np.broadcast_to(self.right, count)[predicted]
+        gold = (predicted + wrong * random.integers(1, count, CORPUS_ROWS)) % count
+        gold[random.random(CORPUS_ROWS) < np.broadcast_to(self.out_of_scope, count)[predicted]] = OUT_OF_SCOPE
+        return gold, predicted
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The classes' names."""
+        return [f"class{number}" for number in range(len(self.shares))]
+
+    @cached_property
+    def truth(self) -> dict[tuple[str, str], float]:
+        """The whole corpus's figures by scikit-learn, under their class (empty for the overall ones) and metric."""
+        gold, predicted = self.classes
+        precision, recall, f1, support = precision_recall_fscore_support(gold, predicted, labels=range(len(self.names)))
+        figures = {("", "accuracy"): np.mean(gold == predicted), ("", "macro_f1"): f1.mean()}
+        for metric, values in zip(CLASS_METRICS, (support / CORPUS_ROWS, precision, recall, f1), strict=True):
+            figures |= {(name, metric): value for name, value in zip(self.names, values, strict=True)}
+        return figures
 
 
-def figures(rows: Labelled, design: Design) -> Figures:
-    by_class = rows.classes(design).items()
-    return rows.figures(design) | {f"{key} {name}": own for name, part in by_class for key, own in part.figures.items()}
+@dataclass(frozen=True)
+class Procedure:
+    """What a user does.
+
+    Attributes:
+        limit: The rows of the trial.
+        drawn: The rows of the check file.
+        reached: How many of those the checker goes through, from the top. By default, all.
+        unfit: What the checker does with a row that no label fits.
+    """
+
+    limit: int
+    drawn: int
+    reached: int | None = None
+    unfit: Literal["answered", "skipped"] = "answered"
 
 
-def measure(corpus: Labelled, draws: int, size: int, filled: int) -> list[str]:
-    """Of `size` rows drawn, `filled` get checked. For a figure of each class, the worst class's coverage."""
-    truth = figures(corpus, Design.of([None] * len(corpus.gold)))
-    members = {name: np.flatnonzero(corpus.predicted[:, at]) for at, name in enumerate(corpus.names)}
-    counts = {name: len(rows) for name, rows in members.items() if len(rows)}
-    held: dict[str, list[bool]] = {}
+def check_file(corpus: Corpus, procedure: Procedure, seed: int) -> list[dict[str, Any]]:
+    """Return the rows of one replay's check file, filled in."""
+    gold, predicted = corpus.classes
+    scores = [dict.fromkeys(corpus.names, 0.1 / (len(corpus.names) - 1)) | {name: 0.9} for name in corpus.names]
+    trial = []
+    for index in np.sort(np.random.default_rng([seed, 2]).choice(CORPUS_ROWS, procedure.limit, replace=False)).tolist():
+        label = predicted[index]
+        fields = {"id": index, "pred_label": corpus.names[label], "pred_score": 0.9, "pred_scores": scores[label]}
+        trial.append(Row(index, b"", fields))
+    population = Population(trial, "the trial", "pred")
+    rows = check_rows(population.pick(trial, draw(population.counts, procedure.drawn, seed), seed), "label")
+    for row in rows[: procedure.reached]:
+        if (answer := gold[row["id"]]) != OUT_OF_SCOPE:
+            row["label"] = corpus.names[answer]
+        elif procedure.unfit == "answered":
+            row["label"] = NONE_OF_THESE
+    return rows
+
+
+def measure(corpus: Corpus, procedure: Procedure, replays: int) -> dict[str, float]:
+    """Return accuracy's true value, mean estimate and mean width, and each metric's coverage in its worst class."""
+    held = defaultdict(list)
     accuracies = []
-    for seed in range(draws):
-        drawn = [
-            (row, own.stratum)
-            for own in draw(counts, size, seed)
-            for row in np.concatenate([members[name] for name in own.classes])[list(own.ranks)]
-        ]
-        checked = [drawn[at] for at in np.random.default_rng([seed, 1]).permutation(len(drawn))[:filled]]
-        rows, strata = zip(*checked, strict=True)
-        found = figures(corpus.among(np.array(rows)), Design.of(strata))
-        accuracies.append((found["accuracy"].value, found["accuracy"].high - found["accuracy"].low))
-        for name, own in found.items():
-            if own.low is not None:
-                held.setdefault(name, []).append(own.low <= truth[name].value <= own.high)
-    worst = [min(np.mean(own) for name, own in held.items() if name.split()[0] == kind) for kind in KINDS]
+    for seed in range(replays):
+        result = evaluate(check_file(corpus, procedure, seed))
+        accuracy = result.figures["accuracy"]
+        accuracies.append((accuracy.value, accuracy.high - accuracy.low))
+        for (name, metric), truth in corpus.truth.items():
+            if estimate := (result.classes[name] if name else result).figures.get(metric):
+                held[name, metric].append(estimate.low <= truth <= estimate.high)
     mean, width = np.mean(accuracies, axis=0)
-    return [f"{100 * value:.1f}" for value in (truth["accuracy"].value, mean, width, *worst)]
+    figures = {"true accuracy": corpus.truth["", "accuracy"], "mean estimate": mean, "mean width": width}
+    for wanted in ("accuracy", "macro_f1", *CLASS_METRICS):
+        figures[f"covers {wanted}"] = min(np.mean(hits) for (_, metric), hits in held.items() if metric == wanted)
+    return figures
 
 
-def main(labelled: Path, draws: int = 2000, rows: int = 200) -> None:
-    real = from_file(labelled)
-    cases = {
-        labelled.name: (real, rows),
-        "the same, a quarter filled in": (real, rows // 4),
-        "97% right, four even classes": (simulated([0.25] * 4, 0.97), rows),
-        "94/2/2/2, 97% right": (simulated(SKEWED, 0.97), rows),
-        "94/2/2/2, 99% right in the large class and 60% in the others": (simulated(SKEWED, [0.99, *[0.6] * 3]), rows),
-        "77 even classes, 80% right": (simulated([1 / 77] * 77, 0.8), rows),
-    }
-    print_table(
-        ["corpus", "true accuracy", "mean estimate", "mean width", *(f"covers {kind}" for kind in KINDS)],
-        [[name, *measure(corpus, draws, rows, filled)] for name, (corpus, filled) in cases.items()],
-    )
+EVEN = Corpus([0.25] * 4, 0.75)
+UNFIT = Corpus([0.25] * 4, 0.93, out_of_scope=0.2)
+CASES = {
+    "4 even classes": (EVEN, Procedure(60, 100)),
+    "4 even classes, a larger trial": (EVEN, Procedure(1000, 200)),
+    "The same, a quarter filled in": (EVEN, Procedure(1000, 200, reached=50)),
+    "94/2/2/2, 99% right in the large class and 60% in the others": (
+        Corpus(SKEWED, [0.99, 0.6, 0.6, 0.6]),
+        Procedure(1000, 200),
+    ),
+    "2 classes, one 98% right and one 30%": (Corpus([0.6, 0.4], [0.98, 0.3]), Procedure(100, 100)),
+    "77 even classes": (Corpus([1 / 77] * 77, 0.8), Procedure(300, 100)),
+    "No label fits a fifth, and those are answered so": (UNFIT, Procedure(100, 100)),
+    "No label fits a fifth, and those are skipped": (UNFIT, Procedure(100, 100, unfit="skipped")),
+    "The same, 60 rows filled in": (UNFIT, Procedure(500, 200, reached=60, unfit="skipped")),
+    "94/2/2/2, no label fits a tenth of the large class, skipped": (
+        Corpus(SKEWED, 0.99, out_of_scope=[0.1, 0, 0, 0]),
+        Procedure(500, 100, unfit="skipped"),
+    ),
+}
+
+
+def main(replays: int = 1000) -> None:
+    """Print, in percent, the figures of each corpus and procedure over so many replays, with seeds from 0."""
+    rows = []
+    for name, (corpus, procedure) in CASES.items():
+        figures = measure(corpus, procedure, replays)
+        rows.append([name, procedure.limit, procedure.drawn, *(f"{100 * value:.1f}" for value in figures.values())])
+    print_table(["corpus and checker", "--limit", "-n", *figures], rows)
 
 
 if __name__ == "__main__":

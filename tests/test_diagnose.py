@@ -16,13 +16,13 @@ def names(result, factor):
 
 
 def labels(task):
-    return np.array([own.label for own in Labeler.from_task(task).label(ROWS)])
+    return np.array([item.label for item in Labeler.from_task(task).label(ROWS)])
 
 
 def test_each_variant_is_what_labelling_with_it_gives(mlm, tmp_path):
     task = Task(model=mlm, **SENTIMENT)
-    own = {"try_templates": ["{text} Verdict: {label}"], "try_words": [["No", "Yes"]]}
-    result = diagnose(ROWS, task, report=tmp_path / "out.html", **own)
+    tried = {"try_templates": ["{text} Verdict: {label}"], "try_words": [["No", "Yes"]]}
+    result = diagnose(ROWS, task, report=tmp_path / "out.html", **tried)
     assert list(result.factors) == ["template", "position", "words", "form", "classes"]
     assert names(result, "words")[:3] == ["No, Yes", "negative, positive", "bad, good"]
     assert "nouns: failure, success" in names(result, "form")
@@ -36,9 +36,9 @@ def test_each_variant_is_what_labelling_with_it_gives(mlm, tmp_path):
     assert moved.name == "Verdict: {label} {text}"
     assert moved.flips == (labels(moved.task) != labels(trial.task)).mean()
     offsets = Labeler.from_task(task).fit(ROWS).offsets
-    assert list(result.own.content_free.values()) == pytest.approx(np.exp(-np.array(offsets)))
+    assert list(result.baseline.content_free.values()) == pytest.approx(np.exp(-np.array(offsets)))
 
-    accuracies = [own.figures["accuracy"].value for own in (result.own, *result.factors["form"].trials)]
+    accuracies = [item.figures["accuracy"].value for item in (result.baseline, *result.factors["form"].trials)]
     spread = result.factors["form"].spread["accuracy"]
     assert (spread.mean.value, spread.deviation) == pytest.approx((np.mean(accuracies), np.std(accuracies)))
     three = result.factors["classes"].trials[0].figures
@@ -48,11 +48,11 @@ def test_each_variant_is_what_labelling_with_it_gives(mlm, tmp_path):
 
 def test_fewer_classes_are_judged_on_their_own_rows(mlm):
     task = Task(model=mlm, template="{label}: {text}", labels=TOPICS, prior=dict.fromkeys(TOPICS, 1))
-    rows = [own | {"label": TOPICS[at % 3]} for at, own in enumerate(ROWS)]
+    rows = [item | {"label": TOPICS[at % 3]} for at, item in enumerate(ROWS)]
     result = diagnose(rows, task, vary=["form", "classes"])
     assert "a leading space: sports, business, politics" in names(result, "form")
     two = result.factors["classes"].trials[0]
-    offered = [own for own in rows if own["label"] != "business"]
+    offered = [item for item in rows if item["label"] != "business"]
     assert two.figures["accuracy"].value == pytest.approx(evaluate(offered, two.task).accuracy)
 
 
@@ -69,7 +69,7 @@ def test_the_command_without_gold_labels(nli, tmp_path):
 @pytest.mark.parametrize("kind", ["number", "fill", "pairs", "ensemble", "demonstrations", "causal", "spans"])
 def test_other_kinds_of_task(kind, mlm, checkpoint, tmp_path):
     few = str(write_corpus(tmp_path / "few.jsonl", ROWS[:4]))
-    own_words = {"text": "{label}: {text}", "labels": {"negative": "bad"}}
+    with_words = {"text": "{label}: {text}", "labels": {"negative": "bad"}}
     changes, gold, figure, vary = {
         "number": ({"range": (0, 5)}, [1, 4.5], "pearson", ["words", "classes"]),
         "fill": (
@@ -79,7 +79,7 @@ def test_other_kinds_of_task(kind, mlm, checkpoint, tmp_path):
             [],
         ),
         "pairs": ({"template": "{text}? {label}, {kind}."}, None, "accuracy", ["template", "position"]),
-        "ensemble": ({"template": ["{text} {label}", own_words]}, None, "macro_f1", ["words", "classes"]),
+        "ensemble": ({"template": ["{text} {label}", with_words]}, None, "macro_f1", ["words", "classes"]),
         "demonstrations": (
             {"demonstrations": {"examples": few, "select": "random"}},
             None,
@@ -90,12 +90,19 @@ def test_other_kinds_of_task(kind, mlm, checkpoint, tmp_path):
         "spans": ({"template": None, "spans": ["at", "at"]}, None, "accuracy", ["template", "classes"]),
     }[kind]
     rows = [
-        own | {"kind": "x", "at": [0, 1]} | ({"label": gold[at % 2]} if gold else {}) for at, own in enumerate(ROWS[:6])
+        item | {"kind": "x", "at": [0, 1]} | ({"label": gold[at % 2]} if gold else {})
+        for at, item in enumerate(ROWS[:6])
     ]
     task = task_from({"model": mlm, **SENTIMENT, **changes})
     result = diagnose(rows, task, vary=vary or FACTORS, report=tmp_path / "out.html")
     assert result.factors
-    assert all(figure in factor.spread for factor in result.factors.values())
+    assert result.baseline.figures[figure] == evaluate(rows, task).figures[figure]
+    for factor in result.factors.values():
+        values = [trial.figures[figure].value for trial in (result.baseline, *factor.trials)]
+        spread = factor.spread[figure]
+        assert (spread.mean.value, spread.lowest) == pytest.approx((np.mean(values), min(values)))
+    variant = next(iter(result.factors.values())).trials[-1]
+    assert variant.figures[figure] == evaluate(rows, variant.task).figures[figure]
     assert json.dumps(result.to_dict(), allow_nan=False)
     assert "flips" in str(result)
 

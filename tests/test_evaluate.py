@@ -6,39 +6,18 @@ import numpy as np
 import pytest
 from scipy import stats
 from sklearn import metrics
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests.conftest import SENTIMENT, TOPICS, cli, read_output, texts, write_corpus
-from tests.test_cli import WATCHED
+from tests.predictions import as_cells, noisy, row
 from toolkit import Filler, Labeler, Task, ToolkitError, UsageError, evaluate, sample
 from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
 from toolkit.scoring.learned import Learned, fingerprints
 
 
-def row(gold, scores, **fields):
-    best = max(scores, key=scores.get)
-    return {"text": "t", "label": gold, "pred_label": best, "pred_score": scores[best], "pred_scores": scores} | fields
-
-
-def noisy(count, names=TOPICS):
-    """Calibrated predictions: the gold label is drawn from the scores."""
-    random = np.random.default_rng(0)
-    tables = random.dirichlet(np.linspace(0.3, 1, len(names)), count)
-    return [
-        row(str(random.choice(names, p=own)), dict(zip(names, own.tolist(), strict=True)), text=f"row {at}")
-        for at, own in enumerate(tables)
-    ]
-
-
-def as_cells(rows):
-    def cell(value):
-        return "" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-    return [{key: cell(value) for key, value in own.items()} for own in rows]
-
-
 def sides(rows):
-    return [own["label"] for own in rows], [own["pred_label"] for own in rows]
+    return [item["label"] for item in rows], [item["pred_label"] for item in rows]
 
 
 def test_figures_are_scikit_learns():
@@ -64,7 +43,7 @@ def test_calibration_error_and_the_most_confident_mistakes():
     rows = [row("a", {"a": 0.95, "b": 0.05})] * 3 + [row("b", {"a": 0.95, "b": 0.05}), row("b", {"a": 0.6, "b": 0.4})]
     result = evaluate(rows)
     assert result.figures["calibration_error"].value == pytest.approx((4 * 0.2 + 0.6) / 5)
-    assert [(own.line, own.score) for own in result.mistakes] == [(4, 0.95), (5, 0.6)]
+    assert [(item.line, item.score) for item in result.mistakes] == [(4, 0.95), (5, 0.6)]
 
 
 def test_the_minimum_score_is_the_lowest_that_reaches_the_precision():
@@ -72,13 +51,13 @@ def test_the_minimum_score_is_the_lowest_that_reaches_the_precision():
     confidence = evaluate(rows, precision=0.8).confidence
 
     def at(cut):
-        kept = [own["label"] == own["pred_label"] for own in rows if own["pred_score"] >= cut]
+        kept = [item["label"] == item["pred_label"] for item in rows if item["pred_score"] >= cut]
         return np.mean(kept), len(kept) / len(rows)
 
     cut = confidence.reached
     assert at(cut.min_score) == pytest.approx((cut.precision.value, cut.kept))
     assert cut.precision.value >= 0.8
-    assert all(at(own["pred_score"])[0] < 0.8 for own in rows if own["pred_score"] < cut.min_score)
+    assert all(at(item["pred_score"])[0] < 0.8 for item in rows if item["pred_score"] < cut.min_score)
     assert confidence.assured.precision.low >= 0.8
     assert evaluate([row("b", {"a": 0.9, "b": 0.1})]).confidence.reached is None
 
@@ -106,7 +85,7 @@ def test_gold_as_people_write_it(gold, name):
 def test_a_class_that_the_model_lacks():
     rows = [row("a", {"a": 0.9, "b": 0.1}), row("Other", {"a": 0.9, "b": 0.1})]
     assert evaluate(rows, ignore=["other"]).classes["a"].figures["precision"].value == 0.5
-    bare = evaluate([{"label": own["label"], "pred_label": "a"} for own in rows])
+    bare = evaluate([{"label": item["label"], "pred_label": "a"} for item in rows])
     assert (list(bare.classes), bare.confidence) == (["a", "Other"], None)
 
 
@@ -147,9 +126,36 @@ def test_multi_label():
     assert (result.kind, result.accuracy) == ("multi-label", 0.5)
     assert result.figures["micro_f1"].value == pytest.approx(8 / 11)
     assert result.confusion.counts == [[2, 0, 0], [1, 1, 0], [0, 0, 1], [0, 1, 0]]
-    assert [own.line for own in result.mistakes] == [4, 2]
+    assert [item.line for item in result.mistakes] == [4, 2]
     assert evaluate(as_cells(rows)) == result
-    assert evaluate([own | {"pred_label": ", ".join(own["pred_label"])} for own in rows]) == result
+    assert evaluate([item | {"pred_label": ", ".join(item["pred_label"])} for item in rows]) == result
+
+
+def test_many_rows_and_labels_from_an_iterator_give_scikit_learns_figures():
+    names = [f"label{number}" for number in range(600)]
+    gold, predicted = np.random.default_rng(0).integers(0, 600, (2, 17_000, 2))
+    predicted[::2] = gold[::2]
+    rows = (
+        {"label": [names[at] for at in one], "pred_label": [names[at] for at in other]}
+        for one, other in zip(gold, predicted, strict=True)
+    )
+    result = evaluate(rows)
+    matrices = [
+        MultiLabelBinarizer(classes=range(600), sparse_output=True).fit_transform(side) for side in (gold, predicted)
+    ]
+    for average in ("macro", "weighted", "micro"):
+        assert result.figures[f"{average}_f1"].value == pytest.approx(metrics.f1_score(*matrices, average=average))
+    recalls = [result.classes[name].figures["recall"].value for name in names]
+    assert recalls == pytest.approx(metrics.recall_score(*matrices, average=None))
+    assert len(result.confusion.gold) <= 501
+
+
+def test_a_classifier_names_the_gold_class_numbers(checkpoint):
+    labeler = Labeler.from_model(checkpoint("roberta", ("negative", "positive")))
+    rows = [{"text": text, "label": at % 3 // 2} for at, text in enumerate(texts(9))]
+    named = [item | {"label": labeler.labels[item["label"]]} for item in rows]
+    assert evaluate(rows, labeler) == evaluate(named, labeler)
+    assert evaluate(rows, labeler, class_names=["positive", "negative"]).classes["positive"].rows == 6
 
 
 def test_regression():
@@ -197,14 +203,14 @@ def test_a_model_and_its_labelled_file_agree(kind, mlm, nli, tmp_path):
 
 def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path):
     rows = [{"text": text, "label": "positive"} for text in texts(10)]
-    seen = fingerprints((own["text"].upper(),) for own in rows[:4])
+    seen = fingerprints((item["text"].upper(),) for item in rows[:4])
     parts = load_bundle(bundle, False)._replace(learned=Learned(method="x", settings={}, source_task="", seen=seen))
     result = evaluate(rows, Labeler(parts))
     assert (result.rows, result.left_out.trained_on) == (6, 4)
     with pytest.raises(ToolkitError, match="trained on all 4 rows"):
         evaluate(rows[:4], Labeler(parts))
 
-    labelled = [own | {"pred_label": "positive"} for own in rows]
+    labelled = [item | {"pred_label": "positive"} for item in rows]
     few = write_corpus(tmp_path / "few.jsonl", [*rows[:3], rows[3] | {"label": ""}])
     assert evaluate(labelled, trained_on=few).left_out.trained_on == 3
     with pytest.raises(ToolkitError, match="cannot be compared"):
@@ -217,7 +223,7 @@ def test_a_sample_trains_a_bundle_whose_rows_then_stay_out(mlm, bundle, tmp_path
     corpus = write_corpus(tmp_path / "in.jsonl", texts(40))
     Labeler.from_bundle(bundle).label_file(corpus)
     drawn = read_output(sample(tmp_path / "in.labeled.jsonl", 12).output)
-    rows = [own | {"label": ["Negative", "positive"][at % 2]} for at, own in enumerate(drawn)]
+    rows = [item | {"label": ["Negative", "positive"][at % 2]} for at, item in enumerate(drawn)]
     few = write_corpus(tmp_path / "few.jsonl", rows[:8] + drawn[8:])
     trained = train_bundle(Task(model=mlm, **SENTIMENT), few, tmp_path / "trained", steps=1).bundle
     for result in (evaluate(rows, trained), evaluate(rows, trained_on=trained), evaluate(rows, trained_on=few)):
@@ -234,5 +240,7 @@ def test_the_command(bundle, tmp_path):
     refused = cli("evaluate", "-", "--min-score", 0.5, input=json.dumps(noisy(1)[0]))
     assert (refused.returncode, "use --precision" in refused.stderr) == (2, True)
 
-    watched = WATCHED.format(names={"sklearn", "scipy", "jinja2"})
-    assert subprocess.run([sys.executable, "-c", watched, "label", corpus, "--bundle", bundle, "-q"]).returncode == 3
+    timed = [sys.executable, "-X", "importtime", "-m", "toolkit", "label", corpus, "--bundle", bundle, "-q"]
+    imports = subprocess.run(timed, capture_output=True, text=True).stderr
+    packages = {line.split("|")[-1].strip() for line in imports.splitlines()}
+    assert packages & {"numpy", "sklearn", "scipy", "jinja2"} == {"numpy"}

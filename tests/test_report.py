@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 import pytest
 
 from tests.conftest import write_corpus
-from tests.test_evaluate import noisy
+from tests.predictions import noisy
 from toolkit import ToolkitError, evaluate
 
 MARKUP = "\"'><script>alert(1)</script><img src=x>{{ 7 * 7 }}&amp;"
@@ -26,13 +26,13 @@ class Page(HTMLParser):
 @pytest.mark.parametrize("classes", [2, 15])
 def test_the_page_stands_alone_and_text_stays_text(classes, tmp_path):
     rows = noisy(60, [f"{MARKUP} {at}" for at in range(classes)])
-    rows = [own | {"text": MARKUP + " \ud83d", MARKUP: MARKUP} for own in rows]
+    rows = [row | {"text": MARKUP + " \ud83d", MARKUP: MARKUP} for row in rows]
     evaluate(rows, group_by=MARKUP, report=tmp_path / "out.html")
     page = Page(tmp_path / "out.html")
     assert page.tags.isdisjoint({"script", "img", "link", "iframe"})
     assert page.attributes.isdisjoint({"src", "href"})
     titles = {"Confusion matrix", "Precision and coverage", "Reliability", "The most confident mistakes"}
-    assert {*titles, MARKUP + " ?"} <= set(page.texts)
+    assert {*titles, MARKUP + " \\ud83d"} <= set(page.texts)
 
 
 def test_a_report_replaces_nothing_unasked(tmp_path):

@@ -8,46 +8,45 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from bench.coverage import SKEWED, measure, simulated
 from tests.conftest import cli, read_output, write_corpus
-from tests.test_evaluate import as_cells, row
+from tests.predictions import as_cells, row
 from toolkit import ToolkitError, evaluate, sample
 from toolkit.evaluation.sampling import draw
 
 
-def truth(own):
+def truth(item):
     """The large class is right 9 times in 10, and the others 1 in 2."""
-    right = int(own["id"]) % (10 if own["pred_label"] == "a" else 2)
-    return own["pred_label"] if right else {"a": "b", "b": "c", "c": "a"}[own["pred_label"]]
+    right = int(item["id"]) % (10 if item["pred_label"] == "a" else 2)
+    return item["pred_label"] if right else {"a": "b", "b": "c", "c": "a"}[item["pred_label"]]
 
 
 @pytest.fixture
 def labelled(tmp_path):
     names = ["a"] * 900 + ["b"] * 60 + ["c"] * 40
     rows = [row(None, dict.fromkeys("abc", 0.1) | {name: 0.8}, id=at) for at, name in enumerate(names)]
-    rows = [{key: value for key, value in own.items() if key != "label"} for own in rows]
+    rows = [{key: value for key, value in item.items() if key != "label"} for item in rows]
     return write_corpus(tmp_path / "out.jsonl", [*rows, {"pred_label": None, "pred_error": "line 1001: no text"}])
 
 
 def checked(labelled, size):
-    return [own | {"label": truth(own)} for own in read_output(sample(labelled, size).output)]
+    return [item | {"label": truth(item)} for item in read_output(sample(labelled, size).output)]
 
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=40), st.integers(1, 300))
 def test_every_row_can_be_drawn_and_the_size_is_exact(counts, size):
     draws = draw({str(at): count for at, count in enumerate(counts)}, size, 0)
-    assert sum(len(own.ranks) for own in draws) == min(size, sum(counts))
-    assert sum(own.stratum.rows for own in draws) == sum(counts)
-    assert all(own.ranks and max(own.ranks) < own.stratum.rows for own in draws)
+    assert sum(len(item.ranks) for item in draws) == min(size, sum(counts))
+    assert sum(item.stratum.rows for item in draws) == sum(counts)
+    assert all(item.ranks and max(item.ranks) < item.stratum.rows for item in draws)
 
 
 def test_the_file_to_fill_in(labelled, tmp_path):
     result = cli("sample", labelled, "-n", 60)
     assert "Left out 1 rows" in result.stderr
     rows = read_output(output := tmp_path / "out.sample.jsonl")
-    assert Counter(own["pred_label"] for own in rows) == {"a": 37, "b": 12, "c": 11}
-    assert {own["label"] for own in rows} == {""}
-    assert len({own["pred_label"] for own in rows[:15]}) == 3
+    assert Counter(item["pred_label"] for item in rows) == {"a": 37, "b": 12, "c": 11}
+    assert {item["label"] for item in rows} == {""}
+    assert len({item["pred_label"] for item in rows[:15]}) == 3
     assert read_output(sample(labelled, 60, tmp_path / "same.jsonl").output) == rows
     assert read_output(sample(labelled, 60, overwrite=True, seed=1).output) != rows
     for arguments, message in [
@@ -71,10 +70,12 @@ def test_existing_labels_are_kept(tmp_path):
 def test_the_interval_is_korn_and_graubards(labelled):
     rows = checked(labelled, 100)
     sizes = {"a": 900, "b": 60, "c": 40}
-    hits = {name: [own["label"] == name for own in rows if own["pred_label"] == name] for name in sizes}
-    share = sum(sizes[name] / 1000 * np.mean(own) for name, own in hits.items())
-    factors = {name: (sizes[name] / 1000) ** 2 * (1 / len(own) - 1 / sizes[name]) for name, own in hits.items()}
-    variance = sum(factors[name] * np.var(own, ddof=1) for name, own in hits.items()) * 99 / 100
+    hits = {name: [item["label"] == name for item in rows if item["pred_label"] == name] for name in sizes}
+    share = sum(sizes[name] / 1000 * np.mean(item) for name, item in hits.items())
+    factors = {name: (sizes[name] / 1000) ** 2 / len(item) for name, item in hits.items()}
+    within = sum(factors[name] * np.var(item, ddof=1) for name, item in hits.items())
+    between = sum(sizes[name] / 1000 * (np.mean(item) - share) ** 2 for name, item in hits.items()) / 1000
+    variance = (within + between) * 99 / 100
     size = min(share * (1 - share) / variance, 1 / sum(factors.values()))
     size *= (stats.t.ppf(0.975, 99) / stats.t.ppf(0.975, 97)) ** 2
     right, wrong = size * share, size * (1 - share)
@@ -88,17 +89,18 @@ def test_the_interval_is_korn_and_graubards(labelled):
     assert evaluate(as_cells(rows)).figures["accuracy"].low == pytest.approx(accuracy.low)
 
 
-def test_checking_every_row_leaves_no_doubt(labelled):
+def test_checking_every_row_of_a_trial_gives_the_interval_of_a_random_sample(labelled):
     accuracy = evaluate(checked(labelled, 5000)).figures["accuracy"]
-    assert (accuracy.value, accuracy.low, accuracy.high) == pytest.approx((0.86, 0.86, 0.86))
+    assert accuracy.value == pytest.approx(0.86)
+    assert (accuracy.low, accuracy.high) == pytest.approx(stats.binomtest(860, 1000).proportion_ci(), abs=1e-4)
 
 
 def test_a_partly_filled_file(labelled):
     rows = checked(labelled, 100)
-    half = evaluate(rows[:50] + [own | {"label": " "} for own in rows[50:]])
+    half = evaluate(rows[:50] + [item | {"label": " "} for item in rows[50:]])
     assert (half.figures, half.left_out.no_gold) == (evaluate(rows[:50]).figures, 50)
     assert half.classes["a"].figures["predicted_share"].value == pytest.approx(0.9)
-    small = evaluate([own for own in rows if own["pred_label"] != "a"])
+    small = evaluate([item for item in rows if item["pred_label"] != "a"])
     assert small.figures["accuracy"].high - small.figures["accuracy"].low > 0.9
     assert "90.0% of the corpus" in str(small)
 
@@ -110,12 +112,6 @@ def test_damaged_weights_are_refused(labelled):
             evaluate([*rows, odd])
     with pytest.raises(ToolkitError, match="'sample_stratum' must hold the whole number"):
         evaluate([rows[0] | {"sample_stratum": ""}])
-
-
-def test_intervals_cover_skewed_classes():
-    truth, mean, _, accuracy, share, *_ = map(float, measure(simulated(SKEWED, [0.99, 0.6, 0.6, 0.6]), 150, 200, 200))
-    assert abs(mean - truth) < 0.3
-    assert min(accuracy, share) >= 93
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):

@@ -1,112 +1,176 @@
-"""What evaluating and diagnosing need of a model: to load any kind of task, and to know what it was trained on."""
+"""What evaluating and diagnosing need of a model. Every use of a runner's internals by them is in `EvaluatedModel`."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from msgspec import structs
 
 from toolkit.api.bundles import Parts, StrPath, load_bundle, load_task
 from toolkit.api.filler import Filler
 from toolkit.api.labeler import Labeler
 from toolkit.api.runner import Runner
+from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, flag
-from toolkit.evaluation.cells import Fields, cell
-from toolkit.evaluation.results import LeftOut
-from toolkit.evaluation.rows import Case, excerpt, text_fields
-from toolkit.evaluation.scheme import Scheme
+from toolkit.evaluation.cases import text_fields, value_in
+from toolkit.evaluation.cells import Fields
+from toolkit.evaluation.label_space import LabelSpace
+from toolkit.runtime.workers import Workers
+from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.learned import fingerprint, fingerprints
-from toolkit.task.fields import FieldReader, Unusable
+from toolkit.scoring.scorer import Scorer
+from toolkit.task.answers import Answers
+from toolkit.task.fields import FieldReader, Unusable, Values
 from toolkit.task.spec import Task
 
 _FILL_OPTIONS = {"top_k": 10, "max_length": 1, "words": None}
+_STUDENT_METHODS = ("distill", "pet", "ipet")  # Their classes are in the order of the labels that someone typed.
 
-Seen = Callable[[Fields], bool]
 
+class EvaluatedModel:
+    """A model with a task of any kind, which can be run under other wordings too.
 
-class Loaded:
-    """A task of any kind, which can be run under other wordings too."""
+    Args:
+        parts: The task, with its export and what was learned.
+        runner: A runner of those parts, if there is one already.
+        **options: The options of a `Labeler` or a `Filler`. None stands for the default.
 
-    def __init__(self, parts: Parts, **options: Any) -> None:
-        self.task, self._parts = parts.task, parts._replace(engines={})
-        self._fills = parts.fills
+    Raises:
+        UsageError: An option for filling is given for a task with labels.
+    """
+
+    def __init__(self, parts: Parts, runner: Runner | None = None, **options: Any) -> None:
+        self.task = parts.task
+        self._parts = parts if parts.engines is not None else parts._replace(engines={})
         self._options = {key: value for key, value in options.items() if value is not None}
-        if self._fills:
+        if parts.fills:
             self._options = _FILL_OPTIONS | self._options
         elif given := [key for key in _FILL_OPTIONS if key in self._options]:
             raise UsageError(f"{flag(given[0])} is for filling, and this task has labels. Leave it out.")
+        self._given_runner = runner
 
     @classmethod
-    def of(cls, source: Task | StrPath, **options: Any) -> Self:
-        """From a task, its file, or a bundle's folder."""
+    def of(cls, source: Runner | Task | StrPath, **options: Any) -> Self:
+        """Wrap a `Labeler` or a `Filler`, or load a task, a task file or a bundle's folder."""
         if isinstance(source, Runner):
-            raise UsageError("Give a Task, a task file or a bundle's folder, such as `labeler.task`.")
+            return cls(source._made_from[0], source)
         if not isinstance(source, Task) and Path(source).is_dir():
             return cls(load_bundle(Path(source), False), **options)
         return cls(load_task(source, options.get("device", "auto")), **options)
 
-    def reworded(self, task: Task) -> Runner:
-        learned = self._parts.learned
-        if learned and learned.offsets:  # They belong to the words that the model was trained with.
-            before, now = (own.all_patterns()[0].words for own in (self.task, task))
-            offsets = dict(zip(before, learned.offsets, strict=True))
-            same = all(before.get(name) == words for name, words in now.items())
-            learned = structs.replace(learned, offsets=[offsets[name] for name in now] if same else None)
-            task = task if same else structs.replace(task, calibration="content-free")
-        return (Filler if self._fills else Labeler)(self._parts._replace(task=task, learned=learned), **self._options)
-
     @cached_property
-    def runner(self) -> Runner:
-        return self.reworded(self.task)
+    def _runner(self) -> Runner:
+        return self._given_runner or (Filler if self._parts.fills else Labeler)(self._parts, **self._options)
 
     @property
     def device(self) -> str:
-        return self.runner.device
+        """Where the model runs."""
+        return self._runner.device
+
+    @property
+    def scorer(self) -> Scorer:
+        """The scorer of the task's wording."""
+        return self._runner._model.method.scorer
+
+    @property
+    def label_space(self) -> LabelSpace:
+        """The kind of task, and its labels."""
+        if not isinstance(self._runner, Labeler):
+            return LabelSpace(Answers("fill"))
+        manifest = self._parts.export.manifest
+        answers = Answers.of(self.task, manifest.classes, manifest.problem)
+        names = [name for name in self._runner.labels if name != self.task.none_label]
+        is_student = self._parts.learned is not None and self._parts.learned.method in _STUDENT_METHODS
+        return LabelSpace(replace(answers, names=names, numbered=answers.numbered and not is_student))
+
+    def predict(self, rows: Any, text_field: str | None) -> Iterable[Prediction]:
+        """Answer rows lazily and in order. Where they can be indexed, the plan is fitted on a random sample of them."""
+        return self._runner._answer(rows, text_field=text_field)
+
+    def content_free(self) -> dict[str, float]:
+        """Return the labels' probabilities for an empty text, before calibration, where the labels' words are fixed."""
+        if not self.task.labels or self.task.has_row_words:
+            return {}
+        with Workers(self._runner._model.engine) as workers:
+            log_probabilities = self.scorer.content_free(partial(workers.run, precision="fp32"))
+        return dict(zip(self.scorer.names, np.exp(log_probabilities).mean(axis=0).tolist(), strict=True))
+
+    def reworded(self, task: Task) -> "EvaluatedModel":
+        """Return the same model under another wording. The two share their loaded graphs."""
+        learned = self._parts.learned
+        if learned and learned.offsets:  # They belong to the words that the model was trained with.
+            before = self.task.all_patterns()[0].words
+            now = task.all_patterns()[0].words
+            if all(before.get(name) == words for name, words in now.items()):
+                offsets = dict(zip(before, learned.offsets, strict=True))
+                learned = structs.replace(learned, offsets=[offsets[name] for name in now])
+            else:
+                learned = structs.replace(learned, offsets=None)
+                task = structs.replace(task, calibration="content-free")
+        return EvaluatedModel(self._parts._replace(task=task, learned=learned), **self._options)
+
+    def training_rows(self, text_field: str | None) -> "TrainingRows":
+        """Return the rows that the model was trained on. An untrained model has none."""
+        learned = self._parts.learned
+        return TrainingRows(self.task.reader(text_field), learned.seen if learned else frozenset())
 
 
-def scheme_of(runner: Runner) -> Scheme:
-    return Scheme.of_model(runner._model.method.decision, runner.task)
+@dataclass(frozen=True)
+class TrainingRows:
+    """Recognises rows by the fingerprints of their texts."""
 
+    read: Callable[[object], Values | Unusable]
+    seen: frozenset[str]
 
-def text_by(runner: Runner, text_field: str | None) -> Callable[[Case], str]:
-    read = runner.task.reader(text_field)
-    return lambda case: excerpt(read(case.fields))
+    def holds(self, fields: Fields) -> bool:
+        """Return whether a row is one of them."""
+        if not self.seen:
+            return False
+        values = self.read(fields)
+        return not isinstance(values, Unusable) and fingerprint(values) in self.seen
 
+    @classmethod
+    def named(cls, path: Path, rows: Sequence[Row], text_field: str | None, gold: str, prefix: str) -> Self:
+        """Read what `--trained-on` names.
 
-def seen_by(runner: Runner, text_field: str | None) -> Seen:
-    read = runner.task.reader(text_field)
-    return lambda fields: not isinstance(values := read(fields), Unusable) and runner._was_trained_on(values)
+        Args:
+            path: A trained bundle, or a file of examples.
+            rows: The first of the rows to evaluate.
+            text_field: The text's field, if it was named or found.
+            gold: The answers' field.
+            prefix: What the fields of stored predictions begin with.
 
+        Raises:
+            ToolkitError: The bundle was not trained, or the two sets of rows have no text field in common.
+        """
+        if path.is_dir():
+            parts = load_bundle(path, False)
+            if parts.learned is None:
+                raise UsageError(f"--trained-on names {path}, which was not trained. Leave the option out.")
+            found = cls(parts.task.reader(text_field), parts.learned.seen)
+        else:
+            found = cls._of_examples(Source(path), text_field, gold, prefix)
+        if not found.seen or all(isinstance(found.read(row.fields), Unusable) for row in rows):
+            cause = found.read(rows[0].fields) if found.seen else "its rows lack the text's field"
+            raise ToolkitError(f"The rows cannot be compared with {path}: {cause}. Name the field with --text-field.")
+        return found
 
-def seen_in(trained_on: Path, cases: Sequence[Case], text_field: str | None, gold: str, prefix: str) -> Seen:
-    """Recognises the rows that a bundle was trained on, or the labelled ones in a file of examples."""
-    if trained_on.is_dir():
-        parts = load_bundle(trained_on, False)
-        if parts.learned is None:
-            raise UsageError(f"--trained-on names {trained_on}, which was not trained. Leave the option out.")
-        read, seen = parts.task.reader(text_field), parts.learned.seen
-    else:
-        rows = [row.fields for row in Source(trained_on).rows() if row.fields]
-        # Training passes over the rows of a sample that are not filled in.
-        rows = [fields for fields in rows if cell(fields, gold) is not None] or rows
-        if not rows or not (names := text_fields(rows[0], text_field, gold, prefix)):
-            raise ToolkitError(f"{trained_on} has no rows with text. Give --trained-on the examples, or the bundle.")
+    @classmethod
+    def _of_examples(cls, source: Source, text_field: str | None, gold: str, prefix: str) -> Self:
+        def readable() -> Iterable[Mapping[str, Any]]:
+            return (row.fields for row in source.rows() if row.fields)
+
+        # Training passes over the rows of a check file that are not filled in.
+        has_gold = any(value_in(fields, gold) is not None for fields in readable())
+        examples = (fields for fields in readable() if not has_gold or value_in(fields, gold) is not None)
+        first = next(examples, None)
+        if first is None or not (names := text_fields(first, text_field, gold, prefix)):
+            raise ToolkitError(f"{source.name} has no rows with text. Give --trained-on the examples, or the bundle.")
         read = FieldReader(names)
-        seen = fingerprints(values for values in map(read, rows) if not isinstance(values, Unusable))
-    if not seen or all(isinstance(read(case.fields), Unusable) for case in cases):
-        cause = read(cases[0].fields) if seen else "its rows lack the text's field"
-        raise ToolkitError(f"The rows cannot be compared with {trained_on}: {cause}. Name the field with --text-field.")
-    return lambda fields: not isinstance(values := read(fields), Unusable) and fingerprint(values) in seen
-
-
-def unseen(cases: Sequence[Case], tests: Sequence[Seen], left_out: LeftOut, source: str) -> list[Case]:
-    kept = [case for case in cases if not any(seen(case.fields) for seen in tests)]
-    left_out.trained_on += len(cases) - len(kept)
-    if not kept:
-        raise ToolkitError(
-            f"The model was trained on all {len(cases):,} rows that {source} offers, so they say nothing about other "
-            "rows. Check some that it has not seen: `toolkit sample` draws others with another --seed."
-        )
-    return kept
+        texts = map(read, chain([first], examples))
+        return cls(read, fingerprints(values for values in texts if not isinstance(values, Unusable)))

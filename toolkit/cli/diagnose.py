@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit.cli import judging, loading, options
+from toolkit.cli import evaluating, loading, options
+from toolkit.cli.gold import ClassNames
 
 
 def diagnose(
@@ -18,11 +19,12 @@ def diagnose(
     ] = None,
     limit: Annotated[int, Option(min=1, help="The size of the random sample that every variant answers.")] = 200,
     gold: Annotated[str | None, Option(help="The field with the right answers.  [default: label, if there]")] = None,
+    class_names: ClassNames = None,
     text_field: options.TextField = None,
-    answering: judging.Answering,
+    answering: evaluating.Answering,
     hardware: options.Hardware,
     as_json: options.AsJson = False,
-    reporting: judging.Reporting,
+    reporting: evaluating.Reporting,
     quiet: options.Quiet = False,
     reading: options.Reading,
 ) -> None:
@@ -31,17 +33,18 @@ def diagnose(
     Varies the template, its position, the label words, their form and the number of classes, one at a time. Reports
     flips, class shares and the content-free bias, and with gold labels the spread of accuracy.
     """
-    from toolkit.api.evaluation import DiagnosisJob
+    from toolkit.api.evaluation_jobs import DiagnosisJob
 
     job = DiagnosisJob(
         rows=reading.source(corpus),
         gold=gold,
+        class_names=class_names,
         text_field=text_field,
         limit=limit,
         vary=options.split_commas(vary),
         try_templates=try_template or (),
-        try_words=[options.split_commas(own) for own in try_words or ()],
+        try_words=[options.split_commas(words) for words in try_words or ()],
         progress=not quiet,
         **vars(reporting),
     )
-    judging.show(job.run(judging.load(chosen, **vars(answering), **vars(hardware))), as_json)
+    evaluating.show(job.run(evaluating.load(chosen, **vars(answering), **vars(hardware))), as_json)

@@ -1,11 +1,13 @@
 """`toolkit evaluate`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from toolkit.cli import judging, loading, options
+from toolkit.cli import evaluating, loading, options
+from toolkit.cli.gold import ClassNames
 from toolkit.errors import UsageError, flag
 
 
@@ -14,6 +16,7 @@ def evaluate(
     *,
     chosen: loading.LabelTask,
     gold: Annotated[str, Option(help="The field that holds the right answers.")] = "label",
+    class_names: ClassNames = None,
     text_field: options.TextField = None,
     prefix: Annotated[str, Option(help="In a labelled file, what the predictions' fields begin with.")] = "pred",
     group_by: Annotated[str | None, Option(help="Add figures for each value of this field, and their mean.")] = None,
@@ -23,24 +26,25 @@ def evaluate(
         Path | None, Option(help="Leave out the rows that this bundle was trained on, or that this file holds.")
     ] = None,
     top_k: Annotated[int | None, Option(min=1, max=100, help="Filling: the largest k of P@k.  [default: 10]")] = None,
-    answering: judging.Answering,
+    answering: evaluating.Answering,
     min_score: options.MinScore = None,
     hardware: options.Hardware,
     as_json: options.AsJson = False,
-    reporting: judging.Reporting,
+    reporting: evaluating.Reporting,
     quiet: options.Quiet = False,
     reading: options.Reading,
 ) -> None:
     """Compare a model's answers, or a labelled file's, with gold labels.
 
-    With no labels, model, task or bundle given, this judges the file's own predictions, or where it has none ./bundle
+    With no labels, model, task or bundle given, this evaluates the file's predictions, or where it has none ./bundle
     or ./task.toml. A file from `toolkit sample` gives estimates for the whole corpus.
     """
-    from toolkit.api.evaluation import EvaluationJob
+    from toolkit.api.evaluation_jobs import EvaluationJob
 
     job = EvaluationJob(
         rows=reading.source(corpus),
         gold=gold,
+        class_names=class_names,
         text_field=text_field,
         prefix=prefix,
         group_by=group_by,
@@ -51,12 +55,17 @@ def evaluate(
         **vars(reporting),
     )
     run: dict[str, Any] = {"top_k": top_k, "min_score": min_score} | vars(answering)
-    runner = None
+    if not chosen.is_given and not job.is_labelled and job.other_prefixes:
+        raise UsageError(
+            f"{job.source} has no field '{prefix}_label'. To evaluate the predictions that it has, add --prefix "
+            f"{shlex.quote(job.other_prefixes[0])}. To run a model, give --task or --bundle."
+        )
+    model = None
     if chosen.is_given or not job.is_labelled:
-        runner = judging.load(chosen, **run, **vars(hardware)).runner
-    elif given := [key for key, value in run.items() if value]:
+        model = evaluating.load(chosen, **run, **vars(hardware))
+    elif given := [key for key, value in run.items() if value is not None and value is not False]:
         raise UsageError(
             f"{flag(given[0])} changes how a model runs, and {job.source} is labelled already. Leave it out, "
             "or give --task or --bundle. To see what a minimum score would give, use --precision."
         )
-    judging.show(job.run(runner), as_json)
+    evaluating.show(job.run(model), as_json)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def sample(
     labelled: Annotated[
-        list[Path], Argument(help="The files that `toolkit label` or `fill` wrote.", show_default=False)
+        list[Path], Argument(help="The files that `toolkit label` or `fill` wrote, or a trial's.", show_default=False)
     ],
     rows: Annotated[int, Option("--rows", "-n", min=1, help="How many to draw.")] = 200,
     output: Annotated[
@@ -34,6 +34,8 @@ def sample(
 
     Fill in the labels, and `toolkit evaluate` estimates the whole corpus's accuracy and class shares from them.
     """
+    from toolkit.task.answers import NONE_OF_THESE
+
     drawn = toolkit.sample(
         reading.source(labelled),
         rows,
@@ -52,8 +54,15 @@ def sample(
             f"{drawn.already_labelled:,}",
             gold,
         )
-    given = {"--gold": gold != "label" and gold, "--prefix": prefix != "pred" and prefix}
-    command = ["toolkit", "evaluate", str(drawn.output), *(word for pair in given.items() if pair[1] for word in pair)]
+    command = ["toolkit", "evaluate", str(drawn.output)]
+    if gold != "label":
+        command += ["--gold", gold]
+    if prefix != "pred":
+        command += ["--prefix", prefix]
     log.info(
-        "Drew %s rows. Fill in %r from the top, then run: %s", f"{drawn.rows:,}", gold, shlex.join(map(str, command))
+        "Drew %s rows. Fill in %r from the top and skip no row: where no label fits, write %s. Then run: %s",
+        f"{drawn.rows:,}",
+        gold,
+        NONE_OF_THESE,
+        shlex.join(command),
     )

@@ -1,71 +1,118 @@
-"""Read fields as people and spreadsheets write them. In a table every cell may be text."""
+"""Read a row's fields as spreadsheets and data frames save them. In a table every cell may be text."""
 
 import ast
 import json
-import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+from toolkit.errors import printable
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import plain
-from toolkit.task.fields import filled, spellings
+from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number
+from toolkit.task.fields import filled
 
 Fields = Mapping[str, Any]
 
+_DIGITS = re.compile(r"[\d.,'\s]+")
+
+
+@lru_cache(maxsize=64)
+def _keys_by_spelling(keys: tuple[Any, ...]) -> dict[str, Any]:
+    return {plain(str(key)): key for key in reversed(keys)}
+
+
+_plain_name = lru_cache(maxsize=64)(plain)
+
 
 def key_of(fields: Fields, name: str) -> str | None:
-    """The field of that name, or else of that name in another letter case."""
-    return next(iter(spellings(fields, name)), None)
+    """Return the row's key of that name, or else one that differs only in letter case, spaces and underscores."""
+    return name if name in fields else _keys_by_spelling(tuple(fields)).get(_plain_name(name))
 
 
 def cell(fields: Fields, name: str) -> Any:
-    """A field's value, or None where it is missing, null, blank or NaN."""
-    return filled(fields.get(key_of(fields, name) or name))
-
-
-def decoded(value: Any) -> Any:
-    """The list or the object that a text spells in JSON. Any other value stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(value)  # as pandas writes them to a table
-    return value
-
-
-def number(value: Any) -> float | None:
-    with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool) and math.isfinite(found := float(value)):
-            return found
-    return None
+    """Return a field's value, or None where it is missing, null, blank or NaN."""
+    key = key_of(fields, name)
+    return None if key is None else filled(fields[key])
 
 
 def folded(value: object) -> str:
-    """Equal for values that differ only in letter case, in spaces and underscores, or as 1 and 1.0 do."""
+    """Return a text that is equal for values with the same plain spelling, and for 1 and 1.0."""
     text = plain(str(value))
-    return text if (found := number(text)) is None else repr(found)
+    number = None if "," in text else as_number(text)
+    return text if number is None else repr(number)
 
 
-def printable(value: object) -> str:
-    """One line that any terminal and any UTF-8 file can take."""
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", str(value).encode(errors="replace").decode()).strip()
+def one_line(value: object) -> str:
+    """Return a user's text on one line, with its control characters spelled out."""
+    return printable(" ".join(str(value).split()))
+
+
+def has_prediction(fields: Fields, prefix: str) -> bool:
+    """Return whether the row has the fields that `toolkit label` adds under this prefix."""
+    return bool(key_of(fields, f"{prefix}_label") or key_of(fields, f"{prefix}_score"))
+
+
+def is_marked_trained_on(fields: Fields, prefix: str) -> bool:
+    """Return whether `toolkit label` marked the row as one that its bundle was trained on."""
+    mark = cell(fields, f"{prefix}_trained_on")
+    return mark is not None and (as_boolean(mark) is True or as_number(mark) == 1)
 
 
 def stored_prediction(fields: Fields, prefix: str) -> Prediction:
-    """What `toolkit label` or `toolkit fill` added to a row."""
-    label, score, scores, error = (
-        filled(fields.get(f"{prefix}_{name}")) for name in ("label", "score", "scores", "error")
-    )
-    if error is not None:
-        return Prediction(None, None, None, re.sub(r"^(line|row) \d+: ", "", printable(error)))
-    if f"{prefix}_label" not in fields and score is None:
-        return Prediction(None, None, None, f"there is no field '{prefix}_label'")
-    scores = decoded(scores)
-    if scores is not None and not (isinstance(scores, dict) and scores):
-        return Prediction(None, None, None, f"'{prefix}_scores' does not map names to scores")
-    if score is not None and ((score := number(score)) is None or not 0 <= score <= 1):
-        return Prediction(None, None, None, f"'{prefix}_score' is not a number from 0 to 1, with a decimal point")
-    is_name = isinstance(label, str) and label in (scores or ())
-    return Prediction(label if is_name else decoded(label), score, scores)
+    """Read what `toolkit label` or `toolkit fill` added to a row.
+
+    Args:
+        fields: The row.
+        prefix: What the added fields' names begin with.
+
+    Returns:
+        The prediction. Its `error` says why a row has none that can be used.
+    """
+    if (error := cell(fields, f"{prefix}_error")) is not None:
+        return _failure(re.sub(r"^(line|row) \d+: ", "", one_line(error)))
+    written_score = cell(fields, f"{prefix}_score")
+    if written_score is None and key_of(fields, f"{prefix}_label") is None:
+        return _failure(f"there is no field '{prefix}_label'")
+
+    scores = None
+    if (written_scores := cell(fields, f"{prefix}_scores")) is not None:
+        scores = _score_table(written_scores)
+        if not scores:
+            return _failure(f"'{prefix}_scores' does not map names to scores")
+
+    score = None if written_score is None else as_fraction(written_score)
+    if written_score is not None and (score is None or not 0 <= score <= 1):
+        # Where the point separates thousands, a spreadsheet turns 0.87040942 into 87.040.942. It leaves JSON alone.
+        if not (scores and _DIGITS.fullmatch(str(written_score))):
+            return _failure(f"'{prefix}_score' is not a number from 0 to 1")
+        score = max(scores.values())
+
+    label = cell(fields, f"{prefix}_label")
+    is_list_text = isinstance(label, str) and label.lstrip().startswith("[") and label not in (scores or ())
+    if is_list_text and (labels := as_list(label)) is not None:
+        label = labels
+    return Prediction(label, score, scores)
+
+
+def _failure(cause: str) -> Prediction:
+    return Prediction(None, None, None, cause)
+
+
+def _score_table(value: Any) -> dict[str, float] | None:
+    """Read an object of scores, or its text as JSON or as pandas writes it to a table."""
+    if isinstance(value, str):
+        text = value
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                value = ast.literal_eval(text)
+    if not isinstance(value, dict):
+        return None
+    if {*map(type, value.values())} == {float}:
+        return value
+    # Arrow gives every row the keys of all rows, with nulls for the labels that were not scored.
+    return {name: as_number(score) or 0.0 for name, score in value.items() if score is not None}

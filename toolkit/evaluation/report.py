@@ -16,21 +16,26 @@ class Axis:
     def __init__(self, values: list[float], percent: bool = False) -> None:
         low, high = min(values), max(values)
         if high - low < 1e-9:
-            low, high = low - 0.1, high + 0.1 * (not percent or high < 0.9)
+            low -= 0.1
+            if not percent or high < 0.9:
+                high += 0.1
         unit = 10 ** math.floor(math.log10((high - low) / 5))
         step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 6)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-        self._low, self._span = first * step, (last - first) * step
+        self._low = first * step
+        self._span = (last - first) * step
         self.ticks = [
             (self.place(at * step), f"{100 * at * step:g}%" if percent else f"{at * step:g}")
             for at in range(first, last + 1)
         ]
 
     def place(self, value: float) -> float:
+        """Return how far along the axis a value lies, from 0 to 1."""
         return (value - self._low) / self._span
 
 
 def write_report(result: Evaluation | Diagnosis, path: Path) -> None:
+    """Write an evaluation or a diagnosis as an HTML page, in place of any file at `path`."""
     pages = Environment(
         loader=PackageLoader(__package__, "pages"),
         autoescape=True,

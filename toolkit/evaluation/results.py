@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from toolkit.evaluation.cells import printable
-from toolkit.evaluation.tables import Table, as_text
+from toolkit.errors import printable
+from toolkit.evaluation.cells import one_line
+from toolkit.evaluation.tables import TextTable, as_text
+from toolkit.task.answers import NONE_OF_THESE, TaskKind
 
-Kind = Literal["single-label", "multi-label", "regression", "fill"]
 NO_LABEL = "(no label)"
 _PLAIN_NUMBERS = ("pearson", "spearman", "mean_absolute_error", "root_mean_squared_error")
 _CONFUSIONS_SHOWN = 10
 _WIDEST_MATRIX = 8
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,18 @@ class Estimate:
     high: float | None = None
 
 
-Figures = dict[str, Estimate]
+Metrics = dict[str, Estimate]
 
 
 def title_of(figure: str) -> str:
+    """Return a figure's name as a heading spells it."""
     if figure.startswith("p_at_"):
         return figure.replace("p_at_", "P@")
     return figure.title() if figure in _PLAIN_NUMBERS[:2] else figure.replace("_", " ").replace("f1", "F1")
 
 
 def shown(estimate: Estimate | None, figure: str = "") -> str:
+    """Return an estimate with its interval, in percent unless the figure of that name is a plain number."""
     if estimate is None:
         return "-"
     scale, digits, unit = (1, 3, "") if figure in _PLAIN_NUMBERS else (100, 1, "%")
@@ -42,29 +46,30 @@ def shown(estimate: Estimate | None, figure: str = "") -> str:
     return f"{value} ({scale * estimate.low:.{digits}f} to {scale * estimate.high:.{digits}f})"
 
 
-def written(answer: Any) -> str:
-    """A label, a list of labels or a number."""
+def written(answer: Any, empty: str = NO_LABEL) -> str:
+    """Return a label, a list of labels or a number as text, or `empty` if there is none."""
     if isinstance(answer, float):
         return f"{answer:.3g}"
-    return printable(", ".join(map(str, answer)) if isinstance(answer, list) else answer or "") or NO_LABEL
+    return one_line(", ".join(map(str, answer)) if isinstance(answer, list) else answer or "") or empty
 
 
 def counted(rows: float) -> str:
+    """Return a weighted number of rows as text."""
     return "<1" if 0 < rows < 1 - 1e-9 else f"{rows:,.0f}"
 
 
 def flat(figures: Mapping[str, Estimate]) -> dict[str, Any]:
-    """For JSON: each figure as a plain number, and their intervals apart."""
-    intervals = {name: [own.low, own.high] for name, own in figures.items() if own.low is not None}
-    return {name: own.value for name, own in figures.items()} | {"intervals": intervals}
+    """Return, for JSON, each figure as a plain number, and their intervals apart."""
+    intervals = {name: [figure.low, figure.high] for name, figure in figures.items() if figure.low is not None}
+    return {name: figure.value for name, figure in figures.items()} | {"intervals": intervals}
 
 
 @dataclass(frozen=True)
-class Part:
-    """A class or a group, with its number of checked rows."""
+class Breakdown:
+    """The figures of one class or one group, with its number of checked rows."""
 
     rows: int
-    figures: Figures
+    figures: Metrics
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,22 @@ class Confusion:
 
 
 @dataclass(frozen=True)
+class WorstClass:
+    """The label with the lowest precision under a minimum score."""
+
+    label: str
+    precision: Estimate
+
+
+@dataclass(frozen=True)
 class Cut:
-    """What a minimum score gives."""
+    """What a minimum score gives. Only the suggested ones, and not those of the curve, say what it does to classes."""
 
     min_score: float
     precision: Estimate
     kept: float  # the share of rows that still get a label
+    worst_class: WorstClass | None = None
+    emptied_classes: list[str] = field(default_factory=list)  # the labels that no checked row keeps
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,8 @@ class Bin:
 
 @dataclass(frozen=True)
 class Confidence:
+    """What the scores say about the answers' precision."""
+
     wanted_precision: float
     reached: Cut | None  # the lowest minimum score whose precision is the wanted one
     assured: Cut | None  # the lowest whose whole interval is
@@ -105,6 +122,8 @@ class Confidence:
 
 @dataclass(frozen=True)
 class Mistake:
+    """A row whose prediction is wrong."""
+
     line: int
     text: str
     gold: Any
@@ -122,11 +141,14 @@ class LeftOut:
     first_error: str | None = None
 
     def add_error(self, file: str, line: int, cause: str) -> None:
+        """Count a row with an error, and keep the first such row's place and cause."""
         self.errors += 1
-        self.first_error = self.first_error or f"{file and file + ', '}line {line}: {cause}"
+        if self.first_error is None:
+            self.first_error = f"{file}, line {line}: {cause}" if file else f"line {line}: {cause}"
 
     @property
     def sentences(self) -> list[str]:
+        """A sentence that gives the counts, if there are any."""
         return [f"Left out: {self}."] if str(self) else []
 
     def __str__(self) -> str:
@@ -140,32 +162,56 @@ class LeftOut:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """What `toolkit.evaluate` found. It prints as the command's tables.
+
+    Attributes:
+        source: The name of the file that was evaluated.
+        kind: The kind of task.
+        rows: The number of rows that the estimates rest on.
+        left_out: The rows that they do not rest on.
+        skipped: The rows left empty, or deleted, among a check file's checked ones. They widen the intervals.
+        corpus_rows: The number of labelled rows that `toolkit sample` drew from, if it drew these.
+        figures: The overall metrics by name, such as `accuracy`.
+        classes: Each label's metrics.
+        confusion: The confusion matrix.
+        confidence: The suggested minimum scores, and the curves of precision and reliability.
+        group_by: The field that the rows were grouped by.
+        groups: Each group's metrics.
+        group_mean: The unweighted mean of the groups' metrics.
+        mistakes: The most confident mistakes, or for numbers the largest.
+        points: Some of a regression's gold and predicted values.
+        notes: What a reader should know about the figures.
+    """
+
     source: str
-    kind: Kind
+    kind: TaskKind
     rows: int
     left_out: LeftOut
-    corpus_rows: int | None  # that the figures are estimates for, if `toolkit sample` drew the rows
-    figures: Figures
-    classes: dict[str, Part] = field(default_factory=dict)
+    skipped: int = 0
+    corpus_rows: int | None
+    figures: Metrics
+    classes: dict[str, Breakdown] = field(default_factory=dict)
     confusion: Confusion | None = None
     confidence: Confidence | None = None
     group_by: str | None = None
-    groups: dict[str, Part] = field(default_factory=dict)
-    group_mean: Figures = field(default_factory=dict)
-    mistakes: list[Mistake] = field(default_factory=list)  # the most confident, or for numbers the largest
-    points: list[tuple[float, float]] = field(default_factory=list)  # some of a regression's gold and predicted values
+    groups: dict[str, Breakdown] = field(default_factory=dict)
+    group_mean: Metrics = field(default_factory=dict)
+    mistakes: list[Mistake] = field(default_factory=list)
+    points: list[tuple[float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def accuracy(self) -> float | None:
+        """The estimate of accuracy, where the task has one."""
         return flat(self.figures).get("accuracy")
 
     @property
     def macro_f1(self) -> float | None:
+        """The estimate of macro F1, where the task has one."""
         return flat(self.figures).get("macro_f1")
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         record = {"accuracy": None, "macro_f1": None} | flat(self.figures) | asdict(self)
         for name, parts in (("classes", self.classes), ("groups", self.groups)):
             record[name] = {key: {"rows": part.rows} | flat(part.figures) for key, part in parts.items()}
@@ -176,66 +222,86 @@ class Evaluation:
     @property
     def scope(self) -> list[str]:
         """Sentences that say what the figures are about."""
-        drawn = f", weighted to stand for the corpus's {self.corpus_rows:,}" if self.corpus_rows else ""
-        return [
-            f"{self.rows:,} rows of {self.source}{drawn}. Intervals are 95%.",
-            *self.left_out.sentences,
-            *self.notes,
-        ]
+        opening = f"{self.rows:,} rows of {self.source}. Intervals are 95%."
+        if self.corpus_rows:
+            opening = (
+                f"{self.rows:,} rows of {self.source}, weighted by the predicted classes of {self.corpus_rows:,}. "
+                "Intervals are 95%, for the whole corpus even if only a trial of it was labelled."
+            )
+        return list(map(printable, [opening, *self.left_out.sentences, *self.notes]))
 
-    def tables(self) -> list[Table]:
-        overall = [[title_of(name), shown(own, name)] for name, own in self.figures.items()]
-        tables = [Table("Overall", ["figure", "estimate"], overall, text_columns=2)]
+    def tables(self) -> list[TextTable]:
+        """Return the tables of figures."""
+        overall = [[title_of(name), shown(figure, name)] for name, figure in self.figures.items()]
+        tables = [TextTable("Overall", ["figure", "estimate"], overall, text_columns=2)]
         if self.confidence:
-            tables.append(_cuts(self.confidence))
+            tables.append(_cuts_table(self.confidence))
         if self.classes:
-            tables.append(_parts("Classes", "label", self.classes))
+            tables.append(_breakdown_table("Classes", "label", self.classes))
         if self.groups:
-            mean = {f"(mean of {len(self.groups):,})": Part(self.rows, self.group_mean)}
-            tables.append(_parts("Groups", self.group_by or "", self.groups | mean))
+            mean = {f"(mean of {len(self.groups):,})": Breakdown(self.rows, self.group_mean)}
+            tables.append(_breakdown_table("Groups", self.group_by or "", self.groups | mean))
         return tables
 
-    def mistakes_table(self) -> Table:
-        numeric, rows = self.kind == "regression", []
-        for own in self.mistakes:
-            size = abs(own.gold - own.predicted) if numeric else own.score
+    def mistakes_table(self) -> TextTable:
+        """Return the table of mistakes, which only the report shows."""
+        numeric = self.kind == "regression"
+        rows = []
+        for mistake in self.mistakes:
+            size = abs(mistake.gold - mistake.predicted) if numeric else mistake.score
             shown_size = "-" if size is None else f"{size:.3f}"
-            rows.append([own.text, written(own.gold), written(own.predicted), shown_size, str(own.line)])
+            gold = written(mistake.gold, NONE_OF_THESE)
+            rows.append([mistake.text, gold, written(mistake.predicted), shown_size, str(mistake.line)])
         title = "The largest errors" if numeric else "The most confident mistakes"
         header = ["text", "gold", "predicted", "error" if numeric else "score", "line"]
-        return Table(title, header, rows, "" if rows else "There are none.", 3)
+        return TextTable(title, header, rows, "" if rows else "There are none.", 3)
 
     def __str__(self) -> str:
         confusion = [confusion_table(self.confusion)] if self.confusion else []
         return "\n".join([*self.scope, "", as_text(self.tables() + confusion)])
 
 
-def _parts(title: str, key: str, parts: Mapping[str, Part]) -> Table:
+def _breakdown_table(title: str, key: str, parts: Mapping[str, Breakdown]) -> TextTable:
     fullest = max(parts.values(), key=lambda part: len(part.figures))
     names = list(dict.fromkeys(name for part in (fullest, *parts.values()) for name in part.figures))
     rows = [
-        [printable(label), f"{part.rows:,}", *(shown(part.figures.get(name), name) for name in names)]
+        [one_line(label), f"{part.rows:,}", *(shown(part.figures.get(name), name) for name in names)]
         for label, part in parts.items()
     ]
-    return Table(title, [key, "rows", *map(title_of, names)], rows)
+    return TextTable(title, [key, "rows", *map(title_of, names)], rows)
 
 
-def _cuts(confidence: Confidence) -> Table:
+def _cuts_table(confidence: Confidence) -> TextTable:
     cuts = {"by the estimate": confidence.reached, "by the interval's lower end": confidence.assured}
-    rows = [
-        [how, f"{cut.min_score:.8g}", shown(cut.precision), f"{cut.kept:.1%}"] if cut else [how, "none does", "-", "-"]
-        for how, cut in cuts.items()
-    ]
+    header = ["reached", "--min-score", "precision", "rows kept"]
+    if any(cut and cut.worst_class for cut in cuts.values()):
+        header += ["worst class", "its precision"]
+    rows = []
+    notes = {}
+    for how, cut in cuts.items():
+        row = [how, "none does"]
+        if cut:
+            row = [how, f"{cut.min_score:.8g}", shown(cut.precision), f"{cut.kept:.1%}"]
+        if cut and cut.worst_class:
+            row += [one_line(cut.worst_class.label), shown(cut.worst_class.precision)]
+        if cut and cut.emptied_classes:
+            notes[cut.min_score] = f"At {cut.min_score:.8g}, no checked row keeps {_listed(cut.emptied_classes)}."
+        rows.append(row + ["-"] * (len(header) - len(row)))
     title = f"For a precision of {100 * confidence.wanted_precision:g}%"
-    return Table(title, ["reached", "--min-score", "precision", "rows kept"], rows)
+    return TextTable(title, header, rows, " ".join(notes.values()))
 
 
-def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> Table:
-    """The matrix, or where that is too wide, its largest cells off the diagonal."""
-    gold, predicted = (list(map(printable, names)) for names in (confusion.gold, confusion.predicted))
+def _listed(names: list[str]) -> str:
+    first = one_line(", ".join(names[:_NAMES_SHOWN]))
+    return f"{first} or {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else first
+
+
+def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> TextTable:
+    """Return the matrix, or where that is too wide, its largest cells off the diagonal."""
+    gold, predicted = (list(map(one_line, names)) for names in (confusion.gold, confusion.predicted))
     if len(predicted) <= widest:
         rows = [[name, *(counted(n) for n in row)] for name, row in zip(gold, confusion.counts, strict=True)]
-        return Table("Confusion", ["gold \\ predicted", *predicted], rows)
+        return TextTable("Confusion", ["gold \\ predicted", *predicted], rows)
     cells = [
         (count, name, other)
         for name, row in zip(gold, confusion.counts, strict=True)
@@ -243,4 +309,4 @@ def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> Table
         if count and name != other
     ]
     rows = [[name, other, counted(count)] for count, name, other in sorted(cells, reverse=True)[:_CONFUSIONS_SHOWN]]
-    return Table("Commonest confusions", ["gold", "predicted", "rows"], rows, "" if rows else "There are none.", 2)
+    return TextTable("Commonest confusions", ["gold", "predicted", "rows"], rows, "" if rows else "There are none.", 2)

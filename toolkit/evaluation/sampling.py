@@ -6,9 +6,10 @@ The file is read twice: once to count the classes, and once to pick rows by thei
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,34 +18,21 @@ from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output, write_rows
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.evaluation.cells import Fields, cell, key_of, number, printable, stored_prediction
+from toolkit.evaluation.cells import cell, is_marked_trained_on, key_of, one_line, stored_prediction
+from toolkit.evaluation.check_file import ORDER_FIELD, SAMPLE_FIELDS, STRATUM_FIELDS, Stratum
+from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
-from toolkit.evaluation.tables import Table, as_text
+from toolkit.evaluation.tables import TextTable, as_text
+from toolkit.jobs.gold import stored_class_names
 from toolkit.jobs.progress import Progress
 from toolkit.scoring.decisions import Prediction
+from toolkit.task.answers import NONE_OF_THESE, plain
+from toolkit.task.cell_values import as_number
 
-STRATUM_FIELDS = ("sample_stratum", "sample_stratum_rows", "sample_corpus_rows")
 _MOST_CLASSES = 20_000  # Open-vocabulary answers have no bound, so later ones are counted together.
 _QUICK_BYTES = 50_000_000  # A file this small is read before a progress bar could be.
-_NUMBERS, _LATER = "(all values)", "(later answers)"
-
-
-class Stratum(NamedTuple):
-    """What a sampled row carries, under the names in `STRATUM_FIELDS`."""
-
-    number: int
-    rows: int
-    corpus_rows: int
-
-
-def stratum_of(fields: Fields) -> Stratum | None:
-    if fields.keys().isdisjoint(STRATUM_FIELDS):
-        return None
-    values = [number(fields.get(name)) for name in STRATUM_FIELDS]
-    for name, value in zip(STRATUM_FIELDS, values, strict=True):
-        if value is None or value < 1 or value % 1:
-            raise ValueError(f"{name!r} must hold the whole number that `toolkit sample` wrote. Put it back.")
-    return Stratum(*(int(value or 0) for value in values))
+_ALL_NUMBERS = "(all values)"
+_LATER_ANSWERS = "(later answers)"
 
 
 @dataclass(frozen=True)
@@ -57,14 +45,21 @@ class Draw:
 
 
 def draw(counts: Mapping[str, int], size: int, seed: int) -> list[Draw]:
-    """Half the rows go to the classes evenly and half by size, which at worst doubles the accuracy's variance.
+    """Form the strata, and choose rows in each.
 
-    Classes that would get less than a row share a stratum.
+    Half the rows go to the classes evenly and half by size, which at worst doubles the accuracy's variance. Classes
+    that would get less than a row share a stratum.
+
+    Args:
+        counts: The number of rows of each predicted class.
+        size: How many rows to draw in all.
+        seed: Decides which.
     """
     total = sum(counts.values())
     quotas = {name: size / 2 * (count / total + 1 / len(counts)) for name, count in sorted(counts.items())}
-    small = [name for name, quota in quotas.items() if quota < 1]
-    strata = [[name] for name, quota in quotas.items() if quota >= 1] + [small] * bool(small)
+    strata = [[name] for name, quota in quotas.items() if quota >= 1]
+    if small := [name for name, quota in quotas.items() if quota < 1]:
+        strata.append(small)
     sizes = [sum(counts[name] for name in names) for names in strata]
     targets = [sum(quotas[name] for name in names) for names in strata]
     # Sainte-Laguë's apportionment, which passes on the rows that a small class cannot supply.
@@ -84,110 +79,185 @@ def draw(counts: Mapping[str, int], size: int, seed: int) -> list[Draw]:
 
 @dataclass(frozen=True)
 class Sample:
-    """What `toolkit sample` wrote."""
+    """What `toolkit sample` wrote.
+
+    Attributes:
+        output: The check file.
+        draws: The strata, with the rows that were drawn from each.
+        errors: The rows with no prediction, which are no part of the corpus that is estimated.
+        already_labelled: The drawn rows whose gold field had a value.
+        trained_on: The rows that the model was trained on, which are no part of that corpus either.
+    """
 
     output: Path
     draws: list[Draw]
-    errors: int  # rows with no prediction, which are no part of the corpus that is estimated
-    already_labelled: int  # drawn rows whose gold field had a value
+    errors: int
+    already_labelled: int
+    trained_on: int = 0
 
     @property
     def rows(self) -> int:
-        return sum(len(own.ranks) for own in self.draws)
+        """The number of rows drawn."""
+        return sum(len(drawn.ranks) for drawn in self.draws)
 
     def __str__(self) -> str:
-        rows = [
-            [
-                printable(own.classes[0]) if len(own.classes) == 1 else f"({len(own.classes):,} small classes)",
-                f"{own.stratum.rows:,}",
-                f"{len(own.ranks):,}",
-            ]
-            for own in sorted(self.draws, key=lambda own: -own.stratum.rows)
-        ]
-        left_out = f"Left out {self.errors:,} rows that have errors." * bool(self.errors)
-        return as_text([Table("", ["predicted", "rows", "drawn"], rows, left_out)])
+        rows = []
+        for drawn in sorted(self.draws, key=lambda drawn: -drawn.stratum.rows):
+            name = one_line(drawn.classes[0]) if len(drawn.classes) == 1 else f"({len(drawn.classes):,} small classes)"
+            rows.append([name, f"{drawn.stratum.rows:,}", f"{len(drawn.ranks):,}"])
+        left_out = {"have errors": self.errors, "the model was trained on": self.trained_on}
+        note = " ".join(f"Left out {count:,} rows that {which}." for which, count in left_out.items() if count)
+        return as_text([TextTable("", ["predicted", "rows", "drawn"], rows, note)])
 
 
 def _class_of(prediction: Prediction) -> str:
-    label, scores = prediction.label, prediction.scores or {}
-    if prediction.score is None and number(label) is not None:
-        return _NUMBERS
+    label = prediction.label
+    if prediction.score is None and as_number(label) is not None:
+        return _ALL_NUMBERS
     if isinstance(label, list):
-        label = max(map(str, label), key=lambda name: number(scores.get(name)) or 0, default=None)
+        scores = prediction.scores or {}
+        label = max(map(str, label), key=lambda name: scores.get(name, 0), default=None)
     return NO_LABEL if label is None else str(label)
 
 
-def _classes(source: Source, prefix: str, progress: Progress) -> Iterator[tuple[Row, str | None]]:
-    """Each row with its predicted class, which is None for a row with an error."""
-    for row in source.rows():
-        progress.advance(1)
-        prediction = None if row.fields is None else stored_prediction(row.fields, prefix)
-        yield row, None if prediction is None or prediction.error else _class_of(prediction)
+class Population:
+    """The rows of a labelled file that can be drawn, counted by predicted class.
 
+    Args:
+        rows: The file's rows.
+        source: What messages call them.
+        prefix: What the predictions' fields begin with.
 
-def _count(rows: Iterable[tuple[Row, str | None]], source: Source) -> tuple[Counter[str], int]:
-    counts: Counter[str] = Counter()
-    errors = 0
-    for row, name in rows:
-        if row.fields and STRATUM_FIELDS[0] in row.fields:
+    Attributes:
+        counts: The number of rows of each class.
+        errors: The number of rows with no prediction.
+        trained_on: The number of rows that the model was trained on.
+
+    Raises:
+        ToolkitError: The rows are a sample already, or none can be drawn.
+    """
+
+    def __init__(self, rows: Iterable[Row], source: str, prefix: str) -> None:
+        self._prefix = prefix
+        self._predictions = StoredPredictions()
+        self.counts = Counter[str]()
+        self.errors = 0
+        self.trained_on = 0
+        for row in rows:
+            _refuse_sample_fields(row, source)
+            if (prediction := self._prediction(row)) is None:
+                self.errors += 1
+                continue
+            self._predictions.add(prediction)
+            if is_marked_trained_on(row.fields or {}, prefix):
+                self.trained_on += 1
+                continue
+            name = _class_of(prediction)
+            self.counts[name if name in self.counts or len(self.counts) < _MOST_CLASSES else _LATER_ANSWERS] += 1
+        if not self.counts and self.trained_on:
             raise ToolkitError(
-                f"{source.where(row)}: the row has {STRATUM_FIELDS[0]!r}, so it is from a sample already. "
-                "Draw from the whole labelled corpus."
+                f"The model was trained on all {self.trained_on:,} rows of {source}, so they say nothing about other "
+                "rows. Label rows that it has not seen, and draw from those."
             )
-        if name is None:
-            errors += 1
-        else:
-            counts[name if name in counts or len(counts) < _MOST_CLASSES else _LATER] += 1
-    return counts, errors
+        if not self.counts:
+            raise ToolkitError(
+                f"{source} has no row with a prediction in '{prefix}_label'. Give a file that `toolkit label` wrote, "
+                "and its --prefix if it had one."
+            )
+
+    @property
+    def choices(self) -> list[str]:
+        """The answers for a drop-down list, where a row takes just one of a fixed set."""
+        with suppress(ToolkitError):  # for too many labels
+            answers = self._predictions.label_space().answers
+            if answers.task_kind == "single-label" and answers.names:
+                return [*answers.names, answers.none_label or NONE_OF_THESE]
+        return []
+
+    def pick(self, rows: Iterable[Row], draws: list[Draw], seed: int) -> list[tuple[Row, Stratum]]:
+        """Take the drawn rows from a second reading of the file.
+
+        They are shuffled, so that whoever stops half way has still checked a random sample.
+        """
+        by_class = {name: drawn for drawn in draws for name in drawn.classes}
+        ranks = Counter[Stratum]()
+        picked = []
+        for row in rows:
+            prediction = self._prediction(row)
+            if prediction is None or is_marked_trained_on(row.fields or {}, self._prefix):
+                continue
+            if drawn := by_class.get(_class_of(prediction)) or by_class.get(_LATER_ANSWERS):
+                if ranks[drawn.stratum] in drawn.ranks:
+                    picked.append((row, drawn.stratum))
+                ranks[drawn.stratum] += 1
+        return [picked[at] for at in np.random.default_rng([seed, 1]).permutation(len(picked))]
+
+    def _prediction(self, row: Row) -> Prediction | None:
+        prediction = None if row.fields is None else stored_prediction(row.fields, self._prefix)
+        return None if prediction is None or prediction.error else prediction
 
 
-def _pick(rows: Iterable[tuple[Row, str | None]], draws: list[Draw]) -> Iterator[tuple[Row, Stratum]]:
-    by_class = {name: own for own in draws for name in own.classes}
-    ranks: Counter[Stratum] = Counter()
-    for row, name in rows:
-        if name is not None and (own := by_class.get(name) or by_class.get(_LATER)):
-            if ranks[own.stratum] in own.ranks:
-                yield row, own.stratum
-            ranks[own.stratum] += 1
+def _refuse_sample_fields(row: Row, source: str) -> None:
+    if key := key_of(row.fields or {}, STRATUM_FIELDS[0]):
+        remedy = "so it is from a sample already. Draw from the whole labelled corpus"
+    elif key := key_of(row.fields or {}, ORDER_FIELD):
+        remedy = "which a check file needs for itself. Rename that field"
+    else:
+        return
+    raise ToolkitError(f"{row.file or source}, line {row.line}: the row has {key!r}, {remedy}.")
 
 
-def _choices(rows: Iterable[Fields], prefix: str) -> list[str]:
-    """The labels for a drop-down list, where a row takes just one of a fixed set."""
-    predictions = [stored_prediction(fields, prefix) for fields in rows]
-    tables = {tuple(prediction.scores or ()) for prediction in predictions}
-    one = all(own.score is not None and not isinstance(own.label, list) for own in predictions)
-    return list(tables.pop()) if one and len(tables) == 1 else []
+def check_rows(picked: Iterable[tuple[Row, Stratum]], gold: str) -> list[dict[str, Any]]:
+    """Return the rows of a check file: each with its stratum, its position, and a gold field to fill in."""
+    rows = []
+    for order, (row, stratum) in enumerate(picked, 1):
+        fields = (row.fields or {}) | dict(zip(SAMPLE_FIELDS, (*stratum, order), strict=True))
+        fields.setdefault(key_of(fields, gold) or gold, "")
+        rows.append(fields)
+    return rows
+
+
+def _name_classes(rows: Iterable[Row], source: Source, gold: str) -> None:
+    """Put names in place of gold class numbers, since the metadata that has them does not reach the check file."""
+    names_by_file = {file.name: stored_class_names(file, gold) for file in source.files}
+    for row in rows:
+        names = names_by_file.get(row.file or source.files[0].name)
+        if names and row.fields and (key := key_of(row.fields, gold)):
+            named = {-1: None, **dict(enumerate(names))}
+            value = row.fields[key]
+            is_list = isinstance(value, list)
+            row.fields[key] = [named.get(item, item) for item in value] if is_list else named.get(value, value)
+
+
+def _advancing(rows: Iterable[Row], bar: Progress) -> Iterator[Row]:
+    for row in rows:
+        bar.advance(1)
+        yield row
 
 
 def write_sample(
     source: Source, output: Path, size: int, *, seed: int, gold: str, prefix: str, overwrite: bool, progress: bool
 ) -> Sample:
+    """Draw rows of a labelled file, and write them as a check file. The arguments are those of `toolkit.sample`."""
     if size < 1 or seed < 0:
         raise UsageError(f"The size is {size} and the seed {seed}. Give a size of at least 1, and a seed of 0 or more.")
-    if not gold.strip() or gold in STRATUM_FIELDS or gold.startswith(f"{prefix}_"):
+    if not gold.strip() or plain(gold) in map(plain, SAMPLE_FIELDS) or plain(gold).startswith(f"{plain(prefix)} "):
         raise UsageError(f"{gold!r} cannot be the field to fill in. Name another with --gold, such as `checked`.")
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
     check_output(output, source, overwrite, "-o")
     Name.of(output).check()
     progress = progress and sum(file.path.stat().st_size for file in source.files) > _QUICK_BYTES
+
     with Progress(None, 0, progress) as bar:
-        counts, errors = _count(_classes(source, prefix, bar), source)
-    if not counts:
-        raise ToolkitError(
-            f"{source.name} has no row with a prediction in '{prefix}_label'. Give a file that `toolkit label` wrote, "
-            "and its --prefix if it had one."
-        )
-    draws = draw(counts, size, seed)
-    with Progress(counts.total() + errors, 0, progress) as bar:
-        picked = list(_pick(_classes(source, prefix, bar), draws))
-    # Shuffled, so that whoever stops half way has still checked a random sample.
-    shuffled = [picked[at] for at in np.random.default_rng([seed, 1]).permutation(len(picked))]
+        population = Population(_advancing(source.rows(), bar), source.name, prefix)
+    draws = draw(population.counts, size, seed)
+    with Progress(population.counts.total() + population.errors + population.trained_on, 0, progress) as bar:
+        picked = population.pick(_advancing(source.rows(), bar), draws, seed)
 
-    def added(row: Row, stratum: Stratum) -> dict[str, Any]:
-        return dict(zip(STRATUM_FIELDS, stratum, strict=True)) | ({} if key_of(row.fields or {}, gold) else {gold: ""})
-
-    rows = [(row.fields or {}) | added(row, stratum) for row, stratum in shuffled]
-    names = _choices(rows, prefix)
+    _name_classes((row for row, _ in picked), source, gold)
+    rows = check_rows(picked, gold)
+    names = population.choices
     write_rows(output, rows, choices={key_of(rows[0], gold) or gold: names} if names else None, overwrite=True)
-    return Sample(output, draws, errors, sum(cell(row.fields or {}, gold) is not None for row, _ in picked))
+    already_labelled = sum(cell(row, gold) is not None for row in rows)
+    return Sample(output, draws, population.errors, already_labelled, population.trained_on)

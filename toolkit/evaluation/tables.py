@@ -1,30 +1,42 @@
 """Tables of text, which the terminal and the report both show."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from toolkit.errors import printable
+
+_UNLIMITED_WIDTH = 1_000_000
+
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
+    """A table whose cells are ready to show."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
     note: str = ""
-    text_columns: int = 1  # They come first. The others hold figures.
+    text_columns: int = 1  # They come first, and are aligned left. The others hold figures.
 
 
-def _lines(table: Table) -> list[str]:
-    rows = [table.header, *table.rows] if table.rows else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    body = [
-        "  ".join(
-            text.ljust(width) if at < table.text_columns else text.rjust(width)
-            for at, (text, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-    return [line for line in (table.title, *body, table.note) if line]
+def as_text(tables: Iterable[TextTable]) -> str:
+    """Lay tables out for a terminal, with an empty line between them, and control characters spelled out."""
+    return "\n\n".join("\n".join(filter(None, _lines(table))) for table in tables)
 
 
-def as_text(tables: Iterable[Table]) -> str:
-    return "\n\n".join("\n".join(_lines(table)) for table in tables)
+def _lines(table: TextTable) -> list[str]:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False)
+    for at, name in enumerate(table.header):
+        grid.add_column(Text(printable(name)), justify="left" if at < table.text_columns else "right")
+    for row in table.rows:
+        grid.add_row(*(Text(printable(text)) for text in row))
+    output = io.StringIO()
+    if table.rows:
+        Console(file=output, width=_UNLIMITED_WIDTH, height=1, color_system=None, force_jupyter=False).print(grid)
+    body = [line.rstrip() for line in output.getvalue().split("\n")]
+    return [printable(table.title), *body, printable(table.note)]

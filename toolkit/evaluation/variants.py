@@ -51,19 +51,28 @@ class Inapplicable(Exception):
 
 @dataclass(frozen=True)
 class Variant:
+    """One rewording of a task."""
+
     name: str
     task: Task
-    against: Task | None = None  # what differs from it in this factor alone, if that is not the task itself
-    counts_as: Mapping[str, str] = field(default_factory=dict)  # added classes that are shades of the task's own
+    against: Task | None = None  # the task that differs in this factor alone, if that is not the task itself
+    counts_as: Mapping[str, str] = field(default_factory=dict)  # added classes that are shades of one of the task's
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join([*names[:5], "…"] if len(names) > 5 else names)
 
 
 class Rewriter:
-    """`templates` and `word_sets` are the user's own variants, which come before the built-in ones."""
+    """`templates` and `word_sets` are the user's variants, which come before the built-in ones."""
 
     def __init__(
         self, task: Task, scorer: Scorer, templates: Sequence[str], word_sets: Sequence[Sequence[str]]
     ) -> None:
-        self._task, self._scorer, self._templates, self._word_sets = task, scorer, templates, word_sets
+        self._task = task
+        self._scorer = scorer
+        self._templates = templates
+        self._word_sets = word_sets
         patterns = scorer.prompts.patterns
         self._sources = [pattern.source for group in patterns for pattern in group]
         if not any("{label}" in source for source in self._sources):
@@ -74,9 +83,9 @@ class Rewriter:
                     f"--try-words has {words!r}. Give one word for each label, in their order: "
                     f"{', '.join(task.labels) or 'the task has none'}."
                 )
-        own = patterns[0][0].words
-        is_plain = all(isinstance(part, str) for words in own.values() for word in words for part in word)
-        self._words = {name: [str(word[0]) for word in words] for name, words in own.items()} if is_plain else {}
+        parsed = patterns[0][0].words
+        is_plain = all(isinstance(part, str) for words in parsed.values() for word in words for part in word)
+        self._words = {name: [str(word[0]) for word in words] for name, words in parsed.items()} if is_plain else {}
         self._first = [words[0] for words in self._words.values()]
         self._senses = [sense_of(words[0]) or sense_of(name) for name, words in self._words.items()]
         fields = {name for source in self._sources for name in re.findall(_FIELD, source)}
@@ -84,6 +93,11 @@ class Rewriter:
         self._text = min(fields) if len(task.fields) == 1 and self._words else None
 
     def variants(self, factor: str) -> list[Variant]:
+        """Return the variants of one factor.
+
+        Raises:
+            Inapplicable: The factor cannot be varied for this task.
+        """
         makers = (self._paraphrases, self._positions, self._synonyms, self._forms, self._class_counts)
         return list(makers[FACTORS.index(factor)]())
 
@@ -92,8 +106,8 @@ class Rewriter:
 
     def _with_words(self, words: Sequence[str | list[str]]) -> Task:
         labels = {
-            name: [escape(word) for word in ([own] if isinstance(own, str) else own)]
-            for name, own in zip(self._task.labels, words, strict=True)
+            name: [escape(word) for word in ([given] if isinstance(given, str) else given)]
+            for name, given in zip(self._task.labels, words, strict=True)
         }
         template: Any = self._sources if isinstance(self._task.template, list) else self._task.template
         return structs.replace(self._task, labels=labels, template=template)
@@ -111,8 +125,8 @@ class Rewriter:
         built_in = [self._after(clause) for clause in self._clauses()] if self._text else []
         for template in [*self._templates, *built_in]:
             yield Variant(template, self._with_template(template))
-        for own in task.template if isinstance(task.template, list) else ():
-            yield Variant(own if isinstance(own, str) else own.text, structs.replace(task, template=[own]))
+        for entry in task.template if isinstance(task.template, list) else ():
+            yield Variant(entry if isinstance(entry, str) else entry.text, structs.replace(task, template=[entry]))
         for name, change in () if self._text else _RETOUCHES.items():
             yield Variant(name, self._retouched(change))
 
@@ -121,8 +135,8 @@ class Rewriter:
         if isinstance(template, dict):
             return structs.replace(self._task, template={key: change(text) for key, text in template.items()})
         if isinstance(template, list):
-            own = self._task.templates("")
-            return structs.replace(self._task, template=[OwnWords(change(item.text), item.labels) for item in own])
+            entries = self._task.templates("")
+            return structs.replace(self._task, template=[OwnWords(change(item.text), item.labels) for item in entries])
         return self._with_template(change(self._sources[0]))
 
     def _positions(self) -> Iterator[Variant]:
@@ -140,7 +154,7 @@ class Rewriter:
             yield Variant(moved, self._with_template(moved), against=self._with_template(template))
 
     def _worded(self, words: Sequence[str], how: str = "") -> Variant:
-        listed = ", ".join(word.strip() for word in words[:5]) + ", …" * (len(words) > 5)
+        listed = _first_few([word.strip() for word in words])
         return Variant(f"{how}: {listed}" if how else listed, self._with_words(words))
 
     def _need_words(self) -> None:
@@ -158,7 +172,8 @@ class Rewriter:
             yield self._worded([name.replace("_", " ").strip() for name in self._words])
         used = {word.strip().lower() for word in self._first}
         for turn in range(_SYNONYM_SETS if any(self._senses) else 0):
-            taken, words = set(used), []
+            taken = set(used)
+            words = []
             for word, sense in zip(self._first, self._senses, strict=True):
                 free = [other for other in (sense.synonyms if sense else []) if other not in taken]
                 taken.add(chosen := free[turn % len(free)] if free else word)
@@ -184,7 +199,8 @@ class Rewriter:
 
     def _class_counts(self) -> Iterator[Variant]:
         self._need_words()
-        task, names = self._task, list(self._words)
+        task = self._task
+        names = list(self._words)
         if task.range or self._scorer.independent:
             raise Inapplicable("the labels do not compete as classes")
         if task.demonstrations:
@@ -192,7 +208,7 @@ class Rewriter:
         for count in sorted({2, 3, 5, len(names) // 2} & {*range(2, len(names))}):
             # Evenly spaced, which keeps the ends and the middle of a scale.
             kept = [names[at] for at in np.linspace(0, len(names) - 1, count).round().astype(int)]
-            yield self._with_classes(f"only {', '.join(kept[:5])}{', …' * (count > 5)}", kept, {})
+            yield self._with_classes(f"only {_first_few(kept)}", kept, {})
         further = self._further_classes()
         for count in (1, 3):
             added = dict(list(further.items())[:count])
@@ -206,7 +222,7 @@ class Rewriter:
             shades = zip(self._words, filter(None, self._senses), strict=True)
             further = {"okay": "okay"} | {next(w for w in s.synonyms[1:] if w not in used): name for name, s in shades}
         cased = {word: cased_like(word, self._first[0]).strip() for word in further if word not in used}
-        return {own: own if further[word] == word else further[word] for word, own in cased.items()}
+        return {name: name if further[word] == word else further[word] for word, name in cased.items()}
 
     def _with_classes(self, how: str, kept: list[str], added: dict[str, str]) -> Variant:
         task = self._task

@@ -12,11 +12,13 @@ from toolkit.cli import loading, options
 
 if TYPE_CHECKING:
     from toolkit import Diagnosis, Evaluation
-    from toolkit.api.evaluation_models import Loaded
+    from toolkit.api.evaluation_models import EvaluatedModel
 
 
 @dataclass(frozen=True)
 class Answering:
+    """The options that say how a model answers."""
+
     max_length: Annotated[
         int | None, Option(min=1, max=10, help="Filling: the most tokens in an answer.  [default: 1]")
     ] = None
@@ -28,18 +30,21 @@ class Answering:
 
 @dataclass(frozen=True)
 class Reporting:
+    """The options for the HTML page."""
+
     report: Annotated[Path | None, Option(help="Also write a self-contained HTML page.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False
 
 
-def load(chosen: loading.LabelTask, *, words: str | None, **run: Any) -> "Loaded":
-    """A task with labels, or one to fill."""
-    from toolkit.api.evaluation_models import Loaded
+def load(chosen: loading.LabelTask, *, words: str | None, **run: Any) -> "EvaluatedModel":
+    """Load the chosen task, whether it has labels or is one to fill."""
+    from toolkit.api.evaluation_models import EvaluatedModel
 
-    return chosen.load(Loaded, words=options.allowed_words(words), **run)
+    return chosen.load(EvaluatedModel, words=options.allowed_words(words), **run)
 
 
 def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
+    """Print a result, and exit with status 3 if some rows had errors."""
     text = json.dumps(result.to_dict()) if as_json else str(result)
     print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # A pipe on Windows is not UTF-8.
     if result.left_out.errors:

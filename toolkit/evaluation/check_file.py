@@ -1,0 +1,76 @@
+"""The fields in which a check file records how its rows were drawn."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from toolkit.evaluation.cells import Fields, cell, key_of
+from toolkit.task.cell_values import as_count
+
+STRATUM_FIELDS = ("sample_stratum", "sample_stratum_rows", "sample_corpus_rows")
+ORDER_FIELD = "sample_order"  # Files from release 0.3.0 lack it.
+SAMPLE_FIELDS = (*STRATUM_FIELDS, ORDER_FIELD)
+
+
+class Stratum(NamedTuple):
+    """What a drawn row carries, under the names in `STRATUM_FIELDS`."""
+
+    number: int
+    rows: int  # of the labelled file that are in this stratum
+    corpus_rows: int  # of the labelled file in all
+
+
+def stratum_of(fields: Fields) -> Stratum | None:
+    """Return a row's stratum, or None if `toolkit sample` did not draw the row.
+
+    Raises:
+        ValueError: One of the fields is missing or damaged.
+    """
+    if not any(key_of(fields, name) for name in STRATUM_FIELDS):
+        return None
+    counts = []
+    for name in STRATUM_FIELDS:
+        if (count := as_count(cell(fields, name))) is None:
+            raise ValueError(f"{name!r} must hold the whole number that `toolkit sample` wrote. Put it back.")
+        counts.append(count)
+    return Stratum(*counts)
+
+
+def order_of(fields: Fields) -> int | None:
+    """Return a row's position in the check file as it was written, from 1, if the row records it."""
+    return as_count(cell(fields, ORDER_FIELD))
+
+
+class StrataCheck:
+    """Checks that rows come from one sample. Weights from several, or from none, give figures about no corpus."""
+
+    def __init__(self) -> None:
+        self._strata: dict[int, Stratum] = {}
+        self._drawn = Counter[int]()
+        self._rows_in_strata = 0
+        self._corpus_rows: int | None = None  # 0 where the rows are not from a sample
+
+    def add(self, stratum: Stratum | None) -> None:
+        """Take the next row's stratum.
+
+        Raises:
+            ValueError: The row cannot be from the same sample as the earlier ones.
+        """
+        corpus_rows = stratum.corpus_rows if stratum else 0
+        if self._corpus_rows is None:
+            self._corpus_rows = corpus_rows
+        if corpus_rows != self._corpus_rows or (stratum and not self._fits(stratum)):
+            raise ValueError(
+                "the file mixes rows of a sample with others, or repeats them. Evaluate each sample alone, or remove "
+                f"the fields {', '.join(STRATUM_FIELDS)} to count every row alike."
+            )
+
+    def _fits(self, stratum: Stratum) -> bool:
+        if stratum.number not in self._strata:
+            self._strata[stratum.number] = stratum
+            self._rows_in_strata += stratum.rows
+        self._drawn[stratum.number] += 1
+        return (
+            self._strata[stratum.number] == stratum
+            and self._rows_in_strata <= stratum.corpus_rows
+            and self._drawn[stratum.number] <= stratum.rows
+        )
