@@ -136,6 +136,8 @@ def test_what_the_options_and_the_files_start_settle(tmp_path, name, content, re
         ("a.csv", "a,b;c\nd,e;f\n", "not clear what separates.*--delimiter"),
         ("a.csv", "title,body\ngood film,very good film\n", "it has 'title', 'body'.*--text-field"),
         ("a.csv", "The film was good\nThe film was bad\n", "--no-header"),
+        ("a.csv", "refund please\nwhere is my order\n", "--no-header"),
+        ("a.json", '{"data": [{"text": "good film"}]}', "--rows-field"),
         ("a.csv", "pos,good film\nneg,bad film\npos,fine film\n", "--no-header"),
         ("a.jsonl", '{"id": "abc", "post": {"body": "good film"}}', "it has 'id', 'post'"),
         ("a.csv", "id,url\n1,http://example.org\n", "it has 'id', 'url'"),
@@ -147,7 +149,7 @@ def test_what_the_options_and_the_files_start_settle(tmp_path, name, content, re
         ("a.xlsx", "text\nok\n", "cannot be read as xlsx"),
         ("a.xls", "", "Use .xlsx or .csv"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_what_is_ambiguous_or_damaged_is_refused_with_its_cause(labeler, tmp_path, name, content, message):
     with pytest.raises(ToolkitError, match=message):

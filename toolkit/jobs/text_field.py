@@ -41,7 +41,7 @@ def find_text_field(
     if given is not None or tuple(fields) != ("text",) or not names or has_text:
         return given
     candidates = _text_columns(rows, excluded={besides.casefold(), *_prediction_columns(names)})
-    header_in_doubt = any(_header_may_be_data(source, name, rows) for name in candidates)
+    header_in_doubt = any(name in file.doubtful_headings for name in candidates for file in source.files)
     nested_paths = _nested_text_paths(rows, candidates)
     if len(candidates) == 1 and not header_in_doubt and not nested_paths:
         log.info("Reading the text from %r.", candidates[0])
@@ -52,6 +52,8 @@ def find_text_field(
         remedy += f", such as {_listed(nested_paths[:8])}"
     if header_in_doubt:
         remedy += ", or add --no-header if the first row is data"
+    if nested_paths:
+        remedy += ". If a field lists the rows, name it with --rows-field"
     raise ToolkitError(f"{source.name} has no field 'text'; it has {_listed(list(names)[:50])}. {remedy}.")
 
 
@@ -92,13 +94,6 @@ def _nested_text_paths(rows: Sequence[Row], names: Sequence[str]) -> list[str]:
             if isinstance(value, list | dict):
                 paths |= dict.fromkeys(list(text_paths({name: value})) or [name])
     return list(paths)
-
-
-def _header_may_be_data(source: Source, name: str, rows: Sequence[Row]) -> bool:
-    if source.files[0].format not in ("csv", "tsv", "xlsx") or source.files[0].reading.no_header:
-        return False
-    recurs = any(key == value for row in rows for key, value in (row.fields or {}).items())
-    return recurs or bool(_SENTENCE.match(name))
 
 
 def _listed(names: Sequence[str]) -> str:
