@@ -33,7 +33,7 @@ def test_train_then_label_and_the_bundle_is_protected(mlm, tmp_path, monkeypatch
     assert json.loads((tmp_path / "bundle" / "bundle.json").read_text())["format"] == 2
 
     for again in (export, lambda: train_bundle(examples="few.jsonl")):
-        with pytest.raises(ToolkitError, match="trained bundle. Add --overwrite"):
+        with pytest.raises(ToolkitError, match="trained bundle, and --overwrite would delete"):
             again()
     task.write_text(task.read_text().replace("good", "great"))
     with pytest.raises(ToolkitError, match="task.toml has changed.*toolkit train"):

@@ -52,6 +52,7 @@ class Checkpoint:
             problem=self.problem,
             pooling=self.sentence.pooling,
             prompt=self.sentence.prompt,
+            states_problem=self.model.config.problem_type is not None,
             max_tokens=self.max_tokens,
             vocabulary_size=self.model.config.vocab_size,
             past_shape=self.past_shape,

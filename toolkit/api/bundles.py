@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from toolkit.api import examples as reading
+from toolkit.api.rebuild import rebuild_bundle
 from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
@@ -93,17 +94,35 @@ def load_bundle(folder: Path, check_task_file: bool) -> Parts:
     return Parts(task, bundle.export, pool, learned, bundled=True)
 
 
-def export(task: Task | StrPath = "task.toml", output: StrPath = "bundle", *, overwrite: bool = False) -> Path:
+def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *, overwrite: bool = False) -> Path:
     """Write a task and its model as a self-contained bundle, which labels without torch or a network.
 
-    An earlier bundle at `output` is replaced. A trained one, or one that this release cannot read, needs `overwrite`.
+    Args:
+        task: A task or its file. Or else a trained bundle, whose graphs are then rebuilt from its tuned weights.
+        output: The bundle's folder: by default `bundle`, or the trained bundle itself. An earlier bundle is replaced.
+        overwrite: Allow replacing another trained bundle, or one that this release cannot read.
+
+    Returns:
+        The bundle's folder.
+
+    Raises:
+        ToolkitError: The task does not suit the model, the model cannot be exported, or `output` must not be replaced.
+
+    Example:
+        >>> export(Task(labels=["sports", "business"]), "bundle")
     """
-    check_replaceable(Path(output), overwrite)
-    settings, exported, pool, *_ = parts = load_task(task)
+    task_path = None if isinstance(task, Task) else Path(task)
+    if task_path and task_path.is_dir():
+        folder = Path(task_path if output is None else output)
+        rebuild_bundle(task_path, folder, overwrite)
+        return folder
+    folder = Path("bundle" if output is None else output)
+    check_replaceable(folder, overwrite)
+    parts = load_task(task)
     if parts.fills:
-        Method.filling(settings, exported, FillOptions())
+        Method.filling(parts.task, parts.export, FillOptions())
     else:
-        Method.of(settings, exported, pool=pool)
-    task_file, index = None if isinstance(task, Task) else Path(task), pool.folder / INDEX if pool else None
-    write_bundle(Path(output), exported, settings, task_file, index, overwrite=overwrite)
-    return Path(output)
+        Method.of(parts.task, parts.export, pool=parts.pool)
+    pool_index = parts.pool.folder / INDEX if parts.pool else None
+    write_bundle(folder, parts.export, parts.task, task_path, pool_index, overwrite=overwrite)
+    return folder

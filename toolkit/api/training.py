@@ -4,7 +4,7 @@ import logging
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import as_demonstrations
 from toolkit.jobs.summary import as_table
-from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
+from toolkit.runtime.bundle import CHECKPOINT, LEARNED, check_replaceable, write_bundle
 from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.export import Export
 from toolkit.scoring.learned import Learned, fingerprints
@@ -101,7 +101,7 @@ def _train(job: "Job", source_task: str, out_of_scope: list[Values]) -> _Trained
     started = time.perf_counter()
     result = trainers.get(options.method, finetune.finetune)(job)
     seconds = time.perf_counter() - started
-    result.network.save(folder / "checkpoint")
+    result.network.save(folder / CHECKPOINT)
     seen = Data([*data.train, *data.dev], [], out_of_scope).rearranged(job.task, result.task)
     learned = Learned(
         method=options.method,
@@ -152,7 +152,9 @@ def train_bundle(
     from toolkit.train import hardware
     from toolkit.train.job import Job, load_network
 
-    checkpoint, processor = source.locate(model_of(own.model, task_file)), hardware.torch_device(device)
+    model = model_of(own.model, task_file)
+    checkpoint = source.locate(model)
+    processor = hardware.torch_device(device)
     student = source.locate(model_of(options.student, None)) if options.student else checkpoint
     scratch = folder.with_name(f".{folder.name}.training")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -190,9 +192,10 @@ def train_bundle(
         log.info("Exporting the trained model.")
         shutil.rmtree(exported := scratch / "export", ignore_errors=True)
         exported.mkdir()
-        cache.run_exporter(own.model, scratch / "training" / "checkpoint", exported, False)
+        cache.run_exporter(own.model, scratch / "training" / CHECKPOINT, exported, False)
         index, learned = pool.folder / INDEX if pool else None, scratch / "training" / LEARNED
-        write_bundle(folder, Export.open(exported), trained.task, task_file, index, learned, overwrite=overwrite)
+        export = replace(Export.open(exported), revision=source.revision_of(model))
+        write_bundle(folder, export, trained.task, task_file, index, learned, overwrite=overwrite)
         shutil.rmtree(scratch)
     measure = NAMES[answers.task_kind]
     return Training(Path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)

@@ -13,14 +13,20 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    task: Annotated[Path, Argument(help="The task file.")] = Path("task.toml"),
-    output: options.BundleOutput = Path("bundle"),
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a trained or an unreadable bundle.")] = False,
+    task: Annotated[Path, Argument(help="The task file, or a trained bundle whose graphs are to be rebuilt.")] = Path(
+        "task.toml"
+    ),
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The bundle's folder.  [default: bundle, or the trained bundle]")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an unreadable bundle, or a trained one and its weights.")
+    ] = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Write a task and its model as a self-contained bundle.
 
-    Labelling with a bundle needs no torch and no network.
+    Labelling with a bundle needs no torch and no network. Given a trained bundle, this exports its tuned weights again.
     """
     folder = toolkit.export(task, output, overwrite=overwrite)
     log.info("Wrote %s. Use it with: toolkit label CORPUS --bundle %s", folder, folder)

@@ -1,65 +1,170 @@
 """The bundle format: an export and a task in one self-contained folder."""
 
 import os
+import shlex
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import MANIFEST, REMEDY, Export
+from toolkit.runtime.export import MANIFEST, Export
 from toolkit.storage import checksums, new_folder, read_record, sole_writer, verify, write_record
 
-FORMAT = 2  # Only a trained bundle needs it, so the others stay readable by releases that know format 1.
+FORMAT = 2
 LEARNED = "training.json"
+CHECKPOINT = "checkpoint"  # the folder of the tuned weights, beside LEARNED
 _INDEX, _TASK, _MODEL, _POOL = "bundle.json", "task.json", "model", "demonstrations"
 _TRAINING = "training"
+_LEARNED_PATH = f"{_TRAINING}/{LEARNED}"
 
 
-class _Index(msgspec.Struct, frozen=True):
+class _Index(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     task_file: str | None  # relative to the bundle
     checksums: dict[str, str]
+    revision: str | None = None  # the hub commit of the model, or of the one that training began with
+    checkpoint_checksums: dict[str, str] = {}  # Labelling does not read these files, so only a rebuild verifies them.
+
+    def task_path(self, folder: Path) -> Path | None:
+        return None if self.task_file is None else (folder / self.task_file).resolve()
+
+
+def _has_tuned_weights(folder: Path) -> bool:
+    return (folder / _TRAINING / CHECKPOINT).is_dir()
+
+
+def _rebuild_command(folder: Path) -> str:
+    return f"`toolkit export {shlex.quote(str(folder))}`"
+
+
+def _remedy(folder: Path) -> str:
+    """What to do about a damaged bundle, without losing anything that it learned."""
+    if _has_tuned_weights(folder):
+        return f"Copy the bundle again, or rebuild its graphs from its tuned weights with {_rebuild_command(folder)}."
+    if (folder / _TRAINING).exists():
+        return "Copy the bundle again, or train or distil it again."
+    return "Copy the bundle again, or make it anew from its task file with `toolkit export --overwrite`."
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle whose files are verified."""
+
     export: Export
-    task: bytes
-    task_file: Path | None
+    task: bytes  # as JSON
+    task_file: Path | None  # the one that it was made from
     pool_folder: Path
-    learned: Path | None
+    learned: Path | None  # the record of training, if there was any
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """Read a bundle and verify every file in it."""
-        if not (folder / _INDEX).is_file():
+        """Read a bundle and verify every file in it.
+
+        Raises:
+            ToolkitError: The folder is not a bundle, is damaged, or has a newer format.
+        """
+        if not (folder / _INDEX).is_file() and not (folder / _TRAINING).is_dir():
             raise ToolkitError(f"{folder} is not a bundle: it has no {_INDEX}. Make one with `toolkit export`.")
-        index = read_record(folder / _INDEX, _Index, FORMAT, REMEDY)
-        verify(folder, index.checksums, REMEDY)
-        task_file = None if index.task_file is None else (folder / index.task_file).resolve()
-        learned = folder / _TRAINING / LEARNED if f"{_TRAINING}/{LEARNED}" in index.checksums else None
-        return cls(Export.open(folder / _MODEL), (folder / _TASK).read_bytes(), task_file, folder / _POOL, learned)
+        remedy = _remedy(folder)
+        index = read_record(folder / _INDEX, _Index, FORMAT, remedy)
+        _verify_records(folder, index)
+        verify(folder, index.checksums, remedy)
+        learned = folder / _LEARNED_PATH if _LEARNED_PATH in index.checksums else None
+        export = replace(Export.open(folder / _MODEL, remedy), revision=index.revision)
+        return cls(export, (folder / _TASK).read_bytes(), index.task_path(folder), folder / _POOL, learned)
+
+
+def _verify_records(folder: Path, index: _Index) -> None:
+    """Verify the files of a trained bundle that no rebuild can make again."""
+    if _has_tuned_weights(folder):
+        records = {name: index.checksums[name] for name in (_TASK, _LEARNED_PATH) if name in index.checksums}
+        weights = folder / _TRAINING / CHECKPOINT
+        verify(
+            folder, records, f"Copy the bundle again. If there is no copy, its tuned weights are still in {weights}."
+        )
+
+
+@dataclass(frozen=True)
+class TrainedParts:
+    """What a trained bundle's graphs are rebuilt from."""
+
+    checkpoint: Path
+    task: bytes  # as JSON
+    task_file: Path | None
+    learned: Path
+    pool_folder: Path
+    revision: str | None
+    manifest: Path  # of the old export, which may be damaged or missing
+    checksums: dict[Path, str]  # as the bundle's index lists them; empty if that is lost
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        """Read a trained bundle, whose graphs and index may be damaged.
+
+        Raises:
+            ToolkitError: The folder has no tuned weights, or they or the task are damaged.
+        """
+        if not _has_tuned_weights(folder):
+            if (folder / _TRAINING).exists():
+                raise ToolkitError(f"{folder} has no {_TRAINING}/{CHECKPOINT} to export. {_remedy(folder)}")
+            raise ToolkitError(f"{folder} is a folder, and not a trained bundle. Name a task file to export.")
+        index = _Index(FORMAT, None, {})
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
+        if index.format > FORMAT:
+            read_record(folder / _INDEX, _Index, FORMAT, "")  # This raises the error that asks for an upgrade.
+        _verify_records(folder, index)
+        for name in (_TASK, _LEARNED_PATH):
+            if not (folder / name).is_file():
+                raise ToolkitError(f"{folder / name} is missing. Copy the bundle again.")
+        checkpoint = folder / _TRAINING / CHECKPOINT
+        verify(checkpoint, index.checkpoint_checksums, "Copy the bundle again, or train it again.")
+        return cls(
+            checkpoint=checkpoint,
+            task=(folder / _TASK).read_bytes(),
+            task_file=index.task_path(folder),
+            learned=folder / _LEARNED_PATH,
+            pool_folder=folder / _POOL,
+            revision=index.revision,
+            manifest=folder / _MODEL / MANIFEST,
+            checksums={folder / name: checksum for name, checksum in index.checksums.items()},
+        )
+
+    def is_intact(self, path: Path) -> bool:
+        """Say whether one of the indexes inside the bundle is known to be as it was written."""
+        return path.is_file() and checksums(path.parent, [path.name])[path.name] == self.checksums.get(path)
 
 
 def check_replaceable(folder: Path, overwrite: bool) -> None:
-    """Refuse a target that holds anything which an export cannot make again."""
+    """Refuse a target that holds anything which an export cannot make again.
+
+    Args:
+        folder: Where a bundle is to be written.
+        overwrite: Allow replacing a trained bundle, or one that this release cannot read.
+
+    Raises:
+        ToolkitError: The folder must not be replaced.
+    """
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    if not (folder / _INDEX).is_file():
+    if not (folder / _INDEX).is_file() and not (folder / _LEARNED_PATH).is_file():
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    own = {_INDEX, _TASK, _MODEL, _POOL, _TRAINING, ".DS_Store"}
-    if foreign := sorted({path.name for path in folder.iterdir()} - own):
+    known = {_INDEX, _TASK, _MODEL, _POOL, _TRAINING, ".DS_Store"}
+    if foreign := sorted({path.name for path in folder.iterdir()} - known):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
-    if not overwrite:
-        read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
-        if (folder / _TRAINING).exists():
-            raise ToolkitError(
-                f"{folder} is a trained bundle. Add --overwrite to replace it, or choose another with -o."
-            )
+    if overwrite:
+        return
+    if (folder / _TRAINING).exists():
+        rebuild = f" To rebuild its graphs, run {_rebuild_command(folder)}." if _has_tuned_weights(folder) else ""
+        raise ToolkitError(
+            f"{folder} is a trained bundle, and --overwrite would delete what it learned. "
+            f"Choose another folder with -o.{rebuild}"
+        )
+    read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
 
 
 def write_bundle(
@@ -72,17 +177,33 @@ def write_bundle(
     *,
     overwrite: bool,
 ) -> None:
-    """Each part's index lists the checksums of its files, and the bundle's lists those of the indexes."""
+    """Copy the parts into a bundle, which takes the folder's name only when it is whole.
+
+    Each part's index lists the checksums of its files, and the bundle's lists those of the indexes.
+
+    Args:
+        folder: The bundle's folder.
+        export: The model.
+        task: The task, which is stored as JSON.
+        task_file: The file that the task came from, if any.
+        pool_index: The index of the demonstrations, whose folder is copied.
+        learned: The record of training, whose folder is copied.
+        overwrite: As for `check_replaceable`.
+    """
     parts = {_MODEL: export.folder / MANIFEST, _POOL: pool_index, _TRAINING: learned}
-    indexes, folder, relative = {name: index for name, index in parts.items() if index}, folder.resolve(), None
+    indexes = {name: index for name, index in parts.items() if index}
+    folder = folder.resolve()
+    relative = None
     if task_file:
-        with suppress(ValueError):  # on another Windows drive
+        with suppress(ValueError):  # The task file is on another Windows drive.
             relative = Path(os.path.relpath(task_file.resolve(), folder)).as_posix()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(folder), new_folder(folder) as scratch:
-        check_replaceable(folder, overwrite)  # again, since making the parts takes a while
+        check_replaceable(folder, overwrite)  # Making the parts took a while, so the folder may have changed.
         for name, index in indexes.items():
             shutil.copytree(index.parent, scratch / name)
         write_record(scratch / _TASK, task)
         listed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
-        write_record(scratch / _INDEX, _Index(FORMAT if learned else 1, relative, checksums(scratch, listed)))
+        checkpoint = scratch / _TRAINING / CHECKPOINT
+        weights = checksums(checkpoint, [path.name for path in checkpoint.glob("[!.]*") if path.is_file()])
+        write_record(scratch / _INDEX, _Index(FORMAT, relative, checksums(scratch, listed), export.revision, weights))

@@ -21,7 +21,7 @@ PROBE_WIDTH = 64
 PREFIX_GRAPH = "cpu-fp32-prefix.onnx"  # gives a causal model's keys and values
 VECTORS_GRAPH = "token-vectors.onnx"  # looks up the model's own vector for each token
 LINEAR = "linear"  # the `model_type` of a linear student, and the kind of its device
-REMEDY = "Copy the bundle again, or make it anew with `toolkit export --overwrite`."
+REMEDY = "Copy the bundle again, or run `toolkit export` on its task file or, if it was trained, on the bundle itself."
 
 Head = Literal["masked-lm", "causal-lm", "classifier", "sentence-encoder"]
 Ending = Literal["words", "vocabulary"]  # raw logits of chosen words or of classes; or log-probabilities
@@ -69,6 +69,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     head: Head
     classes: list[str]
     problem: Problem
+    states_problem: bool = False  # whether the config has a `problem_type`; one output without it counts as regression
     pooling: Literal["mean", "first"]  # of a sentence encoder
     prompt: str = ""  # what a sentence encoder reads before each text
     max_tokens: int
@@ -102,10 +103,10 @@ class Export:
     revision: str | None = None  # the commit of the hub model that it was made from
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        """Read an export and verify every file in it."""
-        manifest = read_record(folder / MANIFEST, Manifest, FORMAT, REMEDY)
-        verify(folder, manifest.checksums, REMEDY)
+    def open(cls, folder: Path, remedy: str = REMEDY) -> Self:
+        """Read an export and verify every file in it. `remedy` ends the message of the ToolkitError for damage."""
+        manifest = read_record(folder / MANIFEST, Manifest, FORMAT, remedy)
+        verify(folder, manifest.checksums, remedy)
         return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
 
     def has(self, device: str, precision: Precision) -> bool:

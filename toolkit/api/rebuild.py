@@ -1,0 +1,90 @@
+"""Export a trained bundle again, from the tuned weights that it holds."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from toolkit.errors import ToolkitError
+from toolkit.jobs.examples import cached_pool
+from toolkit.runtime.bundle import TrainedParts, check_replaceable, write_bundle
+from toolkit.runtime.export import Export, Manifest
+from toolkit.scoring.learned import FORMAT, Learned
+from toolkit.scoring.pool import INDEX, Example, Pool
+from toolkit.storage import read_record
+from toolkit.task.files import model_of, task_from
+from toolkit.task.spec import Demonstrations
+
+log = logging.getLogger(__name__)
+
+
+class _StoredExamples(msgspec.Struct):
+    examples: list[Example]
+
+
+def _pool(parts: TrainedParts, settings: Demonstrations) -> Pool:
+    """The bundle's demonstrations. If their vectors or their encoder are damaged, they are embedded again."""
+    from toolkit_export.cache import cached_export
+
+    index = parts.pool_folder / INDEX
+    if parts.checksums and not parts.is_intact(index):
+        raise ToolkitError(f"{index} is damaged or missing, and it held the demonstrations. Copy the bundle again.")
+    try:
+        return Pool(parts.pool_folder, settings)
+    except ToolkitError:
+        if not parts.is_intact(index):
+            raise
+    examples = msgspec.json.decode(index.read_bytes(), type=_StoredExamples).examples
+    encoder = cached_export(model_of(settings.encoder, parts.task_file), encoder=True) if settings.retrieves else None
+    return cached_pool(examples, settings, encoder, "cpu")
+
+
+def _check_same_model(parts: TrainedParts, export: Export) -> None:
+    """Refuse weights that no longer give the logits that the old export recorded for its reference rows."""
+    if not parts.is_intact(parts.manifest):
+        return
+    old = msgspec.json.decode(parts.manifest.read_bytes(), type=Manifest).replay
+    new_logits = {tuple(row.ids): row.logits for row in export.manifest.replay.rows}
+    for row in old.rows:
+        logits = new_logits.get(tuple(row.ids), row.logits)
+        if len(logits) != len(row.logits) or not np.allclose(logits, row.logits, atol=old.exact_tolerance):
+            raise ToolkitError(
+                f"{parts.checkpoint} no longer gives the scores that the bundle was made with, so its weights are "
+                "damaged. Copy the bundle again, or train it again."
+            )
+
+
+def rebuild_bundle(folder: Path, output: Path, overwrite: bool) -> None:
+    """Write a trained bundle anew, with the same weights, task and demonstrations.
+
+    Args:
+        folder: The trained bundle, whose graphs may be damaged or an earlier release's.
+        output: Where to write. It may be `folder` itself.
+        overwrite: Allow replacing another trained bundle at `output`.
+
+    Raises:
+        ToolkitError: What cannot be rebuilt is damaged too. Nothing is changed then.
+    """
+    from toolkit_export import cache
+
+    parts = TrainedParts.open(folder)
+    overwrite = overwrite or output.resolve() == folder.resolve()
+    check_replaceable(output, overwrite)
+    read_record(parts.learned, Learned, FORMAT, "Copy the bundle again.")
+    try:
+        task = task_from(msgspec.json.decode(parts.task, type=dict))
+    except (ToolkitError, msgspec.DecodeError) as error:
+        raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
+    cache.require_libraries(f"Exporting {folder}")
+    pool_index = _pool(parts, task.demonstrations).folder / INDEX if task.demonstrations else None
+    log.info("Exporting the tuned weights in %s.", parts.checkpoint)
+    output.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=output.resolve().parent) as scratch:
+        (graphs := Path(scratch, "model")).mkdir()  # A temporary folder's own permissions would be copied.
+        cache.run_exporter(str(folder), parts.checkpoint, graphs, False)
+        export = replace(Export.open(graphs), revision=parts.revision)
+        _check_same_model(parts, export)
+        write_bundle(output, export, task, parts.task_file, pool_index, parts.learned, overwrite=overwrite)
