@@ -1,14 +1,16 @@
-"""Install the project as a user would, in new environments outside the checkout, and label with a tiny model.
+"""Install the project as a user would, in new environments outside the checkout, and label with it.
 
     python -m tests.install_check [PYTHON ...]
 
-Each PYTHON is a further interpreter to try the base install on. This needs git, uv and a package index.
+Each PYTHON is a further interpreter to try the base install on. This needs git, uv, a package index and the
+Hugging Face Hub, and downloads the newest torch, which takes several gigabytes.
 """
 
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -22,6 +24,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[1]
 TASK = 'model = "model"\ntemplate = "{text} It was {label}."\nlabels = ["great", "terrible"]\n'
 TEXTS = ["It was good.", "It was slow.", "This example is about sports."]
+STACK = ("torch", "transformers", "sentence-transformers", "datasets")
 OPEN_GPU = "import pathlib, toolkit.runtime.devices as d; d.Cuda((0,)).open(pathlib.Path('absent.onnx'), 0)"
 ASK_FOR_HNSW = "import sys, toolkit.extras as e; sys.exit(f'`{e.install_command(\"hnsw\")}`')"
 
@@ -44,13 +47,20 @@ def run(*command: object, status: int = 0, **variables: str) -> str:
 
 
 class Environment:
-    def __init__(self, name: str, requirement: object, python: str = sys.executable) -> None:
+    def __init__(self, name: str, *requirements: object, python: str = sys.executable) -> None:
         self.name, self.python, self.toolkit = name, Path(name, "bin/python"), Path(name, "bin/toolkit").resolve()
         run("uv", "venv", "--python", python, name)
-        self.install(requirement)
+        self.install(*requirements)
 
     def install(self, *arguments: object) -> str:
         return run("uv", "pip", "install", "--python", self.python, *arguments)
+
+    def pip(self, *arguments: object) -> str:
+        """Run pip itself. A constraint from this machine's settings could make it change a version."""
+        return run(self.python, "-m", "pip", *arguments, PIP_CONSTRAINT=os.devnull)
+
+    def versions(self) -> dict[str, str]:
+        return {package["name"]: package["version"] for package in json.loads(self.pip("list", "--format=json"))}
 
     def advice(self, *command: object) -> list[str]:
         """The arguments of the `pip install` that a failing command suggests."""
@@ -104,7 +114,7 @@ def check_completion(base: Environment) -> None:
 def check_extras(base: Environment, bundle: str, expected: list[str]) -> None:
     for package, command in {
         "ray": (base.toolkit, "label", "corpus.txt", "--bundle", bundle, "--ray", "local"),
-        "nvidia-cudnn": (base.python, "-c", OPEN_GPU),
+        "nvidia-cublas": (base.python, "-c", OPEN_GPU),
         "hnswlib": (base.python, "-c", ASK_FOR_HNSW),
     }.items():
         advice = base.advice(*command)
@@ -114,11 +124,40 @@ def check_extras(base: Environment, bundle: str, expected: list[str]) -> None:
     check(base.label(base.export()) == expected, "the wheel exports and labels after the install that it suggests")
 
 
+def check_beside_newest_stack(name: str) -> None:
+    """Install into an environment that has the newest libraries, and run the README's first command there."""
+    environment = Environment(name, "pip", *STACK)
+    before = environment.versions()
+    environment.pip("install", f"{ROOT}[export]")
+    changed = before.items() - environment.versions().items()
+    stack = ", ".join(f"{package} {before[package]}" for package in STACK)
+    check(not changed, f"installing [export] beside {stack} changes no version", changed)
+    environment.pip("check")
+    print("ok: `pip check` passes", flush=True)
+
+    command = shlex.split(re.findall(r"^toolkit label .*", (ROOT / "README.md").read_text(), re.MULTILINE)[0], True)
+    shutil.rmtree("examples", ignore_errors=True)
+    shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("*.labeled.*"))
+    run(environment.toolkit, *command[1:], TOOLKIT_CACHE=f"{name}.cache")
+    (output,) = Path("examples").glob("*.labeled.*")
+    labels = [json.loads(line)["pred_label"] for line in output.read_text().splitlines()]
+    rows = len(Path(command[2]).read_text().splitlines())
+    check(len(labels) == rows and all(labels), f"the README's first command labels its {rows} rows")
+    for folder in (name, f"{name}.cache"):
+        shutil.rmtree(folder)
+
+
+def check_optimum(wheel: Path, expected: list[str]) -> None:
+    environment = Environment("optimum", f"{wheel}[optimum]")
+    run(environment.python, "-c", "from toolkit_export.exporters import has_optimum; assert has_optimum()")
+    check(environment.label(environment.export()) == expected, "[optimum] exports through Optimum, to the same labels")
+
+
 def main(pythons: list[str]) -> None:
     os.environ.pop("PYTHONPATH", None)
     if links := os.environ.get("PIP_FIND_LINKS"):  # uv does not read pip's settings.
         os.environ.setdefault("UV_FIND_LINKS", ",".join(links.split()))
-    # Everything else is as new as a user would get it. Torch is too large to fetch at every release.
+    # Everything else is as new as a user would get it. Torch is large, so its newest is fetched only once.
     Path("constraints.txt").write_text(f"torch=={version('torch').partition('+')[0]}\n")
     os.environ["UV_CONSTRAINT"] = "constraints.txt"
     tiny.save("model", "bert")
@@ -130,10 +169,14 @@ def main(pythons: list[str]) -> None:
     expected = from_git.label(bundle := from_git.export())
     check(len(expected) == len(TEXTS) and all(expected), "an install from a git URL exports and labels")
     for number, python in enumerate(pythons):
-        check_base(Environment(f"other{number}", wheel, python), bundle, expected)
+        check_base(Environment(f"other{number}", wheel, python=python), bundle, expected)
     check_base(base := Environment("wheel", wheel), bundle, expected)
     check_completion(base)
     check_extras(base, bundle, expected)
+    check_optimum(wheel, expected)
+    check_beside_newest_stack("stack")
+    del os.environ["UV_CONSTRAINT"]
+    check_beside_newest_stack("newest-torch")
 
 
 if __name__ == "__main__":

@@ -47,12 +47,13 @@ def is_adapter(folder: Path) -> bool:
 def is_whole(folder: Path) -> bool:
     """Say whether a downloaded folder has a vocabulary and every shard of its weights."""
     weights = weight_files(folder)
-    for name in weights:
-        if name.endswith(".index.json") and set(read_settings(folder / name).get("weight_map", {}).values()) - {
-            *weights
-        }:
+    if not weights or "-" in weights[0]:  # A shard comes first only where the index is missing.
+        return False
+    if weights[0].endswith(".index.json"):
+        shards = read_settings(folder / weights[0]).get("weight_map", {}).values()
+        if not set(shards) <= set(weights):
             return False
-    return bool(weights) and (is_adapter(folder) or bool(matching(folder, VOCABULARY)))
+    return is_adapter(folder) or bool(matching(folder, VOCABULARY))
 
 
 def read_json(path: Path, **options: Any) -> Any:

@@ -13,7 +13,6 @@ from toolkit.jobs.parts import Advance
 from toolkit.runtime.batching import batches
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method
-from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.pool import Pool
 from toolkit.scoring.scorer import log_softmax
 from toolkit.task.answers import Answers
@@ -46,7 +45,7 @@ class Learner:
         self._run = partial(network.run, ending=self.scorer.ending)
         self.offsets = np.zeros(len(self.scorer.names))
         # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
-        uneven = isinstance(self.scorer, Phrases) and not (
+        uneven = self.scorer.logit_kind == "phrase" and not (
             published or task.has_row_words or task.calibration != "none"
         )
         self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
@@ -120,7 +119,7 @@ class Learner:
                 return losses.yes_or_no(logits, wanted, temperature)
             if len(scorer.names) == 1:
                 return (logits - wanted).square().sum()
-            if isinstance(scorer, Phrases) and not is_number:
+            if scorer.logit_kind == "phrase" and not is_number:
                 return losses.hinge(logits, wanted)
             return losses.divergence(logits, wanted, temperature, smoothing)
 

@@ -1,6 +1,7 @@
 """Each scoring method's logits with their gradients. Of a task's templates and NLI words, a step draws one."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -34,7 +35,7 @@ def masked_logs(network: Network, queries: Sequences, tokens: Array) -> Tensor:
 def _by_words(network: Network, scorer: Cloze | Phrases, rows: Sequence[Values], template: int) -> Tensor:
     verbalizer, queries = scorer.verbalizer, one_pass(scorer, rows, template)
     tokens = verbalizer.candidates(rows)[template]
-    if isinstance(scorer, Cloze):
+    if scorer.logit_kind == "word":
         words, columns = np.unique(tokens[..., 0], return_inverse=True)
         scores = network(queries, words).gather(1, network.tensor(columns.reshape(tokens.shape[:2])))
     else:
@@ -60,10 +61,10 @@ def label_logits(
 ) -> Tensor:
     """Rows by labels, with minus infinity where they are not wanted."""
     template = int(random.integers(len(scorer.prompts.patterns[0])))
-    if isinstance(scorer, Entailment):
-        logits = _by_entailment(network, scorer, rows, wanted, template, random.random(wanted.shape))
-    elif isinstance(scorer, Cloze | Phrases):
-        logits = _by_words(network, scorer, rows, template)
+    if scorer.logit_kind == "entailment":
+        logits = _by_entailment(network, cast(Entailment, scorer), rows, wanted, template, random.random(wanted.shape))
+    elif scorer.logit_kind in ("word", "phrase"):
+        logits = _by_words(network, cast(Cloze | Phrases, scorer), rows, template)
     else:
         logits = network(one_pass(scorer, rows, template))
     return logits.masked_fill(network.tensor(~wanted), -torch.inf)
