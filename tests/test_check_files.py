@@ -174,3 +174,8 @@ def test_control_characters_are_shown_as_text(tmp_path):
     for result in (evaluate(corpus, group_by=name, ignore=[name]), sample(corpus)):
         assert "\x1b" not in str(result)
         assert "\\x1b[31mred" in str(result)
+
+
+def test_a_none_label_is_recognised_among_shortlisted_scores():
+    rows = [row(NONE_OF_THESE, {"a": 0.2, "b": 0.1, "other": 0.8}), row("c", {"b": 0.3, "c": 0.9, "other": 0.1})]
+    assert evaluate(rows).accuracy == 1

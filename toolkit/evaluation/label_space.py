@@ -124,10 +124,10 @@ class StoredPredictions:
             return LabelSpace(Answers("fill"))
         if len(self._scored_names) >= MOST_CLASSES:
             raise _too_many(MOST_CLASSES)
-        names = list(self._scored_names)
         # The second of two scores that sum to one also looks like a none label's.
-        has_none = self._all_end_with_none and not self._tables_differ and (self._any_list or not self._all_sum_to_one)
-        none_label = names.pop() if names and has_none else None
+        has_none = self._all_end_with_none and (self._any_list or not self._all_sum_to_one)
+        none_label = str(self._first_names[-1]) if self._first_names and has_none else None
+        names = [name for name in self._scored_names if name != none_label]
         answers = Answers("multi-label" if self._any_list else "single-label", names, none_label)
         if self._scored_names and not self._tables_differ:
             return LabelSpace(answers)
@@ -138,6 +138,7 @@ class StoredPredictions:
         if names != self._first_names:
             self._tables_differ |= self._first_names is not None
             self._first_names = self._first_names or names
+            self._all_end_with_none &= names[-1] == self._first_names[-1]
             if len(self._scored_names) < MOST_CLASSES:
                 self._scored_names.update(dict.fromkeys(map(str, names)))
         if self._all_ranked:

@@ -4,7 +4,7 @@ import json
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _BYTES_IN_MEMORY = 8 << 20
@@ -16,7 +16,7 @@ def _as_builtin(value: Any) -> Any:
     return list(value) if isinstance(value, set | frozenset) else str(value)
 
 
-class TemporaryList:
+class TemporaryList(Sequence[Any]):
     """A read-only list of JSON values. Beyond a few megabytes they lie in a nameless temporary file.
 
     Args:
@@ -35,8 +35,11 @@ class TemporaryList:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> Any:
-        start, end = self._offsets[index], self._offsets[index + 1]
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        position = range(len(self))[index]
+        start, end = self._offsets[position : position + 2]
         self._file.seek(start)
         return json.loads(self._file.read(end - start))
 
