@@ -1,11 +1,15 @@
 """The options that several commands share. Each dataclass is a group of them: see `groups.py`."""
 
+import csv
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
+
+from toolkit.errors import UsageError
 
 if TYPE_CHECKING:
     from toolkit import Source
@@ -80,4 +84,24 @@ def allowed_words(given: str | None) -> list[str] | None:
 
 
 def split_commas(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+    """Split an option's value at its commas. Double quotes work as in CSV, so a name in them may hold commas.
+
+    Args:
+        text: The value, such as `"arts, culture",sports`.
+
+    Returns:
+        The names without their outer spaces. Empty ones are left out.
+
+    Raises:
+        UsageError: If a quote is not closed, or text follows a closing quote.
+    """
+    # The csv module takes no line break outside quotes, and no space between a closing quote and its comma.
+    line = re.sub(r'" +,', '",', " ".join(text.strip().splitlines()))
+    try:
+        names = next(csv.reader([line], skipinitialspace=True, strict=True))
+    except csv.Error:
+        raise UsageError(
+            f"The quotes in {text!r} do not enclose whole names. Quote a name as in CSV, such as "
+            '"arts, culture",sports, and double any quote inside it.'
+        ) from None
+    return [name.strip() for name in names if name.strip()]
