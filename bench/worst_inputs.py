@@ -69,7 +69,7 @@ HEADER = ",".join(["text", *(f"c{index}" for index in range(1, MOST_COLUMNS))]) 
 LONG_CELL = f'<c t="inlineStr"><is><t>{WIDE_TEXT[:32_000]}</t></is></c>'
 CASES: dict[str, Callable[[Path], None]] = {
     "one short row.jsonl.gz": lambda path: text(path, "", json_row("1"), 1),
-    "texts at the row limit.txt.gz": lambda path: text(path, "", WIDE_TEXT + "\n", 6),
+    "texts at the row limit.txt.gz": lambda path: text(path, "", WIDE_TEXT.replace("aaaa", "the ") + "\n", 6),
     "values at the row limit.jsonl.gz": lambda path: text(path, "", json_row(f'"{WIDE_TEXT}"'), 6),
     "empty lists at the row limit.jsonl.gz": lambda path: text(path, "", nested(FULL), 3),
     "empty lists at the row limit.json.gz": lambda path: text(path, "[", nested(FULL) + ",", 3, '"good"]'),
@@ -82,13 +82,10 @@ CASES: dict[str, Callable[[Path], None]] = {
     ),
     "400 random values of 1 MiB in a page.parquet": lambda path: parquet(path, [os.urandom(MIB) for _ in range(400)]),
     "long lists of zeros.parquet": lambda path: parquet(path, [[]] + [[0] * 1_000_000] * 17),
-    "the most columns.xlsx": lambda path: workbook(
-        path, "sheet1", "</sheetData>", repeat('<row><c t="str"><v>good</v></c><c r="XFD1"><v>1</v></c></row>', 50)
-    ),
     "rows at the row limit.xlsx": lambda path: workbook(
         path, "sheet1", "</sheetData>", repeat(f"<row>{LONG_CELL * 500}</row>", 6)
     ),
-    "styles at their limit.xlsx": lambda path: workbook(path, "styles", "</cellXfs>", repeat("<xf/>" * 200_000, 16)),
+    "styles at their limit.xlsx": lambda path: workbook(path, "styles", "</cellXfs>", repeat("<xf/>" * 200_000, 32)),
 }
 
 

@@ -100,3 +100,10 @@ def test_pages_too_large_to_hold_are_refused(tmp_path, monkeypatch):
     pq.write_table(table, corpus)
     with pytest.raises(ToolkitError, match="smaller row groups"):
         fields_in(corpus)
+
+
+def test_categorical_columns_keep_their_categories_and_order(tmp_path):
+    sizes = pa.DictionaryArray.from_arrays([2, 0, None] * 400, ["small", "unused", "large"], ordered=True)
+    pq.write_table(pa.table({"size": sizes}), corpus := tmp_path / "in.parquet", row_group_size=500)
+    assert pq.read_table(extended(corpus))["size"].combine_chunks().equals(sizes)
+    assert [row["size"] for row in fields_in(corpus)] == sizes.to_pylist()

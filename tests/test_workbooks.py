@@ -10,6 +10,7 @@ from python_calamine import CalamineWorkbook
 
 from tests.corpora import extended, fields_in
 from toolkit import ToolkitError
+from toolkit.corpus.writing import write_rows
 
 
 def workbook(path, *rows, **options):
@@ -73,6 +74,12 @@ def test_a_number_is_copied_with_its_format_and_is_a_time_only_if_it_can_be(tmp_
     assert f"<v>{number}</v>" in zipfile.Path(output, "xl/worksheets/sheet1.xml").read_text()
     before, after = (openpyxl.load_workbook(path).active["B2"].number_format for path in (corpus, output))
     assert after == before
+
+
+def test_text_that_xlsxwriter_would_change_is_written_exactly(tmp_path):
+    texts = ["_x0020_x0020_", "_x0041\r", "<r>_x0020_</r>", "<r>a\rb</r>"]
+    write_rows(path := tmp_path / "in.xlsx", [{"text": text} for text in texts])
+    assert [cells[0] for cells in values_in(path)[1:]] == texts
 
 
 def test_dates_that_count_from_1904(tmp_path):

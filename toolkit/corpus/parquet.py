@@ -19,6 +19,7 @@ from toolkit.errors import ToolkitError
 
 # The footer does not tell how large a row is once decoded, so only this many rows are decoded at a time.
 _DECODED_ROWS = 16
+_SMALL_ROW_BYTES = 1 << 16  # After larger rows, one row is decoded at a time.
 _OUTPUT_GROUP_BYTES = 16 << 20
 _INPUT_GROUP_BYTES = 416 << 20  # A larger row group needs pages within `_PAGE_BYTES`, since pages are read whole.
 _PAGE_BYTES = 128 << 20
@@ -122,6 +123,7 @@ def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Ite
     """Yield a few rows at a time, after checking what the footer and the page headers tell about their size."""
     groups = range(opened.num_row_groups) if groups is None else groups
     line = 1 + sum(opened.metadata.row_group(index).num_rows for index in range(groups.start))
+    categorical = [field.name for field in opened.schema_arrow if "dictionary<" in str(field.type)]
     for index in groups:
         group = opened.metadata.row_group(index)
         chunks = list(map(group.column, range(group.num_columns)))
@@ -135,12 +137,16 @@ def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Ite
                 f"{file.name}, row {line}: the row group is over the limit of {_INPUT_GROUP_BYTES >> 20} MiB, with "
                 f"pages of over {_PAGE_BYTES >> 20} MiB. Save it with smaller row groups."
             )
+        # pyarrow copies a categorical column's whole dictionary into each batch, so those batches have more rows.
+        most_rows = _DECODED_ROWS
+        if categorical:
+            most_rows = min(256, 1 + 4 * BLOCK_BYTES * group.num_rows // (group.total_byte_size + 1))
         with _reading(file):
             for batch in opened.iter_batches(1, [index], use_threads=False):
-                size = batch.nbytes
+                size = (batch.drop_columns(categorical) if categorical else batch).get_total_buffer_size()
                 if size > 4 * ROW_BYTES * len(batch):  # Arrow takes 8 bytes for a number that is 2 in JSON.
                     raise too_large(file.name, line)
-                opened.reader.set_batch_size(_DECODED_ROWS if size < BLOCK_BYTES else 1)
+                opened.reader.set_batch_size(most_rows if size < _SMALL_ROW_BYTES * len(batch) else 1)
                 yield line, batch
                 line += len(batch)
 

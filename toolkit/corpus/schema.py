@@ -13,8 +13,12 @@ from toolkit.corpus.rows import Fields, Row, as_text, in_groups
 
 log = logging.getLogger(__name__)
 
-_MOST_KEYS, _MOST_LEVELS = 1000, 20  # Objects beyond these are data in their own right, and no record.
-_WHOLE, _LONG, _MIXED = "exact in a double too", "only in 64 bits", "mixed"
+# An object beyond these limits is written as JSON text, and not as a struct.
+_MOST_KEYS = 1000
+_MOST_LEVELS = 20
+_WHOLE = "an integer that a double holds exactly"
+_LONG = "an integer that needs 64 bits"
+_MIXED = "mixed"
 _TYPES: dict[Any, Any] = {
     None: pa.null(),
     str: pa.string(),
@@ -32,7 +36,7 @@ _JOINED: dict[frozenset[Any], Any] = {frozenset({_WHOLE, float}): float, frozens
 
 
 def _widen(shape: Any, value: Any, level: int = 0) -> Any:
-    """A shape is a key of _TYPES, a dict of shapes, a list of one shape, or _MIXED."""
+    """Widen a shape to hold `value`. A shape is a key of _TYPES, a dict of shapes, a list of one shape, or _MIXED."""
     kind: Any = type(value)
     if value is None or shape is _MIXED:
         return shape
@@ -54,7 +58,7 @@ def _widen(shape: Any, value: Any, level: int = 0) -> Any:
 
 
 def _type(shape: Any) -> Any:
-    """None where Parquet has no such type."""
+    """Return a shape's Arrow type, or None where Parquet has no such type."""
     if isinstance(shape, dict):
         types = {key: _type(inner) for key, inner in shape.items()}
         return pa.struct(types) if types and all(kind is not None for kind in types.values()) else None
@@ -70,7 +74,15 @@ def write(
     keep: Sequence[str] | None,
     columns: Fields,
 ) -> None:
-    """`rows` give the types, and `answered` are written, with `columns` from their answers."""
+    """Write rows as Parquet, with a warning for each column that becomes text.
+
+    Args:
+        path: The file to write.
+        rows: The fields of every row, which decide the columns' types.
+        answered: The rows to write, each with the fields that were added to it.
+        keep: The input fields to write, or None for all.
+        columns: An example value for each added column.
+    """
     shapes: dict[str, Any] = dict.fromkeys(keep or ())
     for fields in rows:
         for name in fields if keep is None else keep:
@@ -84,7 +96,8 @@ def write(
         for name, kind in types.items():
             values = [row.fields.get(name) if row.fields else None for row, _ in pairs]
             if kind is None:
-                kind, values = pa.string(), [None if value is None else as_text(value) for value in values]
+                kind = pa.string()
+                values = [None if value is None else as_text(value) for value in values]
             arrays[as_text(name)] = pa.array(values, kind)
         return with_answers(pa.table(arrays), [added for _, added in pairs], columns)
 

@@ -57,7 +57,7 @@ class Workbook:
         styles = self._index(parts["styles"]) if "styles" in parts else {}
         codes = {int(code["numFmtId"]): code["formatCode"] for code in styles.get("numFmts/numFmt", [])}
         ids = [int(style.get("numFmtId", 0)) for style in styles.get("cellXfs/xf", [])]
-        self._formats = {str(style): codes.get(number, number) for style, number in enumerate(ids)}
+        self._formats = [codes.get(number, number) for number in ids]
         strings.execute("CREATE TABLE strings (text)")
         if "sharedStrings" in parts:
             texts = ((found.get("t", ""),) for _, _, found in self._values(parts["sharedStrings"], {"sst/si"}))
@@ -157,7 +157,8 @@ class Workbook:
                     raise ValueError(f"the row after row {number} is out of order, or over the limits of a row")
                 if value not in (None, ""):
                     cells += [Cell()] * (column - 1 - len(cells))
-                    cells.append(Cell(value, self._formats.get(attributes.get("s", "0"), 0)))
+                    style = int(attributes.get("s", 0))
+                    cells.append(Cell(value, self._formats[style] if style < len(self._formats) else 0))
                 continue
             previous = number
             number = int(attributes.get("r", previous + 1))

@@ -3,6 +3,7 @@
 import datetime
 import logging
 import math
+import re
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _DAMAGE = (BadZipFile, zlib.error, EOFError, ExpatError, ValueError, LookupError, TypeError, RuntimeError)
 _UNPACKED_BYTES = 1 << 30
 _CELL_CHARACTERS = 32_767
+_NEEDS_ESCAPE = re.compile(r"_(?=x[0-9a-fA-F]{4}[_\x00-\x1f\ufffe\uffff])|^<(?=r>)|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 _LAST_DAY = 2_957_003  # the end of the year 9999, counted from 1904
 _EAST_ASIAN_DATES = dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")  # built-in formats, by id
 _TIME_FORMATS = {
@@ -45,6 +47,14 @@ class _Exact(float):
 
     def __format__(self, _: str) -> str:
         return repr(self).removesuffix(".0")
+
+
+class _Sheet(xlsxwriter.worksheet.Worksheet):
+    """XlsxWriter misses escapes that overlap, as in `_x0020_x0020_`, and takes a text in `<r>` for its own markup."""
+
+    @staticmethod
+    def _escape_control_characters(value: object) -> str:
+        return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
 
 
 @lru_cache(1024)
@@ -171,13 +181,9 @@ def write(
             sheet.write_number(row, column, _Exact(value), style(number_format))
         elif text := as_text(value):
             cut += len(text) > _CELL_CHARACTERS
-            text = text[:_CELL_CHARACTERS]
-            if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would take it for its own markup.
-                sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
-            else:
-                sheet.write_string(row, column, text, style(number_format))
+            sheet.write_string(row, column, text[:_CELL_CHARACTERS], style(number_format))
 
-    sheet = book.add_worksheet()
+    sheet = book.add_worksheet(worksheet_class=_Sheet)
     sheet.freeze_panes(1, 0)
     for row, cells in enumerate(chain([header], rows)):
         if row >= MOST_ROWS or len(cells) > MOST_COLUMNS:
@@ -186,7 +192,7 @@ def write(
             put(sheet, row, column, value)
     for number, (name, labels) in enumerate(choices.items(), 1):
         # A list given in the rule itself can hold no commas, and only 255 characters.
-        hidden = book.add_worksheet(f"choices{number}")
+        hidden = book.add_worksheet(f"choices{number}", _Sheet)
         hidden.hide()
         for index, label in enumerate(labels):
             put(hidden, index, 0, label)
