@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import random
@@ -6,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import settings
 
 from tests import tiny
 from toolkit import Task, export
@@ -16,12 +16,22 @@ from toolkit_export.build import build_export
 # The tests' own calls to transformers must fetch no kernels either.
 os.environ["USE_HUB_KERNELS"] = "NO"
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # `pytest -m gpu` runs without it.
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
+    settings.load_profile("quick")
 
 SENTIMENT = {"template": "{text} It was {label}.", "labels": {"negative": "terrible", "positive": "great"}}
 TOPICS = ["sports", "business", "politics"]
 TEXTS = ["Fine, I suppose.", "A slow, muddled film!", "ok", "Why was I charged twice for the same order? " * 4]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports only the files with GPU tests, since a GPU host may lack what the others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text(encoding="utf-8") or None
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -45,19 +45,21 @@ def test_a_batchs_logits_can_be_indexed_in_32_bits(checkpoint, ending, words):
 
 @pytest.mark.parametrize(("length", "prefix"), [(4096, 1), (64, 8000)])
 def test_a_batchs_attention_scores_can_be_indexed_in_32_bits(checkpoint, length, prefix):
-    graph = graph_of(checkpoint("llama"), past_shape=[16, 2, 8, 1, 64])
+    assert cached_export(checkpoint("llama")).manifest.attention_heads == 4
+    graph = graph_of(checkpoint("llama"), attention_heads=32)
     past = np.zeros((1, 2, 1, prefix, 1))
     sizes = [len(rows) for rows in graph.batches(rows_of(600, length), None, past, BUDGET)]
     assert sum(sizes) == 600
     assert max(sizes) * 32 * length * (length + prefix) <= 2**30
 
 
-def test_a_row_whose_scores_cannot_be_indexed_is_refused_with_a_length_that_can(checkpoint):
-    graph = graph_of(checkpoint("llama"), past_shape=[16, 2, 8, 1, 64])
+@pytest.mark.parametrize(("heads", "longest"), [(32, 8184), (0, 5792)], ids=["heads known", "heads not recorded"])
+def test_a_row_whose_scores_cannot_be_indexed_is_refused_with_a_length_that_can(checkpoint, heads, longest):
+    graph = graph_of(checkpoint("llama"), attention_heads=heads, past_shape=[16, 2, 8, 1, 64])
     past = np.zeros((1, 2, 1, 1, 1))
-    with pytest.raises(DeviceError, match="row of 8192 tokens.*`max_tokens` in the task to 5792"):
+    with pytest.raises(DeviceError, match=f"row of 8192 tokens.*`max_tokens` in the task to {longest}"):
         graph.batches(rows_of(1, 8192), None, past, BUDGET)
-    assert len(list(graph.batches(rows_of(2, 5792), None, past, BUDGET))) == 2
+    assert len(list(graph.batches(rows_of(2, longest), None, past, BUDGET))) == 2
 
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v3"])

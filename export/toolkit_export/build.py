@@ -57,6 +57,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
         **asdict(checkpoint.facts),
         format=FORMAT,
         cuda_layout=layout,
+        attention_heads=getattr(checkpoint.model.config, "num_attention_heads", 0),
         replay=replay,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),
     )

@@ -56,6 +56,8 @@ def _past_of(folder: Path, manifest: Manifest, prefixes: Sequence[Prefix]) -> di
 
 def _attention_heads(manifest: Manifest) -> int:
     """The model's attention heads, or else the most that published models of its kind have with long rows."""
+    if manifest.attention_heads:
+        return manifest.attention_heads
     if manifest.past_shape:
         key_heads = manifest.past_shape[2]
         return min(8 * key_heads, 64)

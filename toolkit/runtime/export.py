@@ -90,6 +90,7 @@ class Described(Protocol):
 class Manifest(Facts, frozen=True, kw_only=True):
     format: int = FORMAT
     cuda_layout: Layout
+    attention_heads: int = 0  # 0 where it is not known, as in exports of release 0.3
     replay: Replay
     checksums: dict[str, str]
 
