@@ -147,11 +147,15 @@ CASES = {
 
 def main(replays: int = 1000) -> None:
     """Print, in percent, the figures of each corpus and procedure over so many replays, with seeds from 0."""
-    rows = []
-    for name, (corpus, procedure) in CASES.items():
+
+    def line(name: str) -> list[object]:
+        corpus, procedure = CASES[name]
         figures = measure(corpus, procedure, replays)
-        rows.append([name, procedure.limit, procedure.drawn, *(f"{100 * value:.1f}" for value in figures.values())])
-    print_table(["corpus and checker", "--limit", "-n", *figures], rows)
+        return [name, procedure.limit, procedure.drawn, *(f"{100 * value:.1f}" for value in figures.values())]
+
+    covers = [f"covers {metric}" for metric in ("accuracy", "macro_f1", *CLASS_METRICS)]
+    header = ["corpus and checker", "--limit", "-n", "true accuracy", "mean estimate", "mean width", *covers]
+    print_table(header, map(line, CASES))
 
 
 if __name__ == "__main__":

@@ -99,7 +99,9 @@ class LabelComparison:
 
         def average(shares: Array, share_slopes: Array | float = 0.0) -> Estimate:
             influence = self._row_sums(shares[:, None] * slopes + share_slopes)
-            return design.estimate(shares @ scores, influence, shares**2 @ least_variances, shares @ allowances)
+            return design.estimate(
+                float(shares @ scores), influence, float(shares**2 @ least_variances), float(shares @ allowances)
+            )
 
         metrics["macro_f1"] = average(counted / counted.sum())
         support = np.where(counted, totals @ _GOLD, 0)
@@ -122,7 +124,7 @@ class LabelComparison:
         if self.ignored:
             squared_total = squared_totals[counted].sum(axis=0) @ _F1_DENOMINATOR
             allowance = float(design.missed_row_allowance(value, denominator, squared_total))
-        return design.estimate(value, self._row_sums(np.outer(counted, slopes)), least_variance, allowance)
+        return design.estimate(float(value), self._row_sums(np.outer(counted, slopes)), least_variance, allowance)
 
     def classes(self, design: Design) -> dict[str, Breakdown]:
         """Return each label's precision, recall, F1 and shares, where it has them."""

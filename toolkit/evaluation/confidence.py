@@ -222,7 +222,7 @@ class ScoreAnalysis:
             accuracy = self._precision(lambda values: _bin_of(values) == at)
             return Bin(float(score_sums[at] / weights[at]), accuracy, int(counts[at]))
 
-        return [bin_at(at) for at in np.flatnonzero(counts)]
+        return [bin_at(at) for at in np.flatnonzero(counts).tolist()]
 
 
 def _spread(scores: list[int]) -> list[int]:
