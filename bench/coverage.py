@@ -1,6 +1,6 @@
 """How often the 95% intervals of `toolkit sample` and `toolkit evaluate` hold a whole corpus's true figures.
 
-python -m bench.coverage [--replays 1000]
+python -m bench.coverage [--replays 1000] [--case NAME]...
 
 Each replay takes a random trial of a made-up labelled corpus, as `label --limit` does. The product's code then draws a
 check file from the trial, a simulated checker fills it in, and `toolkit.evaluate` reads it. No model runs.
@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -145,7 +145,7 @@ CASES = {
 }
 
 
-def main(replays: int = 1000) -> None:
+def main(replays: int = 1000, case: Annotated[list[str] | None, typer.Option()] = None) -> None:
     """Print, in percent, the figures of each corpus and procedure over so many replays, with seeds from 0."""
 
     def line(name: str) -> list[object]:
@@ -155,7 +155,7 @@ def main(replays: int = 1000) -> None:
 
     covers = [f"covers {metric}" for metric in ("accuracy", "macro_f1", *CLASS_METRICS)]
     header = ["corpus and checker", "--limit", "-n", "true accuracy", "mean estimate", "mean width", *covers]
-    print_table(header, map(line, CASES))
+    print_table(header, map(line, case or CASES))
 
 
 if __name__ == "__main__":
