@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolkit import ToolkitError
-from toolkit.task.render import Renderer, share_out
+from toolkit.task.render import Renderer, truncate_longest_first
 from toolkit.task.template import field_names, parse
 from toolkit.task.words import word_ids
 from toolkit_export.cache import cached_export
@@ -73,7 +73,7 @@ def test_the_longest_field_shrinks_first(kit):
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=4), st.integers(0, 60))
 def test_sharing_out_equals_removing_one_token_at_a_time(lengths, room):
-    kept = share_out(np.array([lengths]), np.array([room]))[0]
+    kept = truncate_longest_first(np.array([lengths]), np.array([room]))[0]
     while sum(lengths) > room:
         lengths[int(np.argmax(lengths))] -= 1
     assert sorted(kept) == sorted(lengths)

@@ -14,14 +14,20 @@ Array = NDArray[Any]
 
 
 def count_up(starts: Array, lengths: Array) -> Array:
-    """The ranges `start .. start + length`, end to end."""
+    """Return the concatenation of `arange(start, start + length)` for each start and length."""
     ends = np.cumsum(lengths)
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of unequal length, as views into one array."""
+    """Rows of unequal length, as views into one array. Rows may overlap, and values may belong to no row.
+
+    Attributes:
+        values: The array.
+        starts: Where each row begins in it: [rows].
+        lengths: Each row's length: [rows].
+    """
 
     values: Array
     starts: Array
@@ -29,36 +35,39 @@ class Ragged:
 
     @classmethod
     def from_flat(cls, values: Array, lengths: Array) -> Self:
+        """Build from rows that lie end to end."""
         return cls(values, np.cumsum(lengths) - lengths, lengths)
 
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> Self:
+        """Build from a list of ids for each row."""
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
         return cls.from_flat(np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths)
 
     @classmethod
+    def from_padded(cls, rows: Array) -> Self:
+        """Build from a matrix, [rows, tokens], with -1 for no token."""
+        return cls.from_flat(rows[rows >= 0], (rows >= 0).sum(axis=1))
+
+    @classmethod
     def repeat(cls, row: Sequence[int], times: int) -> Self:
+        """Build so many views of one row."""
         return cls(np.array(row, np.int32), np.zeros(times, np.int64), np.full(times, len(row)))
 
     @classmethod
     def join(cls, pieces: Sequence["Ragged"]) -> Self:
-        """Row by row, one piece after another."""
+        """Concatenate along the tokens: each row holds that row of every piece in turn."""
         lengths = np.sum([piece.lengths for piece in pieces], axis=0)
         joined = cls.from_flat(np.empty(lengths.sum(), np.int32), lengths)
-        at = joined.starts
+        positions = joined.starts
         for piece in pieces:
-            joined.values[count_up(at, piece.lengths)] = piece.flat()
-            at = at + piece.lengths
+            joined.values[count_up(positions, piece.lengths)] = piece.flat()
+            positions = positions + piece.lengths
         return joined
 
     @classmethod
-    def from_padded(cls, rows: Array) -> Self:
-        """From a matrix with -1 for no token."""
-        return cls.from_flat(rows[rows >= 0], (rows >= 0).sum(axis=1))
-
-    @classmethod
     def concatenate(cls, groups: Sequence["Ragged"]) -> Self:
-        """One group's rows after another's."""
+        """Concatenate along the rows: one group's rows follow another's."""
         offsets = np.cumsum([0, *(len(group.values) for group in groups)])
         return cls(
             np.concatenate([group.values for group in groups]),
@@ -67,10 +76,11 @@ class Ragged:
         )
 
     def take(self, rows: Array) -> "Ragged":
+        """Select rows by their indices or by a mask, without copying the values."""
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
 
     def padded(self, most: int) -> Array:
-        """A matrix of at most so many columns, with -1 for no token."""
+        """Return a matrix, [rows, tokens], of at most so many columns, with -1 for no token."""
         columns = np.arange(np.clip(self.lengths.max(), 1, most))
         present = columns < self.lengths[:, None]
         matrix = np.full(present.shape, -1, np.int32)
@@ -78,56 +88,82 @@ class Ragged:
         return matrix
 
     def flat(self) -> Array:
+        """Return the rows end to end."""
         return self.values[count_up(self.starts, self.lengths)]
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """Model inputs, each with the positions that it asks about."""
+    """Model inputs, each with the positions whose outputs are wanted.
+
+    Attributes:
+        ids: The input ids.
+        second: Where the second segment's token type begins: [sequences]. At or past the end if it has none.
+        picks: The output positions: [sequences, positions], with -1 for none.
+        targets: The tokens whose log-probabilities are wanted at each output position: [sequences, positions, tokens].
+        branches: For a causal model, the continuation that each of `ids.values` belongs to, or 0 for the prompt.
+    """
 
     ids: Ragged
-    second: Array  # where the second segment's token type begins; at or past the end if nowhere
-    picks: Array  # sequences by picks, with -1 for none
-    targets: Array | None = None  # sequences by picks by tokens: whose probabilities are wanted there
-    branches: Array | None = None  # beside `ids.values`: for a causal model, the continuation that a token is part of
+    second: Array
+    picks: Array
+    targets: Array | None = None
+    branches: Array | None = None
 
     def __len__(self) -> int:
         return len(self.picks)
 
     def take(self, rows: Array) -> "Sequences":
+        """Select sequences by their indices or by a mask, without copying the ids."""
         targets = None if self.targets is None else self.targets[rows]
         return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows], targets, self.branches)
 
     def compact(self) -> "Sequences":
-        """Holding no tokens but its own."""
+        """Return a copy that holds only the ids of these sequences, for sending to another process."""
         branches = None if self.branches is None else replace(self.ids, values=self.branches).flat()
         return replace(self, ids=Ragged.from_flat(self.ids.flat(), self.ids.lengths), branches=branches)
 
     def begin_with(self, prefix: Sequence[int]) -> Array:
-        """Which sequences start with these tokens, and ask about none of them."""
+        """Mark the sequences that start with these tokens and have no output position among them: [sequences]."""
         matches = np.count_nonzero((self.picks >= 0) & (self.picks < len(prefix)), axis=1) == 0
-        matches[matches] = (self.ids.values[self.ids.starts[matches, None] + np.arange(len(prefix))] == prefix).all(1)
+        first_ids = self.ids.values[self.ids.starts[matches, None] + np.arange(len(prefix))]
+        matches[matches] = (first_ids == prefix).all(axis=1)
         return matches
 
     def drop(self, count: int) -> "Sequences":
-        """Without each sequence's first tokens."""
+        """Return the sequences without their first `count` tokens."""
         ids = Ragged(self.ids.values, self.ids.starts + count, self.ids.lengths - count)
         return replace(self, ids=ids, second=self.second - count, picks=np.maximum(self.picks - count, -1))
 
-    def splice(self, at: Array, removed: Array | int, inserted: Ragged) -> "Sequences":
-        """With `removed` tokens at each sequence's `at` replaced. Later positions move along."""
-        ids, growth = self.ids, inserted.lengths - removed
-        after = Ragged(ids.values, ids.starts + at + removed, ids.lengths - at - removed)
-        second = self.second + growth * (self.second >= at + removed)
-        picks = self.picks + growth[:, None] * (self.picks >= (at + removed)[:, None])
-        return Sequences(Ragged.join([Ragged(ids.values, ids.starts, at), inserted, after]), second, picks)
+    def splice(self, start: Array, removed: Array | int, inserted: Ragged) -> "Sequences":
+        """Replace some tokens of each sequence.
+
+        Args:
+            start: The position of the first token to replace: [sequences].
+            removed: The number of tokens to replace, for each sequence or for all.
+            inserted: The tokens that take their place.
+
+        Returns:
+            New sequences, in which later output positions and the second segment have moved along.
+        """
+        end = start + removed
+        growth = inserted.lengths - removed
+        before = Ragged(self.ids.values, self.ids.starts, start)
+        after = Ragged(self.ids.values, self.ids.starts + end, self.ids.lengths - end)
+        segment_start = self.second + growth * (self.second >= end)
+        output_positions = self.picks + growth[:, None] * (self.picks >= end[:, None])
+        return Sequences(Ragged.join([before, inserted, after]), segment_start, output_positions)
 
     @classmethod
     def concatenate(cls, groups: Sequence["Sequences"]) -> "Sequences":
+        """Put one group's sequences after another's. The groups must have no targets or branches."""
         if len(groups) == 1:
             return groups[0]
-        ids = Ragged.concatenate([group.ids for group in groups])
-        return cls(ids, np.concatenate([g.second for g in groups]), np.concatenate([g.picks for g in groups]))
+        return cls(
+            Ragged.concatenate([group.ids for group in groups]),
+            np.concatenate([group.second for group in groups]),
+            np.concatenate([group.picks for group in groups]),
+        )
 
 
 class Framing(msgspec.Struct, frozen=True):
@@ -142,7 +178,14 @@ class Framing(msgspec.Struct, frozen=True):
 
 
 def plain_tokenizer(definition: str) -> Tokenizer:
-    """A tokenizer that reads `[MASK]` and the like as ordinary characters, and neither pads nor cuts."""
+    """Load a tokenizer that reads `[MASK]` and the like as ordinary characters, and neither pads nor truncates.
+
+    Args:
+        definition: The text of a `tokenizer.json`.
+
+    Returns:
+        The tokenizer.
+    """
     tokenizer = Tokenizer.from_str(definition)
     tokenizer.encode_special_tokens = True
     tokenizer.no_truncation()

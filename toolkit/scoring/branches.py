@@ -7,25 +7,39 @@ from toolkit.tokens import Array, Ragged, Sequences
 
 
 def score_continuations(queries: Sequences, tokens: Array, run: Run) -> Array:
-    """The summed log-probability of each answer in `tokens`: queries by answers by tokens, -1 past an answer's end."""
-    count, answers, longest = tokens.shape
-    # A branch holds all but its answer's last token, and each of those is asked about the next.
-    fed = (tokens[:, :, 1:] >= 0).reshape(count, -1)
-    row, flat = np.nonzero(fed)
-    answer, depth = np.divmod(flat, max(longest - 1, 1))
-    sizes, ends = fed.sum(axis=1), queries.ids.lengths
-    place = fed.cumsum(axis=1)[row, flat]
+    """Sum the log-probabilities of each answer's tokens.
 
-    ids = Ragged.join([queries.ids, Ragged.from_flat(tokens[row, answer, depth], sizes)])
-    branches = np.zeros_like(ids.values)
-    branches[(ids.starts + ends - 1)[row] + place] = answer + 1
-    steps = np.arange(sizes.max() + 1)
-    picks = np.where(steps <= sizes[:, None], ends[:, None] - 1 + steps, -1)
-    targets = np.zeros((count, len(steps), answers), np.int32)
-    targets[:, 0], targets[row, place, 0] = np.maximum(tokens[:, :, 0], 0), tokens[row, answer, depth + 1]
+    The query's last token predicts every answer's first. After the query comes one branch for each answer, which holds
+    all but the answer's last token, and each token of a branch predicts the next.
 
-    lines = run(Sequences(ids, ids.lengths, picks, targets, branches))
-    firsts = np.cumsum(sizes + 1) - sizes - 1
-    totals = lines[firsts, :answers].astype(float)
-    np.add.at(totals, (row, answer), lines[firsts[row] + place, 0])
+    Args:
+        queries: Prompts that end where the answer begins.
+        tokens: The answers' token ids: [queries, answers, tokens], padded with -1.
+        run: Runs sequences through the vocabulary head.
+
+    Returns:
+        The sums: [queries, answers].
+    """
+    query_count, answer_count, longest = tokens.shape
+    in_branch = (tokens[:, :, 1:] >= 0).reshape(query_count, -1)
+    # These four arrays have an entry for each token of each branch. Its offset counts from the query's last token.
+    query, flat_index = np.nonzero(in_branch)
+    answer, depth = np.divmod(flat_index, max(longest - 1, 1))
+    offset = in_branch.cumsum(axis=1)[query, flat_index]
+    added_lengths = in_branch.sum(axis=1)
+    last_positions = queries.ids.lengths - 1
+
+    input_ids = Ragged.join([queries.ids, Ragged.from_flat(tokens[query, answer, depth], added_lengths)])
+    branches = np.zeros_like(input_ids.values)
+    branches[(input_ids.starts + last_positions)[query] + offset] = answer + 1
+    offsets = np.arange(added_lengths.max() + 1)
+    output_positions = np.where(offsets <= added_lengths[:, None], last_positions[:, None] + offsets, -1)
+    targets = np.zeros((query_count, len(offsets), answer_count), np.int32)
+    targets[:, 0] = np.maximum(tokens[:, :, 0], 0)
+    targets[query, offset, 0] = tokens[query, answer, depth + 1]
+
+    outputs = run(Sequences(input_ids, input_ids.lengths, output_positions, targets, branches))
+    first_outputs = np.cumsum(added_lengths + 1) - added_lengths - 1
+    totals = outputs[first_outputs, :answer_count].astype(float)
+    np.add.at(totals, (query, answer), outputs[first_outputs[query] + offset, 0])
     return totals

@@ -1,4 +1,4 @@
-"""Scoring by a tuned sequence classifier, with its own labels."""
+"""Scoring by a tuned sequence classifier, which brings its labels."""
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import Described
@@ -13,6 +13,16 @@ DEFAULT_TEMPLATE = "{text}"
 
 
 class Classifier(Scorer):
+    """Gives the logits of the model's classes, averaged over the task's templates.
+
+    Args:
+        task: A task with no labels.
+        export: A sequence classifier.
+
+    Raises:
+        ToolkitError: If the template has a slot, two classes share a name, or an NLI model is given single texts.
+    """
+
     def __init__(self, task: Task, export: Described) -> None:
         patterns = task.patterns(DEFAULT_TEMPLATE)
         if any(Slot.LABEL in pattern.parts for group in patterns for pattern in group):

@@ -17,9 +17,11 @@ from toolkit.tokens import Array
 DEFAULT_TEMPLATE = "{text}{sep}This example is {label}."
 
 
-def _column(classes: list[str], key: str, stated: str | int | None, pattern: str) -> int | None:
+def _find_class(classes: list[str], key: str, stated: str | int | None, name_pattern: str) -> int | None:
+    """Return the index of the class that the task's `key` states, or else of the first whose name matches."""
     if stated is None:
-        return next((at for at, name in enumerate(classes) if re.match(pattern, name.strip(), re.IGNORECASE)), None)
+        matches = (index for index, name in enumerate(classes) if re.match(name_pattern, name.strip(), re.IGNORECASE))
+        return next(matches, None)
     if isinstance(stated, int) and 0 <= stated < len(classes):
         return stated
     if stated not in classes:
@@ -28,6 +30,7 @@ def _column(classes: list[str], key: str, stated: str | int | None, pattern: str
 
 
 def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
+    """Return the template once with each label word."""
     if Slot.SEP not in pattern.parts:
         raise ToolkitError(
             f"The template {pattern.source!r} has no {{sep}}. An NLI model reads a text and then a "
@@ -37,6 +40,24 @@ def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
 
 
 class Entailment(Scorer):
+    """Gives each label the entailment logit of its best word, averaged over the task's templates.
+
+    For independent labels, the contradiction logit is subtracted.
+
+    Args:
+        task: A task with labels.
+        export: An NLI model.
+
+    Attributes:
+        yes: The index of the model's entailment class.
+        no: The index of its contradiction class.
+        word_counts: The number of words of each label in each template: [templates * labels].
+        first_words: The pass that holds the first of those words: [templates * labels].
+
+    Raises:
+        ToolkitError: If those classes cannot be found, or the template or a label word does not suit the model.
+    """
+
     logit_kind = "entailment"
     separable = True
     reads_pairs = True
@@ -44,34 +65,36 @@ class Entailment(Scorer):
     def __init__(self, task: Task, export: Described) -> None:
         self.names = list(task.labels)
         self.independent = task.multi_label or task.none_label is not None
-        self.yes, self.no = self._columns(task, export.manifest.classes)
+        self.yes, self.no = self._find_classes(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
         self.prompts = Prompts(task, export, patterns, _hypotheses)
         check_label_words(self.prompts, allow_unknown_tokens=True)
-        counts = [len(words) for pattern in patterns[0] for words in pattern.words.values()]
-        self._owners = np.repeat(np.arange(len(counts)) % len(self.names), counts)
-        self.word_counts, self.first_words = np.array(counts), np.cumsum(counts) - counts  # templates by labels
+        self.word_counts = np.array([len(words) for pattern in patterns[0] for words in pattern.words.values()])
+        self.first_words = np.cumsum(self.word_counts) - self.word_counts
+        self._label_of_pass = np.repeat(np.arange(len(self.word_counts)) % len(self.names), self.word_counts)
 
-    def _columns(self, task: Task, classes: list[str]) -> tuple[int, int]:
-        yes = _column(classes, "entailment", task.entailment, "entail")
-        if yes is None or len(classes) < 2:
+    def _find_classes(self, task: Task, classes: list[str]) -> tuple[int, int]:
+        entailment = _find_class(classes, "entailment", task.entailment, "entail")
+        if entailment is None or len(classes) < 2:
             raise ToolkitError(
                 f"{task.model} has the classes {', '.join(classes[:10])}, and none is named entailment. If it is an "
                 f'NLI model, state the column in a task file, as in `entailment = "{classes[-1]}"`. '
                 "To use it as a classifier with its own labels, give it no labels."
             )
-        no = _column(classes, "contradiction", task.contradiction, r"contradict|(not|non)[-_ ]?entail")
-        if no == yes:
+        contradiction = _find_class(classes, "contradiction", task.contradiction, r"contradict|(not|non)[-_ ]?entail")
+        if contradiction == entailment:
             raise ToolkitError("`entailment` and `contradiction` name the same class. Give each its own.")
-        if no is None and self.independent and len(classes) > 2:
+        if contradiction is not None:
+            return entailment, contradiction
+        if self.independent and len(classes) > 2:
             raise ToolkitError(
                 f"Judging each label on its own needs the contradiction column, and none of {', '.join(classes)} is "
-                f'named so. State it in a task file, as in `contradiction = "{classes[yes - 1]}"`.'
+                f'named so. State it in a task file, as in `contradiction = "{classes[entailment - 1]}"`.'
             )
-        return yes, (yes + 1) % len(classes) if no is None else no
+        return entailment, (entailment + 1) % len(classes)
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
-        grid = self._run_passes(rendered, wanted.T[self._owners], run)
-        support = grid[..., self.yes] - (grid[..., self.no] if self.independent else 0)
-        best_words = np.maximum.reduceat(support, self.first_words, axis=0)
+        class_logits = self._run_passes(rendered, wanted.T[self._label_of_pass], run)  # [passes, rows, classes]
+        support = class_logits[..., self.yes] - (class_logits[..., self.no] if self.independent else 0)
+        best_words = np.maximum.reduceat(support, self.first_words, axis=0)  # [templates * labels, rows]
         return Logits(mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T)

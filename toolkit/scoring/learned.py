@@ -13,18 +13,21 @@ FORMAT = 1
 
 
 def fingerprint(values: Values) -> str:
-    """Recognises a row whatever its letter case and spacing, and does not hold its text."""
+    """Return a hash that recognises a row whatever its letter case and spacing."""
     return digest(same_text(values).encode("utf-8", "surrogatepass"))[:16]
 
 
 def fingerprints(rows: Iterable[Values]) -> frozenset[str]:
+    """Return the fingerprints of some rows."""
     return frozenset(map(fingerprint, rows))
 
 
 class Learned(msgspec.Struct, frozen=True, kw_only=True):
+    """The record of a training run, as a bundle stores it."""
+
     format: int = FORMAT
     method: str
-    settings: dict[str, Any]  # for the reader; nothing depends on them
+    settings: dict[str, Any]  # only for people to read
     source_task: str  # a digest of the task that training began with
     offsets: list[float] | None = None  # added to a masked LM's logits, in training as in labelling
     seen: frozenset[str] = frozenset()  # fingerprints of the labelled rows, dev included

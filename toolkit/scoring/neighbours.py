@@ -5,6 +5,7 @@ order of summing, and no batch, can change who is nearest.
 """
 
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +15,51 @@ from toolkit.errors import ToolkitError
 from toolkit.tokens import Array
 
 HNSW_FROM = 10_000  # vectors; docs/benchmarks.md has the crossover
-EF = 128
+EF = 128  # the width of an HNSW search
 _SCALE = 2048
-_BLOCK = 4_000_000  # similarities held at once
+_SIMILARITIES_AT_ONCE = 4_000_000
 
 
 def has_hnswlib() -> bool:
+    """Return whether the `hnsw` extra is installed."""
     return importlib.util.find_spec("hnswlib") is not None
 
 
 def rounded(vectors: Array) -> Array:
+    """Normalise, scale and round vectors: [vectors, dimensions], as int16."""
     lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
     return np.rint(vectors / np.maximum(lengths, 1e-12) * _SCALE).astype(np.int16)
 
 
 class Exact:
+    """Brute-force search among rounded vectors of shape [vectors, dimensions]."""
+
     def __init__(self, vectors: Array) -> None:
         self._vectors = vectors.astype(np.float32)
 
     def nearest(self, queries: Array, count: int) -> Array:
-        """Queries by `count` positions, nearest first."""
-        size, found = len(self._vectors), []
-        for block in np.array_split(queries, -(-len(queries) * size // max(_BLOCK, 16 * size))):
+        """Return the indices of each query's nearest vectors, nearest first: [queries, count]."""
+        size = len(self._vectors)
+        block_count = math.ceil(len(queries) * size / max(_SIMILARITIES_AT_ONCE, 16 * size))
+        found = []
+        for block in np.array_split(queries, block_count):
             distances = -block.astype(np.float32) @ self._vectors.T
             best = np.argpartition(distances, count - 1, axis=1)[:, :count]
-            found.append(np.take_along_axis(best, np.lexsort((best, np.take_along_axis(distances, best, 1))), 1))
+            order = np.lexsort((best, np.take_along_axis(distances, best, axis=1)))  # Ties go to the lower index.
+            found.append(np.take_along_axis(best, order, axis=1))
         return np.concatenate(found)
 
 
 class Hnsw:
+    """Approximate search in an index that `write_hnsw` wrote."""
+
     def __init__(self, path: Path, dimensions: int, ef: int) -> None:
         self._index = _index(dimensions)
         self._index.load_index(str(path))
         self._index.set_ef(ef)  # Loading forgets it.
 
     def nearest(self, queries: Array, count: int) -> Array:
+        """Return the indices of each query's nearest vectors, nearest first: [queries, count]."""
         return self._index.knn_query(queries.astype(np.float32) / _SCALE, count)[0].astype(np.int64)
 
 
@@ -59,7 +70,16 @@ def _index(dimensions: int) -> Any:
 
 
 def write_hnsw(vectors: Array, path: Path, threads: int = 1) -> None:
-    """With one thread, the same vectors give the same index."""
+    """Build an HNSW index and save it.
+
+    Args:
+        vectors: Rounded vectors: [vectors, dimensions].
+        path: The file to write.
+        threads: With one thread, the same vectors give the same index.
+
+    Raises:
+        ToolkitError: If the file could not be written whole.
+    """
     index = _index(vectors.shape[1])
     index.init_index(len(vectors), M=16, ef_construction=100, random_seed=0)
     index.add_items(vectors.astype(np.float32) / _SCALE, num_threads=threads)

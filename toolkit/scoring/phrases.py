@@ -16,34 +16,54 @@ from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
 from toolkit.tokens import Array
 
-_MOST_BRANCH_TOKENS = 1024  # All share one pass, whose memory grows with their square.
+_MOST_BRANCH_TOKENS = 1024  # All branches share one pass, whose memory grows with the square of its length.
+_TOKENS_PER_PASS = 32  # of a typical prompt, for estimating what the branches cost
 
 
 class Phrases(Scorer):
+    """Gives each label the mean, over its words, of a word's summed log-probability.
+
+    Args:
+        prompts: The task's prompts.
+        verbalizer: The label words.
+        task: The task, for its `decoding` and `masks`.
+
+    Raises:
+        ToolkitError: If the words have too many tokens for a causal model's one pass.
+    """
+
     ending = "vocabulary"
     logit_kind = "phrase"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, task: Task) -> None:
-        self.prompts, self.verbalizer, self._task, self.names = prompts, verbalizer, task, list(task.labels)
-        # Content-free calibration takes out each label's own rarity, and with it the cost of being long.
+        self.prompts = prompts
+        self.verbalizer = verbalizer
+        self.names = list(task.labels)
+        self._task = task
+        # Content-free calibration takes out each label's rarity, and with it the cost of being long.
         self.default_calibration = "none" if verbalizer.per_row else "content-free"
-        tokens = verbalizer.fixed[0][0] >= 0
+        word_lengths = (verbalizer.constant_tokens[0][0] >= 0).sum(axis=1)
         if prompts.causal:
-            branches = max(int((own[:, 1:] >= 0).sum()) for group in verbalizer.fixed for own in group)
-            if branches > _MOST_BRANCH_TOKENS:
-                raise ToolkitError(
-                    f"The label words have {branches:,} tokens beyond their first ones, and a causal model takes "
-                    f"{_MOST_BRANCH_TOKENS:,}. Give the labels shorter words, or use an NLI model."
-                )
-            self.runs_per_pass = 1 + branches / 32
+            self.runs_per_pass = 1 + self._count_branch_tokens() / _TOKENS_PER_PASS
         elif task.decoding == "one-pass":
-            self.runs_per_pass = len(set(tokens.sum(axis=1)))
+            self.runs_per_pass = len(set(word_lengths))
         else:
-            self.separable, self.steps, self.runs_per_pass = True, verbalizer.longest, tokens.sum()
+            self.separable = True
+            self.steps = verbalizer.longest
+            self.runs_per_pass = word_lengths.sum()
+
+    def _count_branch_tokens(self) -> int:
+        count = max(int((tokens[:, 1:] >= 0).sum()) for group in self.verbalizer.constant_tokens for tokens in group)
+        if count > _MOST_BRANCH_TOKENS:
+            raise ToolkitError(
+                f"The label words have {count:,} tokens beyond their first ones, and a causal model takes "
+                f"{_MOST_BRANCH_TOKENS:,}. Give the labels shorter words, or use an NLI model."
+            )
+        return count
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         candidates = self.verbalizer.candidates(rows)
-        lengths = np.hstack([(tokens >= 0).sum(axis=2) for tokens in candidates])
+        lengths = np.hstack([(tokens >= 0).sum(axis=2) for tokens in candidates])  # [rows, all candidates]
         rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0), like)
         return replace(rendered, candidates=candidates, unfit=rendered.unfit | (lengths.min(axis=1) == 0))
 
@@ -51,33 +71,52 @@ class Phrases(Scorer):
         return super().room(row) + 1 - max(tokens.shape[2] for tokens in self.verbalizer.candidates([row]))
 
     def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
-        by_pass, margins = self._score(rendered, wanted, run)
-        return Logits(mean_of(by_pass), margins)
+        by_pass, order_margins = self._score(rendered, wanted, run)
+        return Logits(mean_of(by_pass), order_margins)
 
     def _log_probabilities(self, rendered: Rendered, run: Run) -> Array:
-        return self._score(rendered, np.ones((len(rendered.unfit), len(self.names)), bool), run)[0]
+        everything = np.ones((len(rendered.unfit), len(self.names)), bool)
+        return self._score(rendered, everything, run)[0]
+
+    def _stack_candidates(self, rendered: Rendered, templates: list[int]) -> tuple[Array, Array]:
+        """Pad the passes' candidates to one size.
+
+        Returns:
+            The token ids as [passes * rows, candidates, tokens], and the labels as [passes, candidates].
+        """
+        rows, candidates, longest = np.max([tokens.shape for tokens in rendered.candidates], axis=0)
+        stacked = np.full((len(templates), rows, candidates, longest), -1, np.int32)
+        labels = np.zeros((len(templates), candidates), int)
+        for number, template in enumerate(templates):
+            tokens = rendered.candidates[template]
+            stacked[number, :, : tokens.shape[1], : tokens.shape[2]] = tokens
+            labels[number, : tokens.shape[1]] = self.verbalizer.candidate_labels[template]
+        return stacked.reshape(-1, candidates, longest), labels
 
     def _score(self, rendered: Rendered, wanted: Array, run: Run) -> tuple[Array, Array]:
-        """Passes by rows by labels, and the order margins by rows and labels."""
-        verbalizer, rows, passes = self.verbalizer, len(wanted), self.prompts.passes
-        templates = [at % len(verbalizer.owners) for at in range(passes)]
-        shape = np.max([tokens.shape for tokens in rendered.candidates], axis=0)
-        tokens, labels = np.full((passes, *shape), -1, np.int32), np.zeros((passes, shape[1]), int)
-        for at, template in enumerate(templates):
-            own, owners = rendered.candidates[template], verbalizer.owners[template]
-            tokens[at, :, : own.shape[1], : own.shape[2]], labels[at, : len(owners)] = own, owners
-        tokens = tokens.reshape(passes * rows, *shape[1:])
+        """Return the log-probabilities as [passes, rows, labels], and the order margins as [rows, labels]."""
+        rows = len(wanted)
+        passes = self.prompts.passes
+        templates = [number % len(self.verbalizer.candidate_labels) for number in range(passes)]
+        tokens, labels = self._stack_candidates(rendered, templates)
+        # A query is one pass of one row. The shape is [queries, candidates].
         needed = wanted[:, labels].transpose(1, 0, 2).reshape(passes * rows, -1) & (tokens[:, :, 0] >= 0)
 
-        scores, margins = np.full(needed.shape, np.nan), np.full(wanted.shape, np.inf)
-        if (mask := self.prompts.framing.mask) is None:
+        scores = np.full(needed.shape, np.nan)
+        order_margins = np.full(wanted.shape, np.inf)
+        if (mask_id := self.prompts.framing.mask) is None:
             queries = np.flatnonzero(needed.any(axis=1))
             scores[queries] = score_continuations(rendered.sequences.take(queries), tokens[queries], run)
         else:
-            (query, candidate), lengths = np.nonzero(needed), (tokens >= 0).sum(axis=2)
-            masks = lengths.max(axis=1)[query] if self._task.masks == "longest" else lengths[needed]
-            found = score_answers(rendered.sequences, query, tokens[needed], masks, mask, self._task.decoding, run)
+            queries, candidates = np.nonzero(needed)
+            lengths = (tokens >= 0).sum(axis=2)
+            masks = lengths.max(axis=1)[queries] if self._task.masks == "longest" else lengths[needed]
+            found = score_answers(rendered.sequences, queries, tokens[needed], masks, mask_id, self._task.decoding, run)
             scores[needed] = found.values
-            np.minimum.at(margins, (query % rows, labels[query // rows, candidate]), found.order_margins)
-        by_pass = zip(templates, scores.reshape(passes, rows, -1), strict=True)
-        return np.array([verbalizer.by_label(t, own[:, : len(verbalizer.owners[t])]) for t, own in by_pass]), margins
+            np.minimum.at(order_margins, (queries % rows, labels[queries // rows, candidates]), found.order_margins)
+
+        by_pass = []
+        for template, pass_scores in zip(templates, scores.reshape(passes, rows, -1), strict=True):
+            count = len(self.verbalizer.candidate_labels[template])
+            by_pass.append(self.verbalizer.by_label(template, pass_scores[:, :count]))
+        return np.array(by_pass), order_margins

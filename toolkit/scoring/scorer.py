@@ -96,7 +96,7 @@ class Scorer:
 
         Args:
             rows: Each row's field values.
-            like: A row whose demonstrations all rows get, or `NO_DEMONSTRATIONS`. By default each row gets its own.
+            like: A row whose demonstrations all rows get, or `NO_DEMONSTRATIONS`. By default each row's are chosen.
 
         Returns:
             The token ids, and which rows were shortened or cannot be scored.
@@ -136,7 +136,7 @@ class Scorer:
         rows = self.prompts.rows_of(texts)
         stand_ins: Sequence[Values | None] = [NO_DEMONSTRATIONS]
         if self.prompts.demonstrator and with_demonstrations:
-            stand_ins = self.prompts.demonstrator.stand_ins() or [None]
+            stand_ins = self.prompts.demonstrator.typical_rows() or [None]
         logs = np.concatenate([self._log_probabilities(self.render(rows, like), run) for like in stand_ins])
         by_text = logs.reshape(len(logs), -1, len(texts), len(self.names))  # [prompts, choices, texts, labels]
         return log_softmax(log_sum_exp(by_text, axis=2)).mean(axis=0)

@@ -1,6 +1,7 @@
 """Two entities in a text, given by character offsets.
 
-`{text}` becomes the stretches around them. Each stretch gives way at the end that is far from an entity.
+`{text}` becomes six fields: the two marked entities, and the context before, between and after them. A prompt that is
+too long then loses the context that is furthest from an entity.
 """
 
 import re
@@ -12,7 +13,7 @@ from toolkit.errors import ToolkitError
 from toolkit.task.fields import FieldReader, MissingField, Unusable, Values, find_field
 from toolkit.task.template import Field, Part
 
-_STRETCHES = (
+_TEXT_FIELDS = (
     Field("text/before", keeps_end=True),
     Field("text/first", shrinks=False),
     Field("text/after first"),
@@ -20,50 +21,82 @@ _STRETCHES = (
     Field("text/second", shrinks=False),
     Field("text/after"),
 )
-_ENTITIES = ("head", "tail")
+_ENTITY_NAMES = ("head", "tail")
 _MARKERS = ("@", "#")
+
+_Span = tuple[int, int]
 
 
 def around_entities(parts: tuple[Part, ...]) -> Iterator[Part]:
+    """Rewrite a parsed template for a task with `spans`.
+
+    Args:
+        parts: The template.
+
+    Yields:
+        Its parts, with `{text}` split around the entities, and with entities that are never truncated.
+
+    Raises:
+        ToolkitError: If `{text}` has filters.
+    """
     for part in parts:
         if isinstance(part, Field) and part.name == "text":
             if part.filters:
                 raise ToolkitError("With `spans`, {text} takes no filters. Remove them.")
-            yield from _STRETCHES
+            yield from _TEXT_FIELDS
+        elif isinstance(part, Field) and part.name in _ENTITY_NAMES:
+            yield replace(part, shrinks=False)
         else:
-            yield replace(part, shrinks=False) if isinstance(part, Field) and part.name in _ENTITIES else part
+            yield part
 
 
-def _span(row: Mapping[Any, Any], key: str, text: str) -> tuple[int, int] | Unusable:
+def _read_span(row: Mapping[Any, Any], key: str, text: str) -> _Span | Unusable:
     if isinstance(value := find_field(row, key), MissingField):
         return value
     # A table holds the pair as text.
-    pair = re.fullmatch(r"[\[( ]*(\d{1,12})[,; ]+(\d{1,12})[\]) ]*", str(value))
-    if not pair or not text[int(pair[1]) : int(pair[2])].strip() or int(pair[2]) > len(text):
-        return Unusable(f"{key!r} is {str(value)[:40]}, and must be [start, end] around some of the text's characters")
-    return int(pair[1]), int(pair[2])
+    if pair := re.fullmatch(r"[\[( ]*(\d{1,12})[,; ]+(\d{1,12})[\]) ]*", str(value)):
+        start, end = map(int, pair.groups())
+        if end <= len(text) and text[start:end].strip():
+            return start, end
+    return Unusable(f"{key!r} is {str(value)[:40]}, and must be [start, end] around some of the text's characters")
+
+
+def _split_around(text: str, spans: list[_Span]) -> dict[str, str]:
+    """Return the values of the six text fields, and of `head` and `tail`."""
+    entities = [text[start:end] for start, end in spans]
+    marked = [f"{marker} {entity} {marker}" for marker, entity in zip(_MARKERS, entities, strict=True)]
+    ((first_start, first_end), first), ((second_start, second_end), second) = sorted(zip(spans, marked, strict=True))
+    between = text[first_end:second_start]  # This is empty where the entities overlap, and each is then shown whole.
+    last_space = between.rfind(" ", 0, len(between) // 2 + 1)
+    middle = last_space if last_space > 0 else len(between) // 2
+    texts = (text[:first_start], first, between[:middle], between[middle:], second, text[max(first_end, second_end) :])
+    names = (*(field.name for field in _TEXT_FIELDS), *_ENTITY_NAMES)
+    return dict(zip(names, (*texts, *entities), strict=True))
 
 
 class EntityReader(FieldReader):
+    """Reads a text and two entities in it from each row.
+
+    Args:
+        fields: The fields of the rewritten templates.
+        text_field: The row's name or path for the text.
+        spans: The two fields that hold the offsets of the head and the tail.
+    """
+
     def __init__(self, fields: tuple[str, ...], text_field: str | None, spans: tuple[str, str]) -> None:
         super().__init__(("text",), text_field)
-        self._spans, self._rest = spans, FieldReader(fields)
+        self._span_keys = spans
+        self._read_fields = FieldReader(fields)
 
     def __call__(self, row: object) -> Values | Unusable:
         if not isinstance(row, Mapping):
-            return Unusable(f"the row must be a mapping with a text, {' and '.join(self._spans)}")
-        if isinstance(found := super().__call__(row), Unusable):
-            return found
-        (text,), spans = found, []
-        for key in self._spans:
-            if isinstance(span := _span(row, key, text), Unusable):
+            return Unusable(f"the row must be a mapping with a text, {' and '.join(self._span_keys)}")
+        if isinstance(values := super().__call__(row), Unusable):
+            return values
+        (text,) = values
+        spans = []
+        for key in self._span_keys:
+            if isinstance(span := _read_span(row, key, text), Unusable):
                 return span
             spans.append(span)
-        entities = [text[start:end] for start, end in spans]
-        marked = [f"{marker} {entity} {marker}" for marker, entity in zip(_MARKERS, entities, strict=True)]
-        (first, one), (second, other) = sorted(zip(spans, marked, strict=True))
-        between = text[first[1] : second[0]]  # empty where they overlap; each is then shown whole
-        middle = max(between.rfind(" ", 0, len(between) // 2 + 1), 0) or len(between) // 2
-        pieces = (text[: first[0]], one, between[:middle], between[middle:], other, text[max(first[1], second[1]) :])
-        names = (*(field.name for field in _STRETCHES), *_ENTITIES)
-        return self._rest({**row, **dict(zip(names, (*pieces, *entities), strict=True))})
+        return self._read_fields({**row, **_split_around(text, spans)})

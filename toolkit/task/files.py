@@ -16,6 +16,7 @@ from toolkit.task.spec import Demonstrations, Task
 log = logging.getLogger(__name__)
 
 _KEYS = Task.__struct_fields__
+# These keys of a task are also plausible names for a label.
 _ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "labels", "demonstrations")
 _CHOICES = {
     "calibration": "content-free, batch, none",
@@ -25,6 +26,7 @@ _CHOICES = {
     "select": "sample, nearest, random, fixed",
 }
 _BACKSLASH = "In double quotes a backslash is an escape: write paths with / or in single quotes."
+# A pattern for a faulty line of TOML followed by the parser's message, and the remedy for it.
 _HINTS = [
     ("[“”‘’]\\s*\n", "Replace the curly quotes with straight ones."),  # noqa: RUF001
     ("[\xa0\u200b]", "Replace the line's no-break or invisible spaces with plain ones."),
@@ -50,6 +52,17 @@ def read_text(path: Path) -> str:
 
 
 def task_from(settings: Mapping[str, Any]) -> Task:
+    """Build a task from the keys of a task file.
+
+    Args:
+        settings: The keys with their values, as TOML or JSON gives them.
+
+    Returns:
+        The task.
+
+    Raises:
+        ToolkitError: If a key is unknown or a value is wrong.
+    """
     for key in settings:
         if key not in _KEYS:
             raise ToolkitError(f"Unknown key {key!r}. {suggest(key.lower(), _KEYS)}")
@@ -62,7 +75,8 @@ def task_from(settings: Mapping[str, Any]) -> Task:
         return msgspec.convert(settings, Task)
     except msgspec.ValidationError as error:
         cause = str(error).replace("$.", "").replace(" | null", "").replace("object", "table")
-        cause += ". Put names and words in quotes" * ("Expected `str`" in cause)
+        if "Expected `str`" in cause:
+            cause += ". Put names and words in quotes"
         choices = [f" Choose from: {values}." for key, values in _CHOICES.items() if f"{key}`" in cause]
         raise ToolkitError(f"{cause}.{''.join(choices)}") from None
 
@@ -96,17 +110,29 @@ def _toml_fault(text: str, error: tomllib.TOMLDecodeError) -> str:
     place = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
     hint = next((hint for sign, hint in _HINTS if re.search(sign, f"{line}\n{error}")), "Text needs straight quotes.")
-    return f"{error}{f': {line[:100]}' if line else ''}. {hint}"
+    quoted_line = f": {line[:100]}" if line else ""
+    return f"{error}{quoted_line}. {hint}"
 
 
 def read_task(path: Path) -> Task:
+    """Read a task file.
+
+    Args:
+        path: The TOML file.
+
+    Returns:
+        The task.
+
+    Raises:
+        ToolkitError: If the file is missing or wrong. The message names the file, the cause and the remedy.
+    """
     text = read_text(path)
     try:
-        _check_placement(settings := tomllib.loads(text))
+        settings = tomllib.loads(text)
+        _check_placement(settings)
         task = task_from(settings)
-        if not all(
-            name.isprintable() for name in (task.model, task.demonstrations.examples if task.demonstrations else "")
-        ):
+        examples = task.demonstrations.examples if task.demonstrations else ""
+        if not task.model.isprintable() or not examples.isprintable():
             raise ToolkitError(f"a path holds a control character. {_BACKSLASH}")
         return task
     except tomllib.TOMLDecodeError as error:
@@ -115,7 +141,7 @@ def read_task(path: Path) -> Task:
         raise ToolkitError(f"{path}: {error}") from None
 
 
-def _plain(value: object) -> object:
+def _to_builtin(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "tolist"):  # numpy's and pandas' arrays, strings and numbers
@@ -124,14 +150,35 @@ def _plain(value: object) -> object:
 
 
 def given_task(source: Task | str | os.PathLike[str]) -> tuple[Task, Path | None]:
-    """The task, and its file if it has one."""
+    """Check a task that a user gave.
+
+    Args:
+        source: A task, or the path of a task file.
+
+    Returns:
+        The task, and its file if it has one.
+
+    Raises:
+        ToolkitError: If the task is wrong.
+    """
     if isinstance(source, Task):  # Its constructor checks values, but not their types.
-        return task_from(msgspec.to_builtins(source, enc_hook=_plain)), None
+        return task_from(msgspec.to_builtins(source, enc_hook=_to_builtin)), None
     return read_task(Path(source)), Path(source)
 
 
 def model_of(model: str, task_file: Path | None) -> str:
-    """A hub model's name, or a folder taken relative to the task file."""
+    """Resolve a task's name for a model.
+
+    Args:
+        model: A hub model's name, or a folder.
+        task_file: The file that folders are relative to, if the task has one.
+
+    Returns:
+        The folder's path if it exists, and otherwise the name.
+
+    Raises:
+        ToolkitError: If the name is plainly a folder's, and that folder does not exist.
+    """
     folder = (task_file.parent if task_file else Path()) / Path(model).expanduser()
     if folder.is_dir():
         return str(folder)
@@ -142,6 +189,7 @@ def model_of(model: str, task_file: Path | None) -> str:
 
 
 def read_words(path: Path) -> list[str]:
+    """Read a file with one word a line, or raise a `ToolkitError` if it holds none."""
     if words := [line.strip() for line in read_text(path).split("\n") if line.strip()]:
         return words
     raise ToolkitError(f"{path} holds no words. Write one a line.")

@@ -1,7 +1,8 @@
 """Render rows to token ids.
 
-A prompt is special tokens, spliced in by id, around runs of text. Each run is tokenised whole, as the model would see
-it in one string, and once for all the prompts that share it. Too long a prompt loses the ends of its longest fields.
+A prompt is special tokens, spliced in by id, around spans of text. Each span is tokenised whole, as the model would see
+it in one string, and once for all the prompts that share it. A prompt that is too long loses the ends of its longest
+fields.
 """
 
 from bisect import bisect_right
@@ -20,38 +21,50 @@ from toolkit.task.template import Field, Part, Slot, Soft
 from toolkit.task.words import absorbed_blanks, soft_ids
 from toolkit.tokens import Array, Framing, Ragged, Sequences
 
-_CHARACTERS_PER_TOKEN = 12  # generous; only decides where to try cutting a huge text before tokenising it
+_CHARACTERS_PER_TOKEN = 12  # A generous guess, which only decides where to try cutting a huge text before tokenising.
+_SPARE_TOKENS = 64  # Such a cut keeps so many tokens beyond the limit, so that it changes none of those that stay.
 
 
 @dataclass(frozen=True)
-class _Run:
+class _TextSpan:
+    """The literal text and fields between two special tokens."""
+
     parts: tuple[str | Field, ...]
     before_mask: bool  # A mask or a learned vector stands for a word together with its leading space.
 
 
-_Piece = _Run | Slot | Soft
+_Piece = _TextSpan | Slot | Soft
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """Every prompt of every row: the sequence for prompt p of row r is number `p * rows + r`."""
+    """Every prompt of every row. The renderer fills in the first three attributes, and scoring adds the others.
+
+    Attributes:
+        sequences: The token ids. The sequence for prompt p of row r is number `p * rows + r`.
+        shortened: Marks the rows that lost text: [rows].
+        unfit: Marks the rows that are too long even with their text gone: [rows].
+        choice: The number of the template that `template_by` picked: [rows].
+        candidates: For each template, the label words' token ids: [rows, candidates, tokens].
+        demonstrations: The examples that were shown: [rows, passes, slots], with -1 for an empty slot.
+        unreadable: Marks the rows of which the tokenizer reads nothing: [rows].
+    """
 
     sequences: Sequences
     shortened: Array
-    unfit: Array  # rows that are too long even with their text gone
-    # Scoring adds what it needs of these.
-    choice: Array = field(default_factory=partial(np.zeros, 0, int))  # of template, for each row
+    unfit: Array
+    choice: Array = field(default_factory=partial(np.zeros, 0, int))
     candidates: Sequence[Array] = ()
-    demonstrations: Array | None = None  # rows by passes by slots
-    unreadable: Array = field(default_factory=partial(np.zeros, (), bool))  # [rows]: the tokenizer reads none of it
+    demonstrations: Array | None = None
+    unreadable: Array = field(default_factory=partial(np.zeros, (), bool))
 
     @property
     def scorable(self) -> Array:
-        """Which rows a model can score: [rows]."""
+        """Marks the rows that a model can score: [rows]."""
         return ~(self.unfit | self.unreadable)
 
 
-def _split(parts: Sequence[Part]) -> list[_Piece]:
+def _split_at_special_tokens(parts: Sequence[Part]) -> list[_Piece]:
     pieces: list[_Piece] = []
     text: list[str | Field] = []
     for part in (*parts, None):
@@ -59,70 +72,106 @@ def _split(parts: Sequence[Part]) -> list[_Piece]:
             text.append(part)
             continue
         if text:
-            pieces.append(_Run(tuple(text), part is Slot.LABEL or isinstance(part, Soft)))
+            pieces.append(_TextSpan(tuple(text), before_mask=part is Slot.LABEL or isinstance(part, Soft)))
         if part is not None:
             pieces.append(part)
         text = []
     return pieces
 
 
-class _Tokenised:
-    """One run, for every row."""
+class _TokenisedSpan:
+    """One span of text, tokenised for every row. A span with no field is tokenised only once."""
 
-    def __init__(self, run: _Run, columns: dict[str, list[str]], rows: int, tokenizer: Tokenizer) -> None:
-        self.run, self.tokenizer = run, tokenizer
-        self.fields = [at for at, part in enumerate(run.parts) if isinstance(part, Field) and part.shrinks]
-        constant = all(isinstance(part, str) for part in run.parts)
-        count = 1 if constant else rows
-        self.pieces = [
-            [part] * count if isinstance(part, str) else _filtered(part, columns[part.name]) for part in run.parts
+    def __init__(self, span: _TextSpan, columns: dict[str, list[str]], rows: int, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._truncatable = [index for index, part in enumerate(span.parts) if isinstance(part, Field) and part.shrinks]
+        count = rows if any(isinstance(part, Field) for part in span.parts) else 1
+        self._part_texts = [
+            [part] * count if isinstance(part, str) else _filtered(part, columns[part.name]) for part in span.parts
         ]
-        self.texts = self.pieces[0] if len(self.pieces) == 1 else list(map("".join, zip(*self.pieces, strict=True)))
-        if run.before_mask:
+        self._texts = self._part_texts[0]
+        if len(self._part_texts) > 1:
+            self._texts = list(map("".join, zip(*self._part_texts, strict=True)))
+        if span.before_mask:
             blanks = absorbed_blanks(tokenizer)
-            self.texts = [text.rstrip(blanks) for text in self.texts]
-        encodings = tokenizer.encode_batch_fast(self.texts, add_special_tokens=False)
+            self._texts = [text.rstrip(blanks) for text in self._texts]
+        encodings = tokenizer.encode_batch_fast(self._texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, encodings), np.int64, count)
         # Each list of ids is dropped as soon as it is read, which spares the garbage collector.
         ids = np.fromiter(chain.from_iterable(map(attrgetter("ids"), encodings)), np.int32, lengths.sum())
         self.ids = Ragged.from_flat(ids, lengths).take(np.arange(rows) % count)
 
     @cached_property
-    def _bounds(self) -> Array:
-        """For each row, where each shrinkable field's tokens start and end. -1 until they are looked up."""
-        return np.full((len(self.ids.lengths), 2 * len(self.fields)), -1)
+    def _field_bounds(self) -> Array:
+        """Where each truncatable field's tokens start and end: [rows, 2 * fields], with -1 until looked up."""
+        return np.full((len(self.ids.lengths), 2 * len(self._truncatable)), -1)
 
-    def stretches(self, rows: Array) -> list[Ragged]:
-        """The run's tokens as alternating stretches: fixed, a field's, fixed and so on. Exact for the given rows."""
-        if self.fields and len(self.run.parts) == 1:
-            self._bounds[:] = np.stack([0 * self.ids.lengths, self.ids.lengths], axis=1)
-        elif self.fields:
-            rows = rows[self._bounds[rows, 0] < 0]
-            encodings = self.tokenizer.encode_batch([self.texts[row] for row in rows], add_special_tokens=False)
-            for row, encoding in zip(rows, encodings, strict=True):
-                edges = [0, *accumulate(len(piece[row]) for piece in self.pieces)]
-                ends = [end for _, end in encoding.offsets]
-                self._bounds[row] = [bisect_right(ends, edges[at + side]) for at in self.fields for side in (0, 1)]
-        cuts = [0 * self.ids.lengths, *np.maximum(self._bounds, 0).T, self.ids.lengths]
-        return [Ragged(self.ids.values, self.ids.starts + a, b - a) for a, b in pairwise(cuts)]
+    def split_at_fields(self, rows: Array) -> list[Ragged]:
+        """Split the tokens into alternating slices: fixed ones, a truncatable field's, fixed ones and so on.
+
+        The borders are looked up only for the given rows. Every other row has all its tokens in one slice.
+        """
+        zeros = np.zeros_like(self.ids.lengths)
+        if self._truncatable and len(self._part_texts) == 1:
+            self._field_bounds[:] = np.stack([zeros, self.ids.lengths], axis=1)
+        elif self._truncatable:
+            self._look_up_bounds(rows[self._field_bounds[rows, 0] < 0])
+        cuts = [zeros, *np.maximum(self._field_bounds, 0).T, self.ids.lengths]
+        return [Ragged(self.ids.values, self.ids.starts + start, end - start) for start, end in pairwise(cuts)]
+
+    def _look_up_bounds(self, rows: Array) -> None:
+        """Tokenise the rows again with character offsets, which are too slow to compute for every row."""
+        encodings = self._tokenizer.encode_batch([self._texts[row] for row in rows], add_special_tokens=False)
+        for row, encoding in zip(rows, encodings, strict=True):
+            part_starts = [0, *accumulate(len(texts[row]) for texts in self._part_texts)]
+            token_ends = [end for _, end in encoding.offsets]
+            self._field_bounds[row] = [
+                bisect_right(token_ends, part_starts[index + side]) for index in self._truncatable for side in (0, 1)
+            ]
 
 
 def _filtered(part: Field, texts: list[str]) -> list[str]:
     return [part.apply(text) for text in texts] if part.filters else texts
 
 
-def share_out(lengths: Array, room: Array) -> Array:
-    """How many tokens each field keeps (rows by fields): short ones stay whole, and long ones split what is left."""
-    kept, rows = lengths.copy(), np.arange(len(lengths))
+def truncate_longest_first(lengths: Array, room: Array) -> Array:
+    """Share a prompt's room among its fields: short ones stay whole, and long ones split what is left evenly.
+
+    Args:
+        lengths: Each field's tokens: [rows, fields].
+        room: The tokens that they may take together: [rows].
+
+    Returns:
+        The tokens that each field keeps: [rows, fields].
+    """
+    kept = lengths.copy()
+    rows = np.arange(len(lengths))
     count = lengths.shape[1]
-    # From the shortest up; among equals the later field goes first, and so loses the odd token.
-    for done, column in enumerate((count - 1 - np.argsort(lengths[:, ::-1], axis=1, kind="stable")).T):
+    # From the shortest up. Among equals the later field goes first, and so loses the odd token.
+    order = count - 1 - np.argsort(lengths[:, ::-1], axis=1, kind="stable")
+    for done, column in enumerate(order.T):
         kept[rows, column] = np.minimum(lengths[rows, column], np.maximum(room, 0) // (count - done))
         room = room - kept[rows, column]
     return kept
 
 
 class Renderer:
+    """Renders some prompts for many rows at once.
+
+    Args:
+        prompts: Parsed templates.
+        fields: The names of a row's values, in order.
+        tokenizer: The model's tokenizer.
+        framing: The model's special tokens.
+        limit: The most tokens in a prompt.
+
+    Attributes:
+        template_tokens: The length of the longest prompt when the fields are empty.
+
+    Raises:
+        ToolkitError: If a prompt leaves no room for text.
+    """
+
     def __init__(
         self,
         prompts: Sequence[Sequence[Part]],
@@ -131,78 +180,94 @@ class Renderer:
         framing: Framing,
         limit: int,
     ) -> None:
-        self.tokenizer, self.framing, self.limit = tokenizer, framing, limit
+        self.tokenizer = tokenizer
+        self.framing = framing
+        self.limit = limit
         self.fields = fields
-        self.prompts = [_split(parts) for parts in prompts]
-        fixed = {part.name for parts in prompts for part in parts if isinstance(part, Field) and not part.shrinks}
-        self._shrinkable = [name not in fixed for name in self.fields]
-        self._keep_end = {p.name for parts in prompts for p in parts if isinstance(p, Field) and p.keeps_end}
-        self._spliced: dict[Slot | Soft, list[int]] = {
+        self.prompts = [_split_at_special_tokens(parts) for parts in prompts]
+        every_part = [part for parts in prompts for part in parts]
+        self._never_cut = {part.name for part in every_part if isinstance(part, Field) and not part.shrinks}
+        self._cut_at_start = {part.name for part in every_part if isinstance(part, Field) and part.keeps_end}
+        self._special_ids: dict[Slot | Soft, list[int]] = {
             Slot.SEP: framing.separator,
             Slot.LABEL: [] if framing.mask is None else [framing.mask],
-            **{part: soft_ids(part, tokenizer) for parts in prompts for part in parts if isinstance(part, Soft)},
+            **{part: soft_ids(part, tokenizer) for part in every_part if isinstance(part, Soft)},
         }
-        bare = self.render([("",) * len(self.fields)])
-        self.template_tokens = int(bare.sequences.ids.lengths.max())
-        if bare.unfit[0] or self.template_tokens >= limit:
+        empty = self.render([("",) * len(self.fields)])
+        self.template_tokens = int(empty.sequences.ids.lengths.max())
+        if empty.unfit[0] or self.template_tokens >= limit:
             raise ToolkitError(
                 f"The template leaves no room for text within {limit} tokens. Shorten the template or the label "
                 "words, or raise `max_tokens` if the model allows."
             )
 
     def render(self, rows: Sequence[Values], reserve: Array | int = 0) -> Rendered:
-        """`reserve` tokens of each row's limit are left unused."""
-        columns = {name: [row[at] for row in rows] for at, name in enumerate(self.fields)}
-        for (name, column), shrinks in zip(columns.items(), self._shrinkable, strict=True):
-            if shrinks and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
-                column[:] = (self._enough_of(text, name in self._keep_end) for text in column)
-        runs = dict.fromkeys(piece for prompt in self.prompts for piece in prompt if isinstance(piece, _Run))
-        tokenised = {run: _Tokenised(run, columns, len(rows), self.tokenizer) for run in runs}
-        groups, shortened, unfit = zip(
-            *(
-                self._assemble(prompt, tokenised, np.broadcast_to(self.limit - reserve, len(rows)))
-                for prompt in self.prompts
-            ),
-            strict=True,
-        )
-        return Rendered(Sequences.concatenate(groups), np.any(shortened, axis=0), np.any(unfit, axis=0))
+        """Render every prompt of every row.
 
-    def _enough_of(self, text: str, end: bool) -> str:
-        """A text's start or end, with well more tokens than can fit. Tokenising all of a book would be wasted."""
+        Args:
+            rows: Each row's field values.
+            reserve: The tokens of the limit to leave unused, for each row or for all.
+
+        Returns:
+            The token ids, and which rows were shortened or do not fit.
+        """
+        columns = {name: [row[index] for row in rows] for index, name in enumerate(self.fields)}
+        for name, column in columns.items():
+            if name not in self._never_cut and max(map(len, column)) > _CHARACTERS_PER_TOKEN * self.limit:
+                column[:] = (self._cut_roughly(text, keep_end=name in self._cut_at_start) for text in column)
+        spans = dict.fromkeys(piece for prompt in self.prompts for piece in prompt if isinstance(piece, _TextSpan))
+        tokenised = {span: _TokenisedSpan(span, columns, len(rows), self.tokenizer) for span in spans}
+        limits = np.broadcast_to(self.limit - reserve, len(rows))
+        assembled = [self._assemble(prompt, tokenised, limits) for prompt in self.prompts]
+        sequences, shortened, unfit = zip(*assembled, strict=True)
+        return Rendered(Sequences.concatenate(sequences), np.any(shortened, axis=0), np.any(unfit, axis=0))
+
+    def _cut_roughly(self, text: str, *, keep_end: bool) -> str:
+        """Return a text's start or end, with more tokens than can fit. Tokenising all of a book would be wasted."""
         size = _CHARACTERS_PER_TOKEN * self.limit
-        while True:
-            part = text[-size:] if end else text[:size]
-            if size >= len(text) or len(self.tokenizer.encode(part, add_special_tokens=False)) >= self.limit + 64:
+        while size < len(text):
+            part = text[-size:] if keep_end else text[:size]
+            if len(self.tokenizer.encode(part, add_special_tokens=False)) >= self.limit + _SPARE_TOKENS:
                 return part
             size *= 4
+        return text
 
     def _assemble(
-        self, prompt: list[_Piece], tokenised: dict[_Run, _Tokenised], limits: Array
+        self, prompt: list[_Piece], tokenised: dict[_TextSpan, _TokenisedSpan], limits: Array
     ) -> tuple[Sequences, Array, Array]:
-        framing, rows = self.framing, len(limits)
-        pieces = [tokenised[p].ids if isinstance(p, _Run) else Ragged.repeat(self._spliced[p], rows) for p in prompt]
-        frame = len(framing.opening) + len(framing.closing)
-        excess = frame + np.sum([piece.lengths for piece in pieces], axis=0) - limits
+        """Return one prompt for every row, which rows were shortened, and which are still too long."""
+        framing = self.framing
+        rows = len(limits)
+        pieces = [
+            tokenised[piece].ids if isinstance(piece, _TextSpan) else Ragged.repeat(self._special_ids[piece], rows)
+            for piece in prompt
+        ]
+        lengths = len(framing.opening) + np.sum([piece.lengths for piece in pieces], axis=0) + len(framing.closing)
+        excess = lengths - limits
         if (excess > 0).any():
-            self._shorten(prompt, pieces, tokenised, excess)
+            self._truncate(prompt, pieces, tokenised, excess)
         pieces = [Ragged.repeat(framing.opening, rows), *pieces, Ragged.repeat(framing.closing, rows)]
         ends = np.cumsum([piece.lengths for piece in pieces], axis=0)
-        second = ends[prompt.index(Slot.SEP) + 1] if framing.typed and Slot.SEP in prompt else ends[-1]
-        # The slot's last token: the mask, or for a causal model the token before the answer.
-        picks = ends[prompt.index(Slot.LABEL) + 1] - 1 if Slot.LABEL in prompt else np.zeros(rows, np.int64)
-        return Sequences(Ragged.join(pieces), second, picks[:, None]), excess > 0, ends[-1] > limits
+        segment_start = ends[prompt.index(Slot.SEP) + 1] if framing.typed and Slot.SEP in prompt else ends[-1]
+        # The output is read at the mask, for a causal model at the token before the answer, and else at the start.
+        output_position = ends[prompt.index(Slot.LABEL) + 1] - 1 if Slot.LABEL in prompt else np.zeros(rows, np.int64)
+        return Sequences(Ragged.join(pieces), segment_start, output_position[:, None]), excess > 0, ends[-1] > limits
 
     @staticmethod
-    def _shorten(prompt: list[_Piece], pieces: list[Ragged], tokenised: dict[_Run, _Tokenised], excess: Array) -> None:
-        over = np.flatnonzero(excess > 0)
-        stretches = {at: tokenised[run].stretches(over) for at, run in enumerate(prompt) if isinstance(run, _Run)}
-        fields = [stretch for run in stretches.values() for stretch in run[1::2]]
-        lengths = np.stack([stretch.lengths[over] for stretch in fields], axis=1)
-        parts = [p for run in prompt if isinstance(run, _Run) for p in run.parts if isinstance(p, Field) and p.shrinks]
-        shares = share_out(lengths, lengths.sum(axis=1) - excess[over]).T
-        for part, stretch, kept in zip(parts, fields, shares, strict=True):
+    def _truncate(
+        prompt: list[_Piece], pieces: list[Ragged], tokenised: dict[_TextSpan, _TokenisedSpan], excess: Array
+    ) -> None:
+        """Take each row's excess tokens out of its longest fields, by replacing entries of `pieces`."""
+        long_rows = np.flatnonzero(excess > 0)
+        spans = {index: piece for index, piece in enumerate(prompt) if isinstance(piece, _TextSpan)}
+        slices = {index: tokenised[span].split_at_fields(long_rows) for index, span in spans.items()}
+        fields = [part for span in spans.values() for part in span.parts if isinstance(part, Field) and part.shrinks]
+        field_tokens = [tokens for span_slices in slices.values() for tokens in span_slices[1::2]]
+        lengths = np.stack([tokens.lengths[long_rows] for tokens in field_tokens], axis=1)
+        kept_lengths = truncate_longest_first(lengths, lengths.sum(axis=1) - excess[long_rows])
+        for part, tokens, kept in zip(fields, field_tokens, kept_lengths.T, strict=True):
             if part.keeps_end:
-                stretch.starts[over] += stretch.lengths[over] - kept
-            stretch.lengths[over] = kept
-        for at, run in stretches.items():
-            pieces[at] = Ragged.join(run)
+                tokens.starts[long_rows] += tokens.lengths[long_rows] - kept
+            tokens.lengths[long_rows] = kept
+        for index, span_slices in slices.items():
+            pieces[index] = Ragged.join(span_slices)

@@ -9,13 +9,14 @@ from enum import Enum
 from toolkit.errors import ToolkitError, suggest
 
 
+def _is_trimmed(character: str) -> bool:
+    """Whitespace and final punctuation go. Quotes, % and # are part of what the text says."""
+    return (character.isspace() or unicodedata.category(character) == "Po") and character not in "\"'%#"
+
+
 def _trim_end(text: str) -> str:
     end = len(text)
-    while (
-        end
-        and (text[end - 1].isspace() or unicodedata.category(text[end - 1]) == "Po")
-        and text[end - 1] not in "\"'%#"
-    ):
+    while end and _is_trimmed(text[end - 1]):
         end -= 1
     return text[:end]
 
@@ -30,18 +31,30 @@ FILTERS: dict[str, Callable[[str], str]] = {
 
 
 class Slot(Enum):
+    """A placeholder that becomes special tokens."""
+
     LABEL = "label"
     SEP = "sep"
 
 
 @dataclass(frozen=True)
 class Field:
+    """A placeholder for one of a row's values.
+
+    Attributes:
+        name: The field's name or path.
+        filters: Keys of `FILTERS`, in the order in which they apply.
+        shrinks: Whether it may be truncated. A field within a label word, and an entity, may not.
+        keeps_end: Whether truncating takes tokens from its start.
+    """
+
     name: str
     filters: tuple[str, ...] = ()
-    shrinks: bool = True  # A field within a label word is never shortened.
-    keeps_end: bool = False  # when it is shortened
+    shrinks: bool = True
+    keeps_end: bool = False
 
     def apply(self, text: str) -> str:
+        """Return the text after the field's filters."""
         for name in self.filters:
             text = FILTERS[name](text)
         return text
@@ -52,9 +65,10 @@ class Soft:
     """One learned vector, or a run of them that starts from the given words. Each is a token of a trained model."""
 
     words: str | None
-    place: str = ""  # within its task
+    place: str = ""  # tells it apart from the task's other learned vectors
 
     def token(self, number: int = 0) -> str:
+        """Return the name of the token for one of the vectors."""
         return f"<soft:{self.place}.{number}>"
 
 
@@ -64,25 +78,33 @@ _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]|[^{}]+")
 
 
 def escape(text: str) -> str:
-    """Text as a template that renders to exactly itself."""
+    """Return a template that renders to exactly this text."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
 def parse(template: str) -> tuple[Part, ...]:
+    """Parse a template.
+
+    Args:
+        template: Text such as `{text} It was {label}.`
+
+    Returns:
+        Its literal texts and placeholders, in order.
+
+    Raises:
+        ToolkitError: If a brace has no partner or a placeholder is malformed. The message gives the position.
+    """
     parts: list[Part] = []
     for match in _TOKEN.finditer(template):
-        token, inside = match.group(0, 1)
         try:
-            if token in ("{", "}"):
-                raise ValueError(f"this {token!r} has no partner. Write {token * 2!r} for a literal brace.")
-            parts.append(_placeholder(inside) if inside is not None else token[0] if token in ("{{", "}}") else token)
+            parts.append(_parse_token(match))
         except ValueError as error:
             raise ToolkitError(f"In {template!r}, at character {match.start() + 1}: {error}") from None
     return merge_text(parts)
 
 
 def unparse(parts: Iterable[Part]) -> str:
-    """A template that parses to these parts."""
+    """Return a template that parses to these parts."""
 
     def written(part: Part) -> str:
         if isinstance(part, Field):
@@ -95,7 +117,7 @@ def unparse(parts: Iterable[Part]) -> str:
 
 
 def merge_text(parts: Iterable[Part]) -> tuple[Part, ...]:
-    """The same parts with neighbouring texts joined."""
+    """Return the same parts with neighbouring texts joined."""
     merged: list[Part] = []
     for part in parts:
         if isinstance(part, str) and merged and isinstance(merged[-1], str):
@@ -103,6 +125,15 @@ def merge_text(parts: Iterable[Part]) -> tuple[Part, ...]:
         elif part != "":
             merged.append(part)
     return tuple(merged)
+
+
+def _parse_token(match: re.Match[str]) -> Part:
+    token, inside_braces = match.group(0, 1)
+    if inside_braces is not None:
+        return _placeholder(inside_braces)
+    if token in ("{", "}"):
+        raise ValueError(f"this {token!r} has no partner. Write {token * 2!r} for a literal brace.")
+    return token[0] if token in ("{{", "}}") else token
 
 
 def _placeholder(inside: str) -> Part:
@@ -122,4 +153,5 @@ def _placeholder(inside: str) -> Part:
 
 
 def field_names(templates: Iterable[Iterable[Part]]) -> tuple[str, ...]:
+    """Return the names of the fields in some parsed templates, each once and in order."""
     return tuple(dict.fromkeys(part.name for parts in templates for part in parts if isinstance(part, Field)))
