@@ -1,7 +1,9 @@
 """Every option and task key is followed, refused or reported, with every kind of model."""
 
 import logging
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 import transformers
@@ -9,7 +11,10 @@ import transformers
 from tests import oracle, tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from toolkit import Demonstrations, Labeler, Task, ToolkitError, export
+from toolkit.runtime.export import Manifest
+from toolkit.scoring.method import Method
 from toolkit.scoring.registry import SCORERS, get_scorer
+from toolkit_export.cache import cached_export
 
 ROWS = texts(12, longest=8)
 
@@ -64,6 +69,23 @@ def test_with_multi_label_a_minimum_score_of_zero_gives_every_label(nli, none_la
 def test_a_range_takes_no_minimum_score(one_output, min_score):
     with pytest.raises(ToolkitError, match="have no score"):
         label(model=one_output[0], range=(0, 5), min_score=min_score)
+
+
+@pytest.mark.parametrize("asked", [{"min_score": 0}, {"multi_label": True}, {"none_label": "low"}], ids=str)
+def test_a_model_that_states_regression_gives_no_probability(checkpoint, asked):
+    with pytest.raises(ToolkitError, match="regression"):
+        label(model=checkpoint("bert", ("value",), problem_type="regression"), **asked)
+
+
+def test_one_output_in_a_manifest_of_release_0_3_may_give_the_sigmoid(checkpoint):
+    """That release wrote "regression" for every single output, and not whether the model had said so."""
+    model = checkpoint("bert", ("value",), problem_type="regression")
+    exported = cached_export(model)
+    stored = msgspec.to_builtins(exported.manifest)
+    del stored["states_problem"]
+    method = Method.of(Task(model=model), replace(exported, manifest=msgspec.convert(stored, Manifest)), min_score=0.5)
+    found = method.decision.predictions(np.log([[3.0], [1 / 3]]))
+    assert [(prediction.label, prediction.score) for prediction in found] == [("value", 0.75), (None, 0.25)]
 
 
 def test_the_none_label_is_no_class_of_the_model(one_output):

@@ -31,6 +31,7 @@ class Classifier(Scorer):
         self.names = export.manifest.classes
         self.problem = export.manifest.problem
         self.independent = task.multi_label or self.problem == "multi-label"
+        self.allows_sigmoid = self.problem == "regression" and not export.manifest.states_problem
         if len(set(self.names)) < len(self.names):
             raise ToolkitError(f"{task.model} gives two classes one name. Correct `id2label` in its config.json.")
         if len(task.fields) == 1 and any(name.lower().startswith("entail") for name in self.names):

@@ -115,7 +115,12 @@ def default_template(task: Task, facts: Facts) -> str:
 def _takes_sigmoid(task: Task, scorer: Scorer, min_score: float | None, *, has_offsets: bool) -> bool:
     """Whether logits that would be ranked, or given as a number, are each to be read as a yes-or-no."""
     asks_yes_or_no = task.multi_label or task.none_label is not None
-    if scorer.problem == "regression":
+    if scorer.problem == "regression" and not scorer.allows_sigmoid and asks_yes_or_no:
+        raise ToolkitError(
+            f"{task.model} is a regression model, so `multi_label` and `none_label` do not apply. Remove them, or "
+            "correct `problem_type` in its config.json."
+        )
+    if scorer.allows_sigmoid:
         # A single output is a number unless a probability is asked for.
         return not task.range and (asks_yes_or_no or min_score is not None)
     return has_offsets and asks_yes_or_no

@@ -65,6 +65,7 @@ class Scorer:
         ending: The output head that the model's graph needs.
         logit_kind: What a logit is made from. Training computes the same quantity with gradients.
         problem: What the model was trained for, if it brings its own labels.
+        allows_sigmoid: Whether its single output may be a logit, as the model does not say that it is a number.
         default_calibration: The calibration for a task that names none.
         independent: Whether each logit is a yes-or-no of its own, and not relative to the others.
         separable: Whether scoring some labels costs less than scoring all.
@@ -79,6 +80,7 @@ class Scorer:
     logit_kind: LogitKind = "class"
     problem: Problem | None = None
     default_calibration: Calibration = "none"
+    allows_sigmoid = False
     independent = False
     separable = False
     reads_pairs = False
