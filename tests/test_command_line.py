@@ -147,3 +147,9 @@ def test_an_abrupt_end_during_the_imports_gives_no_traceback(failure, status):
     result = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, timeout=60)
     assert result.returncode == status
     assert "Traceback" not in result.stderr
+
+
+def test_a_quoted_label_may_hold_a_comma(run, nli):
+    status, shown = run("label", "rows.jsonl", "--model", nli, "--labels", '"arts, culture",sports')
+    assert status == 0
+    assert "Labels (2): 'arts, culture', 'sports'." in shown

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from toolkit import ToolkitError
+from toolkit.runtime.engine import Engine
+from toolkit.scoring.pool import embed
 from toolkit_export.cache import cached_export
 from toolkit_export.sentence import SentenceSettings, read_sentence_settings
 
@@ -58,3 +60,9 @@ def test_the_export_holds_the_settings(checkpoint, tmp_path):
     export = cached_export(str(folder), encoder=True)
     assert (export.manifest.pooling, export.manifest.prompt, export.manifest.max_tokens) == ("first", "about: ", 40)
     assert export.tokenizer.encode("GREAT").ids == plain.tokenizer.encode("great").ids
+
+
+def test_the_default_prompt_stands_before_each_text(checkpoint, tmp_path):
+    folder = write(Path(shutil.copytree(checkpoint("bert"), tmp_path / "model")), PROMPTS)
+    prompted, plain = (Engine.open(cached_export(str(model), True), "cpu") for model in (folder, checkpoint("bert")))
+    assert embed(prompted, [("sports",)]).tolist() == embed(plain, [("about: sports",)]).tolist()

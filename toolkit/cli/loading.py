@@ -12,11 +12,11 @@ from toolkit.errors import UsageError, flag
 
 if TYPE_CHECKING:
     from toolkit import Filler, Labeler
-    from toolkit.api.evaluation_models import Loaded
+    from toolkit.api.evaluation_models import EvaluatedModel
 
 log = logging.getLogger(__name__)
 
-Kind = TypeVar("Kind", "Labeler", "Filler", "Loaded")
+Kind = TypeVar("Kind", "Labeler", "Filler", "EvaluatedModel")
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,11 @@ class StoredTask:
 
 @dataclass(frozen=True)
 class LabelTask(StoredTask, TaskKeys):
+    """The options that choose a task with labels."""
+
     @property
     def is_given(self) -> bool:
+        """Whether any of these options was given."""
         return any(value or value == "" for value in vars(self).values())
 
     def load(self, kind: type[Kind], **options: Any) -> Kind:
@@ -109,6 +112,8 @@ class LabelTask(StoredTask, TaskKeys):
 
 @dataclass(frozen=True)
 class FillTask(StoredTask):
+    """The options that choose a task to fill."""
+
     model: Annotated[str | None, Option(help="A masked LM: a Hugging Face model or a folder.")] = None
     template: Annotated[str | None, Option(help="The prompt, such as '{subject} was born in {label}.'")] = None
 
@@ -119,4 +124,5 @@ class FillTask(StoredTask):
 
 
 def conflict(stored: object, other: str) -> UsageError:
+    """Return the error for a task file or bundle that was given together with another choice of task."""
     return UsageError(f"{stored} brings its own model, labels and template, so it cannot be combined with {other}.")

@@ -59,6 +59,7 @@ def find_text_field(
 
 def _prediction_columns(names: Collection[str]) -> set[str]:
     """Return the columns that earlier runs may have added, whatever their prefix."""
+    names = {name.strip().casefold() for name in names}  # A spreadsheet may have changed the headings' letter case.
     prefixes = [name.removesuffix("label") for name in names if name.endswith("_label")]
     prefixes = [prefix for prefix in prefixes if f"{prefix}score" in names]
     return {prefix + name for prefix in prefixes for name in ("label", "scores", "error", "raw", "by")}

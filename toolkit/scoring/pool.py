@@ -26,12 +26,15 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 INDEX = "pool.json"
-_VECTORS, _ENCODER = "vectors.bin", "encoder"
+_VECTORS = "vectors.bin"
+_ENCODER = "encoder"
 _ENCODER_TOKENS = 256
 _TOKENS_AT_ONCE = 200_000
 
 
 class Example(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A labelled example: its line in its file, the number of its label, and its texts."""
+
     line: int
     label: int
     values: Values
@@ -45,25 +48,42 @@ class _Index(msgspec.Struct, frozen=True):
 
 
 def embed(engine: Engine, rows: Sequence[Values]) -> Array:
-    """A rounded unit vector for each row's texts, joined by spaces."""
-    export = engine.export
-    limit = min(export.manifest.max_tokens, _ENCODER_TOKENS)
-    renderer = Renderer([(Field("text"),)], ("text",), export.tokenizer, export.manifest.framing, limit)
-    sequences = renderer.render([(" ".join(row),) for row in rows]).sequences
-    lengths, vectors = sequences.ids.lengths, []
+    """Embed rows with a sentence encoder.
+
+    Args:
+        engine: The encoder.
+        rows: Each row's texts, which are joined by spaces.
+
+    Returns:
+        Rounded unit vectors, as `neighbours` searches them: [rows, dimensions].
+    """
+    manifest = engine.export.manifest
+    limit = min(manifest.max_tokens, _ENCODER_TOKENS)
+    renderer = Renderer([(Field("text"),)], ("text",), engine.export.tokenizer, manifest.framing, limit)
+    sequences = renderer.render([(manifest.prompt + " ".join(row),) for row in rows]).sequences
+    lengths = sequences.ids.lengths
     order = np.argsort(lengths, kind="stable")
+    group_count = min(int(np.ceil(lengths.sum() / _TOKENS_AT_ONCE)), len(order))
+    vectors = []
     with Workers(engine) as workers:
-        for group in np.array_split(order, min(-(-lengths.sum() // _TOKENS_AT_ONCE), len(order))):
-            part = sequences.take(group)
-            counts = lengths[group] if export.manifest.pooling == "mean" else np.ones(len(group), int)
-            places = np.arange(counts.max())
-            picked = Sequences(part.ids, part.second, np.where(places < counts[:, None], places, -1))
-            states = workers.run(picked, precision="fp32")
-            vectors.append(neighbours.rounded(np.add.reduceat(states, np.cumsum(counts) - counts)))
+        for group in np.array_split(order, group_count):
+            pooled_lengths = lengths[group] if manifest.pooling == "mean" else np.ones(len(group), int)
+            positions = np.arange(pooled_lengths.max())
+            output_positions = np.where(positions < pooled_lengths[:, None], positions, -1)
+            inputs = sequences.take(group)
+            states = workers.run(Sequences(inputs.ids, inputs.second, output_positions), precision="fp32")
+            vectors.append(neighbours.rounded(np.add.reduceat(states, np.cumsum(pooled_lengths) - pooled_lengths)))
     return np.concatenate(vectors)[np.argsort(order)]
 
 
 def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) -> None:
+    """Store examples in the form that `Pool` reads.
+
+    Args:
+        folder: An empty folder.
+        examples: The examples.
+        encoder: The sentence encoder, if examples are chosen by similarity. It is stored with their vectors.
+    """
     if encoder is not None:
         shutil.copytree(encoder.export.folder, folder / _ENCODER)
         vectors = embed(encoder, [example.values for example in examples])
@@ -77,6 +97,8 @@ def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) ->
 
 
 class Pool:
+    """The stored examples of a task with demonstrations, and the search among them."""
+
     def __init__(self, folder: Path, settings: Demonstrations) -> None:
         """Read a pool and verify every file in it."""
         self._index = read_record(folder / INDEX, _Index, FORMAT, REMEDY)
