@@ -35,7 +35,7 @@ def main(
             odds = np.clip(expected[:, : len(method.scorer.names)], 1e-12, 1 - 1e-12)
             logits = np.log(odds / (1 - odds) if method.scorer.independent else odds)
             reference = [prediction.label for prediction in method.decision.predictions(logits)]
-            labeler = Labeler(parts, min_score=cut)
+            labeler = Labeler(parts, min_score=cut or None)
             summary = labeler.label_file(source, output, overwrite=True)
             top = np.abs(scores_in(output).max(axis=1) - expected.max(axis=1)).mean()
             table.append(

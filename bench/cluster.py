@@ -22,7 +22,7 @@ import typer
 
 from bench.common import print_table, setting
 from bench.made_up import bundle_named
-from toolkit.jobs.ray_setup import PRIVATE_NODE, private_nodes
+from toolkit.pipeline.ray_setup import PRIVATE_NODE, private_nodes
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from bench.workbench import OutOfTime, Workbench
 from toolkit.task.spec import DEFAULT_MODEL
 
 HEADER = ["Line", "Input", "Command, s", "Python, s", "Peer or floor", "Its s", "Gap", "Note"]
-LAZY_IMPORTS = ("toolkit.evaluation.diagnosing", "toolkit.evaluation.judging", "toolkit.train.job")
+LAZY_IMPORTS = ("toolkit.evaluation.diagnosing", "toolkit.evaluation.evaluator", "toolkit.train.job")
 
 
 def cells(result: Result) -> list[str]:

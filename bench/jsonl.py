@@ -10,12 +10,12 @@ from statistics import median
 
 import orjson
 import typer
+from toolkit.corpus.sink import open_sink
+from toolkit.jobs.columns import Columns
 
 from bench.common import print_table, read_rows, setting, timed, write_rows
 from toolkit.corpus.output import Output
-from toolkit.corpus.sink import open_sink
 from toolkit.corpus.source import Source
-from toolkit.jobs.columns import Columns
 from toolkit.scoring.decisions import Prediction
 
 ANSWER = Prediction("positive", 0.91234567, {"negative": 0.08765433, "positive": 0.91234567})

@@ -24,9 +24,9 @@ STOPS = ("SIGKILL", "SIGKILL", "SIGTERM", "SIGINT")
 # Short runs need frequent checkpoints and small windows, or most kills would come before the first row.
 _EAGER = """
 from toolkit.cli import main
-from toolkit.corpus import sink
+from toolkit.pipeline import checkpoint
 from toolkit.runtime.devices import Cpu
-sink._CHECKPOINT_SECONDS, Cpu.window_tokens = 0.02, 4096
+checkpoint._SAVE_SECONDS, Cpu.window_tokens = 0.02, 4096
 main()
 """
 
@@ -86,14 +86,16 @@ class Trials:
         while True:
             run, output = self._start(self._new_output())
             time.sleep(chance.uniform(0, self._seconds))
-            assembling = any(output.parent.glob(".*.unfinished"))
+            assembling = Path(f"{output}.parts/output").exists()
             run.send_signal(stop)
             message = run.communicate()[1]
             if not output.exists() or Path(f"{output}.checkpoint").exists():
                 break
         clear = "Traceback" not in message and (stop == signal.SIGKILL or "Run the same command to go on" in message)
         honest = content(output) in (None, self._whole)
-        moment = "assembling" if assembling else "labelling" if Path(f"{output}.partial").exists() else "fitting"
+        moment = (
+            "assembling" if assembling else "labelling" if any(Path(f"{output}.parts").glob("*.part*")) else "fitting"
+        )
         self._start(output)[0].communicate()
         tidy = list(output.parent.iterdir()) == [output]
         return Trial(moment, clear and honest and tidy and content(output) == self._whole)

@@ -52,8 +52,8 @@ def _verb(given: Input) -> tuple[str, Any]:
 def _loaded(bench: Workbench, case: Case, kind: Any = Labeler, **options: Any) -> Any:
     """With both tiers, which would else be loaded within the timed call."""
     runner = kind.from_bundle(bench.bundle(case), **options)
-    for precision in ("fp32", runner._model.engine.device.fast):
-        runner._model.engine.graph(precision)
+    for precision in ("fp32", runner.predictor.device.fast):
+        runner.predictor.engine.graph(precision)
     return runner
 
 

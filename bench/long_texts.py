@@ -19,7 +19,7 @@ def run(data: Path, name: str) -> dict[str, Any]:
     rows, task, result = read_rows(data / name / "test.jsonl"), task_named(TASKS[name]), {}
     for mode in ("truncate", "windows"):
         labeler = Labeler.from_task(structs.replace(task, calibration="content-free", long_text=mode))
-        shortened = labeler._model.method.scorer.render([(row["text"],) for row in rows]).shortened
+        shortened = labeler.predictor.method.scorer.render([(row["text"],) for row in rows]).shortened
         long = [row for row, cut in zip(rows, shortened, strict=True) if cut]
         result[mode] = agreement([p.label for p in labeler.label(long)], [row["label"] for row in long])
     return result | {"rows": f"{len(long)} of {len(rows):,}"}

@@ -14,12 +14,12 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from toolkit.jobs.agreement import Sequential
 
 from bench.common import print_table, read_rows
 from toolkit import Labeler, Plan
 from toolkit.api.bundles import load_bundle
-from toolkit.jobs.agreement import Sequential
-from toolkit.jobs.model import no_progress
+from toolkit.reporting import no_progress
 from toolkit.runtime.devices import allowed_cores
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.scorer import Logits, Scorer
@@ -59,7 +59,7 @@ class Replayed:
 
     def __init__(self, bundle: Path, labelled: Path) -> None:
         self.parts, saved = load_bundle(bundle, False), read_rows(labelled)
-        self.real = Labeler(self.parts, threads=1)._model
+        self.real = Labeler(self.parts, threads=1).predictor
         self.rows: list[Values] = [(row["text"],) for row in saved]
         self.numbers = {row: at for at, row in enumerate(self.rows)}
         # Probabilities have lost the logits' level. Left at zero, it would tell a shortlist when it has the winner.

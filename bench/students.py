@@ -18,14 +18,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from toolkit.jobs.agreement import Sequential
+from toolkit.jobs.stream import Item, score_stream
 
 from bench.common import OUT, agreement, labels_in, print_table, read_rows, remembered, timed, write_rows
 from bench.replay import Replayed
 from toolkit import Labeler
 from toolkit.api import students
-from toolkit.jobs.agreement import Sequential
-from toolkit.jobs.model import no_progress
-from toolkit.jobs.stream import Item, score_stream
+from toolkit.reporting import no_progress
 from toolkit.runtime.workers import Workers
 from toolkit.scoring.plan import Audit
 from toolkit.students.agreement import Certifier
@@ -75,7 +75,7 @@ def steady(bundle: Path, train: Path, test: Path, targets: Targets, size: int = 
         both = [read_rows(_default_run(bundle, corpus)[0]) for corpus in (train, test)]
         saved = Replayed(bundle, write_rows(Path(folder, "both.jsonl"), both[0] + both[1]))
     taught, new = saved.rows[: len(both[0])], saved.rows[len(both[0]) :]
-    real, lines = Labeler(saved.parts)._model, []
+    real, lines = Labeler(saved.parts).predictor, []
 
     class Larger(Sequential):
         """Its first sample, for teaching, is of one file, and its second, for the certificate, of the other."""

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import itertools
 import logging
 import shutil
 from collections import Counter
@@ -11,11 +12,14 @@ from scipy import stats
 
 from tests import schoolroom
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
+from tests.interruptions import finished_lines, finished_parts
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, export
-from toolkit.corpus import sink
-from toolkit.jobs import label as label_job
+from toolkit.corpus.parts import write_part
+from toolkit.pipeline import run
+from toolkit.pipeline.checkpoint import Checkpoint
 from toolkit.scoring.decisions import ABSENT
+from toolkit.scoring.plan import AuditState
 from toolkit.scoring.tiers import Cascade
 from toolkit.students import agreement, certify, costs, forecast, lessons
 from toolkit.students.gate import Gate
@@ -38,16 +42,15 @@ def exact_labels(nli, rows, **options):
 
 def stop_after(monkeypatch, parts):
     monkeypatch.setattr("toolkit.students.cascade._WIDEST_WINDOW", 2)
-    write, left = sink._FileSink.write, iter(range(parts, -1, -1))
+    save = Checkpoint.save
+    shards = itertools.count(1)
 
-    def interrupted(self, lines, state):
-        write(self, lines, state)
-        self._save(state)
-        if next(left) == 1:
-            monkeypatch.setattr(sink._FileSink, "write", write)
+    def interrupted(self, state, only_if_due=False):
+        save(self, state)
+        if only_if_due and next(shards) == parts:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(sink._FileSink, "write", interrupted)
+    monkeypatch.setattr(Checkpoint, "save", interrupted)
     return pytest.raises(KeyboardInterrupt)
 
 
@@ -121,13 +124,13 @@ def test_a_rare_label_among_sparse_ones_is_known_to_be_rare(nli, monkeypatch):
 )
 def test_the_audit_allows_for_the_share_of_rows_that_it_sees(nli, monkeypatch, options, least, most):
     allowances = set()
-    monkeypatch.setattr("toolkit.jobs.stream.audit_rows", lambda audit, _, own: allowances.add(own) or (audit, None))
+    monkeypatch.setattr(AuditState, "review", lambda state, _, allowance: allowances.add(allowance) or (state, None))
     assert "student" in {p.by for p in labeler(nli, **options).label(corpus(8000))}
     assert least <= allowances.pop() <= most
 
 
 def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):
-    decision = labeler(nli, LABELS[:3])._model.method.decision
+    decision = labeler(nli, LABELS[:3]).predictor.method.decision
     gate = Gate(1.0, [0.5, 0.497, 0.003, 0.0], [True, True, False, False], None, 0.3)
     guesses = np.array([[9.0, 8, 0], [0, 0, 9], [9, 0, 5], [9, 8.5, 0]])
     assert gate.defers(decision, guesses).tolist() == [False, True, True, True]
@@ -222,7 +225,7 @@ def test_a_lost_student_is_taught_again_and_tested_on_other_rows(nli, monkeypatc
     path, own = write_corpus(tmp_path / "in.jsonl", rows), labeler(nli, agreement=0.95)
     with stop_after(monkeypatch, 1):
         own.label_file(path)
-    shutil.rmtree(tmp_path / ".in.labeled.jsonl.student")
+    shutil.rmtree(tmp_path / "in.labeled.jsonl.parts/student")
     own.label_file(path)
     assert len(np.intersect1d(*drawn)) < 30
     found = [row["pred_label"] for row in read_output(tmp_path / "in.labeled.jsonl")]
@@ -234,7 +237,7 @@ def test_adding_the_option_keeps_the_finished_rows(nli, monkeypatch, tmp_path, n
     path, unpack = write_corpus(tmp_path / "in.jsonl", ROWS), gzip.decompress if name.endswith("gz") else bytes
     with stop_after(monkeypatch, 2):
         labeler(nli).label_file(path, tmp_path / name)
-    finished = unpack((tmp_path / f"{name}.partial").read_bytes())
+    finished = finished_lines(tmp_path / name)
     summary = labeler(nli, agreement=0.95).label_file(path, tmp_path / name)
     assert unpack((tmp_path / name).read_bytes()).startswith(finished)
     assert (summary.resumed_at, summary.tally.rows) == (finished.count(b"\n"), len(ROWS))
@@ -242,12 +245,13 @@ def test_adding_the_option_keeps_the_finished_rows(nli, monkeypatch, tmp_path, n
 
 
 def test_finished_rows_count_in_the_certificate(nli, monkeypatch, tmp_path):
-    path, partial = write_corpus(tmp_path / "in.jsonl", ROWS), tmp_path / "in.labeled.jsonl.partial"
+    path = write_corpus(tmp_path / "in.jsonl", ROWS)
     with stop_after(monkeypatch, 4):
         labeler(nli).label_file(path)
-    for name in LABELS:
-        wrong = f'"pred_label":"{name.upper()}"'.encode()
-        partial.write_bytes(partial.read_bytes().replace(f'"pred_label":"{name}"'.encode(), wrong))
+    for part in finished_parts(tmp_path / "in.labeled.jsonl"):
+        lines = part.read().replace(b'"pred_label":"', b'"pred_label":"not ')
+        part.path.unlink()
+        write_part(part.path.parent, part.rows, lines, compress=False)
     with pytest.raises(ToolkitError, match="finished rows could not be shown"):
         labeler(nli, agreement=0.95).label_file(path)
     assert labeler(nli).label_file(path).resumed_at
@@ -277,7 +281,7 @@ def test_an_earlier_runs_certificate_is_not_taken_for_rows_made_without_it(nli, 
     path = write_corpus(tmp_path / "in.jsonl", ROWS)
     for options in ({"agreement": 0.9999}, {}):
         with stop_after(monkeypatch, 1):
-            labeler(nli, **options).label_file(path, overwrite=True)
+            labeler(nli, **options).label_file(path, restart=True)
     with pytest.raises(ToolkitError, match="finished rows could not be shown"):
         labeler(nli, agreement=0.9999).label_file(path)
 
@@ -314,8 +318,8 @@ def test_a_long_run_mentions_the_option_once(nli, monkeypatch, tmp_path, caplog)
     with caplog.at_level(logging.INFO, "toolkit"):
         labeler(nli).label_file(path)
         assert "--agreement" not in caplog.text
-        monkeypatch.setattr(label_job, "_LONG_RUN", 0)
-        monkeypatch.setattr(label_job, "_SECONDS_TO_JUDGE", 0)
+        monkeypatch.setattr(run, "_LONG_RUN_SECONDS", 0)
+        monkeypatch.setattr(run, "_SECONDS_TO_JUDGE", 0)
         for options in ({}, {"exact": True}, {"agreement": 0.9}):
             labeler(nli, **options).label_file(path, overwrite=True)
     assert caplog.text.count("With `--agreement") == 1
@@ -355,3 +359,11 @@ def test_a_bundle_without_token_vectors_still_teaches(nli, tmp_path, monkeypatch
     monkeypatch.setattr("toolkit.runtime.engine.VECTORS_GRAPH", "absent.onnx")
     folder = export(Task(model=nli, labels=schoolroom.LABELS), tmp_path / "bundle")
     assert "student" in {p.by for p in Labeler.from_bundle(folder, agreement=0.95).label(ROWS)}
+
+
+@pytest.mark.parametrize("options", [{"none_label": "other"}, {"multi_label": True}], ids=str)
+def test_a_student_answers_no_row_that_the_tokenizer_cannot_read(nli, options):
+    unreadable = [chr(0x1F600 + number) * (1 + number % 5) for number in range(40)]
+    found = list(labeler(nli, agreement=0.9, **options).label([*ROWS, *unreadable]))
+    assert any(prediction.by == "student" for prediction in found)
+    assert [prediction.error is not None for prediction in found] == [False] * len(ROWS) + [True] * 40

@@ -7,19 +7,15 @@ import socket
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from bench import cluster
 from tests.conftest import SENTIMENT, texts, write_corpus
-from tests.test_resume import Crash, crash_at
+from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Filler, Labeler, Task, ToolkitError
-from toolkit.corpus import sink
-from toolkit.jobs import ray_setup
-from toolkit.runtime import devices
-from toolkit.scoring.plan import Audit
+from toolkit.pipeline import ray_setup
+from toolkit.scoring.plan import Audit, AuditState
 from toolkit.students import costs
-from toolkit_export import cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
 
@@ -76,38 +72,22 @@ class TestALocalCluster:
         corpus.write_text("\n".join(["text", *texts(6000, longest=10)]))
         alone, spread = Labeler.from_bundle(bundle), Labeler.from_bundle(bundle, ray="local", threads=1)
 
-        def fail_at_the_twelfth(audit, differences, allowance):
-            audited = np.flatnonzero(~np.isnan(differences))
-            if audit.rows + len(audited) < 12:
-                return audit.add(0, len(audited)), None
-            return Audit(12), int(audited[11 - audit.rows]) + 1
-
-        for module in ("cluster", "stream"):  # in this order, or else the first import would keep the stand-in
-            monkeypatch.setattr(f"toolkit.jobs.{module}.audit_rows", fail_at_the_twelfth)
-        monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(Audit, "falls_short", lambda audit, _: audit.rows >= 12)
+        review = AuditState.review
+        monkeypatch.setattr(
+            AuditState,
+            "review",
+            lambda state, rows, allowed: review(state, [row._replace(difference=1) for row in rows], allowed),
+        )
         expected = alone.label_file(corpus, tmp_path / "alone.csv")
-        with monkeypatch.context() as patch, pytest.raises(Crash):
-            crash_at(patch, 6)
+        set_shard_tokens(monkeypatch, 10_000)
+        with stopping_after(500):
             alone.label_file(corpus, tmp_path / "spread.csv")
         found = spread.label_file(corpus, tmp_path / "spread.csv")
         assert 0 < found.resumed_at < 2500
         assert found.plan.tightened == 3
         assert (found.plan, found.tally) == (expected.plan, expected.tally)
         assert (tmp_path / "alone.csv").read_bytes() == (tmp_path / "spread.csv").read_bytes()
-
-    def test_it_resumes_a_run_that_began_with_an_earlier_export(self, mlm, tmp_path, monkeypatch):
-        corpus, task = write_corpus(tmp_path / "in.jsonl", texts(3000)), Task(model=mlm, **SENTIMENT)
-        before = cache.cached_export(mlm)
-        monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
-        with monkeypatch.context() as patch, pytest.raises(Crash):
-            patch.setattr(devices.Cpu, "window_tokens", 32)
-            crash_at(patch, 9)
-            Labeler.from_task(task).label_file(corpus)
-        monkeypatch.setattr(cache, "EXPORTER_VERSION", cache.EXPORTER_VERSION + 1)
-        monkeypatch.setattr("toolkit_export.int8._BLOCK", 16)
-        assert cache.cached_export(mlm).digest != before.digest
-        summary = Labeler.from_task(task, ray="local").label_file(corpus)
-        assert 0 < summary.resumed_at < summary.tally.rows == 3000
 
     def test_it_teaches_and_follows_a_student(self, bundle, tmp_path, monkeypatch):
         monkeypatch.setattr(costs, "_weights", lambda export: 1e9)

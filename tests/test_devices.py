@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from bench.standin import StandInGpus, StandInSession
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
-from tests.test_resume import Crash, crash_at
+from tests.interruptions import stopping_after
 from toolkit import Labeler, Task, ToolkitError
-from toolkit.corpus import sink
 from toolkit.runtime import devices
 from toolkit.runtime.batching import batches, graph_inputs
 from toolkit.task.render import Renderer
@@ -93,14 +92,12 @@ def test_later_rows_are_read_and_tokenised_while_the_device_is_busy(on_stand_ins
 
 def test_a_run_resumes_on_another_number_of_gpus_or_on_the_cpu(on_stand_ins, tmp_path, monkeypatch):
     corpus = write_corpus(tmp_path / "in.jsonl", texts(3000))
-    monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
     labeler = on_stand_ins(1)[0]
     labeler.label_file(corpus, tmp_path / "whole")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        crash_at(patch, 12)
+    with stopping_after(1000):
         labeler.label_file(corpus)
-    for ending in ("partial", "checkpoint"):
-        shutil.copy(tmp_path / f"in.labeled.jsonl.{ending}", tmp_path / f"moved.{ending}")
+    shutil.copy(tmp_path / "in.labeled.jsonl.checkpoint", tmp_path / "moved.checkpoint")
+    shutil.copytree(tmp_path / "in.labeled.jsonl.parts", tmp_path / "moved.parts")
     moved = Labeler.from_task(labeler.task, device="cpu").label_file(corpus, tmp_path / "moved")
     assert moved.resumed_at > 0
     assert (moved.tally.rows, set(moved.tally.tiers)) == (3000, {"fp16", "int8", "fp32"})

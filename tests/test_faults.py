@@ -1,23 +1,23 @@
 """Faults in every output format, and in exports."""
 
-import json
+import errno
 import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
-import zlib
-from hashlib import sha256
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from bench import kills
-from tests.conftest import cli, read_output, texts, write_corpus
-from tests.test_resume import Crash, crash_at, interruptible, small_windows  # noqa: F401
+from tests.conftest import cli, texts, write_corpus
+from tests.interruptions import Crash, crash_at, interruptible, small_shards  # noqa: F401
 from toolkit import Labeler, ToolkitError
+from toolkit.corpus.parts import OutputFile
 from toolkit.storage import cached, new_folder, sole_writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -28,9 +28,9 @@ def labeler(bundle):
     return Labeler.from_bundle(bundle)
 
 
-@pytest.mark.usefixtures("small_windows")
+@pytest.mark.usefixtures("small_shards")
 @pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize("kind", ["csv", "json", "jsonl.gz", "parquet", "xlsx", "folder"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "json", "jsonl.gz", "parquet", "xlsx", "folder"])
 def test_a_crash_at_any_step_resumes(labeler, tmp_path, kind, overwrite):
     corpus, name = kills.make_corpus(tmp_path, kind, ["ok", "bad", "ok"])
     labeler.label_file(corpus, whole := tmp_path / name)
@@ -71,7 +71,7 @@ def test_a_full_disk_loses_nothing(labeler, tmp_path, kind):
     corpus, name = kills.make_corpus(tmp_path, kind, [chance.randbytes(500).hex() for _ in range(60)])
     labeler.label_file(corpus, whole := tmp_path / name)
     output, limits = tmp_path / f"again-{name}", resource.getrlimit(resource.RLIMIT_FSIZE)
-    for room in (100, 2000, 9000):  # too little for the checkpoint, for the answers, and for the output
+    for room in (100, 2000, 9000):  # too little for the checkpoint, or for the rows
         with pytest.raises(OSError, match="File too large.*again-"):
             try:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
@@ -79,7 +79,10 @@ def test_a_full_disk_loses_nothing(labeler, tmp_path, kind):
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert not output.exists()
-    assert labeler.label_file(corpus, output).resumed_at == (0 if kind == "jsonl" else 60)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space.*again-"):
+        patch.setattr(OutputFile, "write", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+        labeler.label_file(corpus, output)
+    assert labeler.label_file(corpus, output).resumed_at == 60
     assert kills.content(output) == kills.content(whole)
 
 
@@ -88,26 +91,6 @@ def test_two_runs_cannot_share_an_output(labeler, tmp_path, kind):
     corpus, name = kills.make_corpus(tmp_path, kind, ["ok", "bad", "ok"])
     with sole_writer(tmp_path / name), pytest.raises(ToolkitError, match="Another run is writing"):
         labeler.label_file(corpus, tmp_path / name)
-
-
-def test_a_checkpoint_of_the_first_release_resumes(labeler, tmp_path):
-    corpus = write_corpus(tmp_path / "in.jsonl", ["ok", "bad", "good"])
-    first, *_ = corpus.read_bytes().split(b"\n")
-    done = first[:-1] + b', "pred_label":"negative","pred_score":1.0,"pred_scores":{"negative":1.0,"positive":0.0}}\n'
-    identity = {key: labeler._model.identity[key] for key in ("model", "task")}
-    identity |= {"minimum score": None, "--show-demonstrations setting": False, "--exact setting": False}
-    identity |= {"input": sha256(corpus.read_bytes()).hexdigest(), "prefix": "pred"}
-    identity |= {"text field": None, "limit": None, "kept fields": None}
-    plan = {"offsets": [0, 99], "precision": "fp32", "threshold": 0, "reason": "", "tightened": 0, "made_for": ""}
-    audit = {"rows": 0, "difference": 0.0}
-    tally = {"rows": 1, "errors": 0, "first_error": None, "shortened": 0, "unlabelled": 0, "labels": {"negative": 1}}
-    tally |= {"total": None, "tiers": {"fp32": 1}, "audit": audit}
-    state = {"plan": plan, "audit": audit, "tally": tally, "checksum": zlib.crc32(first)}
-    checkpoint = {"format": 1, "identity": identity, "size": len(done), "state": state, "finished": False}
-    (tmp_path / "in.labeled.jsonl.checkpoint").write_text(json.dumps(checkpoint))
-    (tmp_path / "in.labeled.jsonl.partial").write_bytes(done + b'{"id": 1')
-    assert labeler.label_file(corpus).tally.labels == {"negative": 1, "positive": 2}
-    assert [row["id"] for row in read_output(tmp_path / "in.labeled.jsonl")] == [0, 1, 2]
 
 
 def test_a_damaged_bundle_is_named_before_any_output(bundle, tmp_path):

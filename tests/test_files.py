@@ -155,7 +155,7 @@ def test_nothing_is_overwritten_unasked(labeler, tmp_path):
 def test_any_row_survives_reading_and_writing(fields, ascii_only, label):
     row = jsonl.parse(Row(1, json.dumps(fields, ensure_ascii=ascii_only).encode()))
     for keep in (None, list(fields)):
-        line = jsonl.extend(row, {"pred_label": label}, keep)
+        line = jsonl.extend_all([row], [{"pred_label": label}], keep)
         assert line.count(b"\n") == 1
         assert json.loads(line) == fields | {"pred_label": label}
 

@@ -18,11 +18,12 @@ from toolkit.corpus.writing import write_rows
 CAPPED = """
 import resource, sys
 from toolkit import ToolkitError
+from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source
 resource.setrlimit(resource.RLIMIT_DATA, (800 << 20, 800 << 20))
 for path in sys.argv[1:]:
     try:
-        Source(path).sample(1)
+        sample_rows(Source(path), 1)
     except ToolkitError as error:
         print(error)
 """

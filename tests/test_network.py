@@ -11,7 +11,7 @@ from tests.conftest import SENTIMENT
 from tests.lessons import examples
 from toolkit import Task, ToolkitError
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.model import no_progress
+from toolkit.reporting import no_progress
 from toolkit.train import loop, losses
 from toolkit.train.job import load_network
 from toolkit.train.learner import Learner

@@ -31,7 +31,7 @@ def relations(count, seed):
 
 def prompt_of(mlm, row, **keys):
     task = Task(model=mlm, labels=["good", "bad"], spans=SPANS, **keys)
-    scorer = Labeler.from_task(task)._model.method.scorer
+    scorer = Labeler.from_task(task).predictor.method.scorer
     ids = scorer.render([task.reader()(row)]).sequences.ids.flat().tolist()
     return scorer.prompts.tokenizer.decode(ids, skip_special_tokens=False), len(ids)
 

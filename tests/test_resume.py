@@ -1,5 +1,3 @@
-import json
-import os
 import random
 import signal
 import subprocess
@@ -9,54 +7,35 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import SENTIMENT, cli, command, read_output, texts, write_corpus
+from tests.interruptions import (  # noqa: F401
+    Crash,
+    crash_at,
+    finished_lines,
+    finished_parts,
+    interruptible,
+    rows_done,
+    set_shard_tokens,
+    small_shards,
+    stopping_after,
+)
 from toolkit import Demonstrations, Filler, Labeler, Task, ToolkitError
-from toolkit.corpus import sink
-from toolkit.runtime import devices
+from toolkit.corpus.parts import write_part
 from toolkit.storage import sole_writer
 
 
-class Crash(BaseException):
-    pass
-
-
 @pytest.fixture
-def small_windows(monkeypatch):
-    monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(devices.Cpu, "window_tokens", 32)
-
-
-def crash_at(monkeypatch, step):
-    """Stop the run at the given one of its steps that change the disk."""
-    steps = iter(range(step, -1, -1))
-
-    def guard(original):
-        def guarded(*arguments, **options):
-            if next(steps, None) == 0:
-                raise Crash
-            return original(*arguments, **options)
-
-        return guarded
-
-    for owner, name in ((os, "fsync"), (Path, "replace"), (Path, "unlink"), (sink.Sink, "write")):
-        monkeypatch.setattr(owner, name, guard(getattr(owner, name)))
-
-
-@pytest.fixture
-def unfinished(bundle, tmp_path, small_windows):
+def unfinished(bundle, tmp_path, small_shards):  # noqa: F811
     """A run over `ok, bad, ok, ok` that stopped after two rows."""
     corpus = write_corpus(tmp_path / "in.jsonl", ["ok", "bad", "ok", "ok"])
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        crash_at(patch, 6)
+    with stopping_after(2):
         Labeler.from_bundle(bundle).label_file(corpus)
-    assert len(read_output(tmp_path / "in.labeled.jsonl.partial")) == 2
+    assert finished_lines(tmp_path / "in.labeled.jsonl").count(b"\n") == 2
     assert not (tmp_path / "in.labeled.jsonl").exists()
     return corpus
 
 
-@pytest.mark.parametrize("tail", [b"", b'{"text": "caf\xc3', b'{"id": 2, "text": "ok", "pred_label": "x"}'])
-def test_repeated_rows_and_a_half_written_line(bundle, unfinished, tmp_path, tail):
-    with (tmp_path / "in.labeled.jsonl.partial").open("ab") as file:
-        file.write(tail)
+def test_repeated_rows_and_parts_that_no_checkpoint_counts(bundle, unfinished, tmp_path):
+    write_part(tmp_path / "in.labeled.jsonl.parts", range(2, 4), b'{"id": 2, "pred_label": "x"}\n{"text": "caf', False)
     labeler = Labeler.from_bundle(bundle)
     summary = labeler.label_file(unfinished)
     assert (summary.resumed_at, summary.tally.rows) == (2, 4)
@@ -65,23 +44,8 @@ def test_repeated_rows_and_a_half_written_line(bundle, unfinished, tmp_path, tai
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "in.labeled.jsonl", "whole.jsonl"]
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_crash_at_any_step_resumes(bundle, tmp_path, small_windows, overwrite):
-    labeler, corpus = Labeler.from_bundle(bundle), write_corpus(tmp_path / "in.jsonl", ["ok", "bad", "ok", "ok"])
-    labeler.label_file(corpus, tmp_path / "whole")
-    for step in range(15):
-        output = tmp_path / f"{step}.jsonl"
-        if overwrite:
-            output.write_text("older")
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-            crash_at(patch, step)
-            labeler.label_file(corpus, output, overwrite=overwrite)
-        labeler.label_file(corpus, output, overwrite=overwrite)
-        assert output.read_bytes() == (tmp_path / "whole").read_bytes()
-
-
 def test_a_changed_job_is_refused_and_nothing_is_lost(bundle, mlm, checkpoint, unfinished, tmp_path):
-    before = (tmp_path / "in.labeled.jsonl.partial").read_bytes()
+    before = finished_lines(tmp_path / "in.labeled.jsonl")
     changed = {
         "task": Labeler.from_task(Task(model=mlm, calibration="none", **SENTIMENT)),
         "model and the task": Labeler.from_task(Task(model=checkpoint("bert"), **SENTIMENT)),
@@ -90,41 +54,45 @@ def test_a_changed_job_is_refused_and_nothing_is_lost(bundle, mlm, checkpoint, u
     }
     for what, labeler in changed.items():
         with pytest.raises(ToolkitError, match=f"the {what} changed"):
-            labeler.label_file(unfinished)
+            labeler.label_file(unfinished, overwrite=True)
     write_corpus(unfinished, ["ok", "bad", "ok", "no"])
     with pytest.raises(ToolkitError, match="the input changed"):
         Labeler.from_bundle(bundle).label_file(unfinished)
-    assert (tmp_path / "in.labeled.jsonl.partial").read_bytes() == before
-    assert Labeler.from_bundle(bundle).label_file(unfinished, overwrite=True).resumed_at == 0
+    assert finished_lines(tmp_path / "in.labeled.jsonl") == before
+    assert Labeler.from_bundle(bundle).label_file(unfinished, restart=True).resumed_at == 0
     assert [row["text"] for row in read_output(tmp_path / "in.labeled.jsonl")] == ["ok", "bad", "ok", "no"]
 
 
-@pytest.mark.parametrize("damaged", ["partial", "checkpoint"])
-def test_damaged_leftovers_are_refused(bundle, unfinished, tmp_path, damaged):
-    (tmp_path / f"in.labeled.jsonl.{damaged}").write_text("{")
-    with pytest.raises(ToolkitError, match="Add --overwrite to start again"):
-        Labeler.from_bundle(bundle).label_file(unfinished)
+@pytest.mark.parametrize("damage", ["a changed part", "a lost part", "a torn checkpoint", "a lost checkpoint"])
+def test_damaged_leftovers_are_refused_until_they_are_discarded(bundle, unfinished, tmp_path, damage):
+    output = tmp_path / "in.labeled.jsonl"
+    path = finished_parts(output)[0].path if "part" in damage else Path(f"{output}.checkpoint")
+    if "lost" in damage:
+        path.unlink()
+    else:
+        path.write_text("{")
+    with pytest.raises(ToolkitError, match="start again, add --restart"):
+        Labeler.from_bundle(bundle).label_file(unfinished, overwrite=True)
+    assert Labeler.from_bundle(bundle).label_file(unfinished, restart=True).tally.rows == len(read_output(output)) == 4
+
+
+def test_a_restart_that_is_refused_discards_nothing(bundle, unfinished):
+    with pytest.raises(ToolkitError, match="no field 'body'"):
+        Labeler.from_bundle(bundle).label_file(unfinished, restart=True, text_field="body")
+    assert Labeler.from_bundle(bundle).label_file(unfinished).resumed_at == 2
+
+
+def test_a_trial_leaves_the_full_runs_name_and_work_alone(bundle, unfinished, tmp_path):
+    labeler = Labeler.from_bundle(bundle)
+    assert labeler.label_file(unfinished, limit=3).output == str(tmp_path / "in.trial.jsonl")
+    assert labeler.label_file(unfinished).resumed_at == 2
+    assert len(read_output(tmp_path / "in.trial.jsonl")) == 3
 
 
 def test_two_runs_cannot_share_an_output(bundle, tmp_path):
     corpus = write_corpus(tmp_path / "in.jsonl", ["ok"])
     with sole_writer(tmp_path / "out.jsonl"):
         assert "Another run is writing" in cli("label", corpus, "--bundle", bundle, "-o", tmp_path / "out.jsonl").stderr
-
-
-def rows_done(output):
-    try:
-        return json.loads(Path(f"{output}.checkpoint").read_bytes())["state"]["tally"]["rows"]
-    except (FileNotFoundError, TypeError):
-        return 0
-
-
-@pytest.fixture
-def interruptible():
-    """A shell starts background jobs with Ctrl-C ignored, and children would inherit that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.usefixtures("interruptible")
@@ -176,11 +144,8 @@ def test_other_methods_resume_to_the_same_bytes(checkpoint, tmp_path, monkeypatc
         return Labeler.from_task(task, show_demonstrations=True, threads=threads).label_file(corpus, tmp_path / name)
 
     run("whole.jsonl", 1)
-    monkeypatch.setattr(sink, "_CHECKPOINT_SECONDS", 0)
-    with monkeypatch.context() as patch:
-        patch.setattr(devices.Cpu, "window_tokens", 2000)
-        crash_at(patch, 9)
-        with pytest.raises(Crash):
-            run("resumed.jsonl", 2)
+    with monkeypatch.context() as patch, stopping_after(200):
+        set_shard_tokens(patch, 2000)
+        run("resumed.jsonl", 2)
     assert run("resumed.jsonl", 3).resumed_at
     assert (tmp_path / "whole.jsonl").read_bytes() == (tmp_path / "resumed.jsonl").read_bytes()

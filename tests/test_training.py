@@ -192,7 +192,7 @@ def test_soft_prompts_for_classes(mlm, tmp_path, tune_model):
     prompt = "<soft:0.1.0><soft:0.2.0><soft:0.3.0> _."
     expected = [oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS)) for row in TEST]
     assert_scores(labelled(bundle, TEST), expected)
-    spelled = Labeler.from_bundle(bundle)._model.method.scorer.render([("<soft:0.1.0>",)]).sequences.ids.flat()
+    spelled = Labeler.from_bundle(bundle).predictor.method.scorer.render([("<soft:0.1.0>",)]).sequences.ids.flat()
     assert (spelled == oracle.token(tuned, "<soft:0.1.0>")).sum() == 1
 
 

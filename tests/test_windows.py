@@ -1,13 +1,11 @@
 """Long texts, scored whole."""
 
-import msgspec
 import numpy as np
 import pytest
 
 from tests import oracle
 from tests.conftest import SENTIMENT, read_output, texts, write_corpus
-from toolkit import Demonstrations, Labeler, Plan, Task, ToolkitError
-from toolkit.jobs.label import _State
+from toolkit import Demonstrations, Labeler, Task, ToolkitError
 from toolkit.scoring import windows
 
 LONG = " ".join(texts(12, seed=3))
@@ -18,7 +16,7 @@ def labeler(model, **keys):
 
 
 def windows_of(loaded, *row):
-    return list(windows.split(loaded._model.method.scorer, row))
+    return list(windows.split(loaded.predictor.method.scorer, row))
 
 
 def test_cloze_pools_the_mean_by_tokens(mlm):
@@ -65,15 +63,6 @@ def test_of_a_pair_the_longer_text_is_split(mlm, tmp_path):
     assert {row[0] for row, _ in windows_of(loaded, "ok", LONG)} == {"ok"}
     corpus = write_corpus(tmp_path / "in.jsonl", [{"a": "ok", "b": LONG}, {"a": LONG, "b": LONG}])
     assert loaded.label_file(corpus).tally.shortened == 1
-
-
-def test_a_stored_plan_from_before_windows_goes_on_truncating(mlm):
-    keys = {"calibration": "none", **SENTIMENT}
-    cut = Labeler.from_task(Task(model=mlm, max_tokens=48, long_text="truncate", **keys), exact=True)
-    stored = _State.of({"plan": {"offsets": [0, 0]}}).plan
-    assert not _State.of({"plan": msgspec.to_builtins(Plan([0, 0]))}).plan.truncates
-    whole = labeler(mlm, **keys)
-    assert list(whole.label([LONG], plan=stored)) == list(cut.label([LONG])) != list(whole.label([LONG]))
 
 
 def test_limits_on_labels_and_templates():

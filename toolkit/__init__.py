@@ -16,7 +16,7 @@ _MODULES = {
     "diagnose": "toolkit.api.evaluation",
     "evaluate": "toolkit.api.evaluation",
     "sample": "toolkit.api.evaluation",
-    "Filler": "toolkit.api.filler",
+    "Filler": "toolkit.api.labeler",
     "Labeler": "toolkit.api.labeler",
     "Search": "toolkit.api.search",
     "search_prompts": "toolkit.api.search",
@@ -28,7 +28,7 @@ _MODULES = {
     "Estimate": "toolkit.evaluation.results",
     "Evaluation": "toolkit.evaluation.results",
     "Sample": "toolkit.evaluation.sampling",
-    "Summary": "toolkit.jobs.summary",
+    "Summary": "toolkit.pipeline.run",
     "Certificate": "toolkit.scoring.certificate",
     "Prediction": "toolkit.scoring.decisions",
     "Plan": "toolkit.scoring.plan",
@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from toolkit.api.evaluation import diagnose as diagnose
     from toolkit.api.evaluation import evaluate as evaluate
     from toolkit.api.evaluation import sample as sample
-    from toolkit.api.filler import Filler as Filler
+    from toolkit.api.labeler import Filler as Filler
     from toolkit.api.labeler import Labeler as Labeler
     from toolkit.api.search import Search as Search
     from toolkit.api.search import search_prompts as search_prompts
@@ -53,7 +53,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from toolkit.evaluation.results import Estimate as Estimate
     from toolkit.evaluation.results import Evaluation as Evaluation
     from toolkit.evaluation.sampling import Sample as Sample
-    from toolkit.jobs.summary import Summary as Summary
+    from toolkit.pipeline.run import Summary as Summary
     from toolkit.scoring.certificate import Certificate as Certificate
     from toolkit.scoring.decisions import Prediction as Prediction
     from toolkit.scoring.plan import Plan as Plan

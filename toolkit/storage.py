@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -64,14 +65,50 @@ def verify(folder: Path, expected: dict[str, str], remedy: str) -> None:
             raise ToolkitError(f"{folder / name} is damaged: its checksum differs. {remedy}")
 
 
-def write_record(path: Path, record: object) -> None:
-    """Replace a JSON file in one step, so that a crash leaves the old content or the new."""
-    temporary = path.with_name(path.name + ".tmp")
-    with temporary.open("wb") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(record)))
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
+@contextmanager
+def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[Path]:
+    """Yield a file to write, which takes the place of `path` in one step once the block succeeds.
+
+    The file has the same name as `path`, so that a writer can tell the format from it. It lies in a hidden folder
+    within `scratch`, or else beside `path`.
+    """
+    folder = (scratch or path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
+    folder.mkdir()
+    try:
+        yield (staged := folder / path.name)
+        with staged.open("ab") as file:
+            os.fsync(file.fileno())
+        staged.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # A failed write does not say where, and the hidden name would confuse.
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_bytes(path: Path, content: bytes, scratch: Path | None = None) -> None:
+    """Replace a file in one step, so that a crash leaves the old content or the new."""
+    with atomic_file(path, scratch) as staged:
+        staged.write_bytes(content)
+
+
+def write_record(path: Path, record: object, scratch: Path | None = None) -> None:
+    """Replace a JSON file in one step."""
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(record)), scratch)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a folder with all that it holds, if it is there."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_free(targets: Iterable[Path], option: str = "-o") -> None:
+    """Raise ToolkitError if one of the files that a command would write is there already."""
+    for target in targets:
+        if target.exists():
+            raise ToolkitError(
+                f"{target} already exists. Add --overwrite to replace it, or choose another output with {option}."
+            )
 
 
 class _Versioned(msgspec.Struct):

@@ -2,19 +2,18 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from toolkit.api import examples as reading
 from toolkit.api.rebuild import rebuild_bundle
+from toolkit.config import ModelAssets
 from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import as_demonstrations, cached_pool
 from toolkit.runtime.bundle import Bundle, check_replaceable, write_bundle
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import REMEDY, Ending, Export
+from toolkit.runtime.export import REMEDY
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
 from toolkit.scoring.learned import Learned
@@ -24,21 +23,6 @@ from toolkit.storage import digest, read_record
 from toolkit.task.answers import Answers
 from toolkit.task.files import given_task, model_of, read_task, task_from
 from toolkit.task.spec import Demonstrations, Task
-
-
-class Parts(NamedTuple):
-    """All that a run needs."""
-
-    task: Task
-    export: Export
-    pool: Pool | None = None
-    learned: Learned | None = None
-    bundled: bool = False  # Then no connection is opened unasked.
-    engines: dict[Ending, Engine] | None = None  # for runners with the same options to share their loaded graphs
-
-    @property
-    def fills(self) -> bool:
-        return self.export.manifest.head == "masked-lm" and bool(self.task.template) and not self.task.labels
 
 
 def examples_path(settings: Demonstrations, task_file: Path | None) -> Path:
@@ -62,18 +46,18 @@ def pool_of(task: Task, task_file: Path | None, examples: list[Example], device:
     return cached_pool(examples, settings, encoder, device)
 
 
-def load_task(source: Task | StrPath, device: str = "auto") -> Parts:
+def load_task(source: Task | StrPath, device: str = "auto") -> ModelAssets:
     """A task, with its model's export and its demonstrations from the cache."""
     from toolkit_export.cache import cached_export
 
     task, task_file = given_task(source)
     examples, exported = demonstration_examples(task, task_file), cached_export(model_of(task.model, task_file))
     if exported.manifest.head == "classifier":
-        return Parts(task, exported)
-    return Parts(task, exported, pool_of(task, task_file, examples, device))
+        return ModelAssets(task, exported)
+    return ModelAssets(task, exported, pool_of(task, task_file, examples, device))
 
 
-def load_bundle(folder: Path, check_task_file: bool) -> Parts:
+def load_bundle(folder: Path, check_task_file: bool) -> ModelAssets:
     bundle = Bundle.open(folder)
     try:
         task = task_from(msgspec.json.decode(bundle.task))
@@ -91,7 +75,7 @@ def load_bundle(folder: Path, check_task_file: bool) -> Parts:
                 f"{'train' if learned else 'export'}` again, or choose with `--bundle {folder}` or "
                 f"`--task {os.path.relpath(task_file)}`."
             )
-    return Parts(task, bundle.export, pool, learned, bundled=True)
+    return ModelAssets(task, bundle.export, pool, learned, bundled=True)
 
 
 def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *, overwrite: bool = False) -> Path:

@@ -8,7 +8,7 @@ from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_jobs import DiagnosisJob, EvaluationJob
 from toolkit.api.evaluation_models import EvaluatedModel
 from toolkit.api.examples import Rows
-from toolkit.api.runner import Runner, RunOptions
+from toolkit.api.labeler import Runner, RunOptions
 from toolkit.corpus.formats import Name
 from toolkit.corpus.source import Source
 from toolkit.errors import UsageError

@@ -16,6 +16,7 @@ from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import EvaluatedModel, TrainingRows
 from toolkit.api.examples import Rows, opened
 from toolkit.corpus.rows import Row, numbered
+from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
@@ -26,8 +27,8 @@ from toolkit.evaluation.results import Evaluation, LeftOut
 from toolkit.evaluation.selection import GoldReader, Selection, WasTrainedOn, all_trained_on
 from toolkit.evaluation.temporary import TemporaryList
 from toolkit.evaluation.variants import FACTORS, Rewriter
-from toolkit.jobs.progress import Progress
 from toolkit.jobs.text_field import find_text_field
+from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import ClassNames
 
@@ -225,7 +226,7 @@ class DiagnosisJob(_Job):
 
     def _sample(self) -> list[Row]:
         if self._files:
-            return self._files.sample(self.limit)
+            return sample_rows(self._files, self.limit)
         # The rows with the lowest random numbers are a uniform sample.
         chance = random.Random(0)
         return heapq.nsmallest(self.limit, self._read(), key=lambda _: chance.random())

@@ -10,17 +10,15 @@ from typing import Any, Self
 import numpy as np
 from msgspec import structs
 
-from toolkit.api.bundles import Parts, StrPath, load_bundle, load_task
-from toolkit.api.filler import Filler
-from toolkit.api.labeler import Labeler
-from toolkit.api.runner import Runner
+from toolkit.api.bundles import StrPath, load_bundle, load_task
+from toolkit.api.labeler import Filler, Labeler, Runner
+from toolkit.config import ModelAssets
 from toolkit.corpus.rows import Row
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, flag
 from toolkit.evaluation.cases import text_fields, value_in
 from toolkit.evaluation.cells import Fields
 from toolkit.evaluation.label_space import LabelSpace
-from toolkit.runtime.workers import Workers
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.learned import fingerprint, fingerprints
 from toolkit.scoring.scorer import Scorer
@@ -44,7 +42,7 @@ class EvaluatedModel:
         UsageError: An option for filling is given for a task with labels.
     """
 
-    def __init__(self, parts: Parts, runner: Runner | None = None, **options: Any) -> None:
+    def __init__(self, parts: ModelAssets, runner: Runner | None = None, **options: Any) -> None:
         self.task = parts.task
         self._parts = parts if parts.engines is not None else parts._replace(engines={})
         self._options = {key: value for key, value in options.items() if value is not None}
@@ -58,7 +56,7 @@ class EvaluatedModel:
     def of(cls, source: Runner | Task | StrPath, **options: Any) -> Self:
         """Wrap a `Labeler` or a `Filler`, or load a task, a task file or a bundle's folder."""
         if isinstance(source, Runner):
-            return cls(source._made_from[0], source)
+            return cls(source.predictor.assets, source)
         if not isinstance(source, Task) and Path(source).is_dir():
             return cls(load_bundle(Path(source), False), **options)
         return cls(load_task(source, options.get("device", "auto")), **options)
@@ -75,7 +73,7 @@ class EvaluatedModel:
     @property
     def scorer(self) -> Scorer:
         """The scorer of the task's wording."""
-        return self._runner._model.method.scorer
+        return self._runner.predictor.method.scorer
 
     @property
     def label_space(self) -> LabelSpace:
@@ -90,14 +88,14 @@ class EvaluatedModel:
 
     def predict(self, rows: Any, text_field: str | None) -> Iterable[Prediction]:
         """Answer rows lazily and in order. Where they can be indexed, the plan is fitted on a random sample of them."""
-        return self._runner._answer(rows, text_field=text_field)
+        return self._runner.predict(rows, text_field=text_field)
 
     def content_free(self) -> dict[str, float]:
         """Return the labels' probabilities for an empty text, before calibration, where the labels' words are fixed."""
         if not self.task.labels or self.task.has_row_words:
             return {}
-        with Workers(self._runner._model.engine) as workers:
-            log_probabilities = self.scorer.content_free(partial(workers.run, precision="fp32"))
+        with self._runner.predictor.running() as predictor:
+            log_probabilities = self.scorer.content_free(partial(predictor.backend.run, precision="fp32"))
         return dict(zip(self.scorer.names, np.exp(log_probabilities).mean(axis=0).tolist(), strict=True))
 
     def reworded(self, task: Task) -> "EvaluatedModel":

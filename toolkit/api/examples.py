@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.corpus.rows import numbered
+from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Examples, Labelled, read_examples
@@ -74,7 +75,7 @@ def labelled(
 def unlabelled(rows: Source | Iterable[Any], task: Task, text_field: str | None, size: int) -> list[Values]:
     """The distinct usable rows of a sample: a random one, or the start of what can be read only once."""
     if isinstance(rows, Source):
-        name, sample = rows.name, rows.sample(size)
+        name, sample = rows.name, sample_rows(rows, size)
         read = task.reader(find_text_field(rows, sample, task.fields, text_field))
         found = [Unusable(row.problem) if row.fields is None else read(row.fields) for row in sample]
     else:

@@ -4,6 +4,7 @@ import importlib.util
 import random
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +12,14 @@ import msgspec
 from msgspec import structs
 
 from toolkit.api import examples as reading
-from toolkit.api.bundles import Parts, StrPath
+from toolkit.api.bundles import StrPath
 from toolkit.errors import UsageError
-from toolkit.jobs.model import Model
-from toolkit.jobs.progress import Progress
-from toolkit.jobs.stream import Item
-from toolkit.jobs.summary import as_table
+from toolkit.pipeline.predictor import Predictor
+from toolkit.reporting import Progress, format_summary
 from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
 from toolkit.runtime.export import LINEAR, Export
-from toolkit.runtime.workers import Workers
+from toolkit.runtime.replay import replaying
+from toolkit.scoring import fitting
 from toolkit.scoring.certificate import Share, by_class, worst_classes
 from toolkit.scoring.decisions import Number
 from toolkit.scoring.learned import Learned
@@ -68,7 +68,7 @@ class Distillation:
     difference: float  # the mean: a share of the rows, or for regression of the range
 
     def __str__(self) -> str:
-        return as_table(
+        return format_summary(
             {
                 "bundle": str(self.bundle),
                 "student": f"{self.student}, taught on {self.taught:,} rows",
@@ -79,8 +79,7 @@ class Distillation:
 
 
 def distill(
-    model: Model,
-    parts: Parts,
+    predictor: Predictor,
     corpus: reading.Rows,
     output: StrPath,
     rows: int,
@@ -89,19 +88,25 @@ def distill(
     overwrite: bool,
     progress: bool,
 ) -> Distillation:
+    parts = predictor.assets
     if rows < _FEWEST_ROWS:
         raise UsageError(f"--rows is {rows}. A student needs at least {_FEWEST_ROWS}, and better some thousands.")
     check_replaceable(folder := Path(output), overwrite)
     pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
     random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
-    subject, decision = Subject(parts.task, model.method, parts.export), model.method.decision
-    with tempfile.TemporaryDirectory() as scratch, Workers(model.engine) as workers:
+    subject, decision = predictor.student_task(), predictor.method.decision
+    job_digest = digest([predictor.identity, predictor.device.kind, pool])
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
         for name in ("export", "training"):
             Path(scratch, name).mkdir()
+        backend = stack.enter_context(predictor.running()).backend
+        teacher = predictor.on(stack.enter_context(replaying(backend, job_digest)))
         with Progress(min(rows, len(pool)), 0, progress) as bar:
-            sample = model.take_sample(Item(None, values, sum(map(len, values))) for values in pool[:rows])
-            teacher = model.cascade(workers, sample[: model.sample_size], None, bar.advance)
-            made = teach_alone(teacher, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
+            sample_size = min(rows, fitting.sample_size(predictor.method))
+            sample, has_more = teacher.take_sample(pool[:sample_size], lambda texts: sum(map(len, texts)))
+            cascade = teacher.cascade(teacher.fit(sample, has_more, advance=bar.advance))
+            made = teach_alone(cascade, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
         same = made.differences == 0
         result = Distillation(
             folder,

@@ -17,7 +17,7 @@ from toolkit.api.examples import Rows
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import as_demonstrations
-from toolkit.jobs.summary import as_table
+from toolkit.reporting import format_summary
 from toolkit.runtime.bundle import CHECKPOINT, LEARNED, check_replaceable, write_bundle
 from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.export import Export
@@ -55,7 +55,7 @@ class Training:
         lines["trained"] = f"{self.steps:,} steps on {self.examples:,} examples in {self.seconds:,.0f} s"
         if self.dev_score is not None:
             lines["dev"] = f"{self.measure} {self.dev_score:.3f} on {self.dev_examples:,} examples"
-        return as_table(lines)
+        return format_summary(lines)
 
 
 class _Trained(msgspec.Struct):

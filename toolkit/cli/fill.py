@@ -27,4 +27,4 @@ def fill(
     from toolkit import Filler
 
     settings = vars(run) | {"top_k": top_k, "max_length": max_length, "words": options.allowed_words(words)}
-    running.run_file(lambda: chosen.load(Filler, **settings).fill_file, files, reading, quiet)
+    running.run_job(lambda: chosen.load(Filler, **settings), files.job(reading), quiet)

@@ -30,11 +30,12 @@ def label(
     With no labels, model, task or bundle given, this uses ./bundle or else ./task.toml. The same command resumes an
     unfinished run. Exit status: 0 done, 1 failed, 2 wrong usage, 3 done but some rows have errors.
     """
-    from toolkit.api.labeler import Labeler, check_agreement
-    from toolkit.jobs.label import check_sampleable
+    from toolkit.api.labeler import Labeler
+    from toolkit.config import check_agreement
 
-    check_agreement(agreement, student, run.exact)  # before a model is fetched
+    check_agreement(agreement, student, run.exact)  # This and the job are checked before a model is fetched.
+    job = files.job(reading)
     if agreement:
-        check_sampleable(reading.source(files.corpus))
+        job.check_sampleable()
     settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
-    running.run_file(lambda: chosen.load(Labeler, **settings).label_file, files, reading, quiet)
+    running.run_job(lambda: chosen.load(Labeler, **settings), job, quiet)

@@ -12,7 +12,8 @@ from typer import Exit, Option
 from toolkit.cli import options
 
 if TYPE_CHECKING:
-    from toolkit import Summary
+    from toolkit.api.labeler import Runner
+    from toolkit.pipeline.run import LabelJob
 
 log = logging.getLogger(__name__)
 
@@ -34,27 +35,31 @@ class Files:
     output_format: Annotated[
         str | None, Option(help="Such as parquet or jsonl.gz, for a folder.  [default: the input's]")
     ] = None
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished or a different output.")] = False
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished output.")] = False
+    restart: Annotated[bool, Option("--restart", help="Discard an unfinished run's rows, and start again.")] = False
     text_field: options.TextField = None
-    limit: Annotated[int | None, Option(min=1, help="Take only a random sample of this many rows.")] = None
+    limit: Annotated[
+        int | None, Option(min=1, help="A trial: label a random sample of this many rows, as NAME.trial.EXT.")
+    ] = None
     keep: Annotated[str | None, Option(help="Copy only these fields, with commas between.")] = None
     prefix: Annotated[str, Option(help="What the new fields' names begin with.")] = "pred"
 
+    def job(self, reading: options.Reading) -> "LabelJob":
+        """Check the input and the output, so that a wrong path does not wait for a model to download."""
+        from toolkit.pipeline.run import LabelJob
 
-def run_file(
-    prepare: Callable[[], Callable[..., "Summary"]], files: Files, reading: options.Reading, quiet: bool
-) -> None:
-    """`prepare` loads the model, and gives its method for files."""
-    from toolkit.api.runner import label_job
+        settings = vars(self) | vars(reading)
+        settings["keep"] = None if self.keep is None else options.split_commas(self.keep)
+        return LabelJob(**settings)
 
-    job = vars(files) | vars(reading)
-    job["keep"] = None if files.keep is None else options.split_commas(files.keep)
-    target = label_job(**job).output.path  # A wrong path should not wait for a model to download.
-    on_screen = str(target) == "-" and sys.stdout.isatty()
+
+def run_job(load: Callable[[], "Runner"], job: "LabelJob", quiet: bool) -> None:
+    """Load the model, run the job, and print its summary."""
+    on_screen = str(job.output.path) == "-" and sys.stdout.isatty()
     try:
-        summary = prepare()(**job, progress=not (quiet or on_screen))
+        summary = load().run_job(job, progress=not (quiet or on_screen))
     except KeyboardInterrupt:
-        log.error("Interrupted. Run the same command to go on.")
+        log.error("Interrupted. Run the same command %sto go on.", "without --restart " if job.restart else "")
         raise Exit(130) from None
     log.log(logging.WARNING if summary.tally.errors else logging.INFO, "%s", summary)
     if summary.tally.errors:

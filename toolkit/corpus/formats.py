@@ -3,8 +3,9 @@
 import importlib
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from toolkit.corpus.rows import in_groups
 from toolkit.errors import ToolkitError
@@ -56,8 +57,18 @@ class Name(NamedTuple):
             raise ToolkitError(f"{self}: {self.format} is compressed already. Use it without {self.compression}.")
 
 
+def zstd() -> Any:
+    """Return the Zstandard module, which is imported on first use."""
+    return importlib.import_module(_ZSTD)
+
+
 def is_stream(path: Path) -> bool:
     return str(path) == "-" or str(path).startswith(("/dev/std", "/dev/fd/")) or path.is_fifo() or path.is_char_device()
+
+
+def open_stream(path: Path) -> AbstractContextManager[BinaryIO]:
+    """Open standard output, a pipe or a device for writing."""
+    return nullcontext(sys.stdout.buffer) if str(path) == "-" else path.open("ab")
 
 
 def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:

@@ -88,13 +88,25 @@ class Input:
         if self.format_of(b"") in BINARY and not self.is_file:
             raise UsageError(f"{self.format} cannot be read from a pipe. Name the file.")
 
-    def _stat(self) -> tuple[int, int] | None:
-        status = self.path.stat() if self.is_file else None
-        return status and (status.st_size, status.st_mtime_ns)
+    def _stat(self) -> tuple[int, ...]:
+        """A file that was replaced by one of the same size and modification time has another change time."""
+        if not self.is_file:
+            return (0,)
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+    @property
+    def size(self) -> int:
+        """The file's bytes when it was listed, or 0 for a stream."""
+        return self._state[0]
 
     def check_unchanged(self) -> None:
+        """Raise ToolkitError if the file may have changed since it was listed."""
         if self._stat() != self._state:
-            raise ToolkitError(f"{self.name} changed while it was being labelled. Run again with --overwrite.")
+            raise ToolkitError(
+                f"{self.name} changed while it was being labelled. If its content is the same, run the same command "
+                "to go on. Otherwise add --restart."
+            )
 
     def notice(self, message: str) -> None:
         """Warn once, however often the file is read."""

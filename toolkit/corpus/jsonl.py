@@ -4,7 +4,7 @@ import io
 import json
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +16,56 @@ from toolkit.corpus.rows import NESTING, ROW_BYTES, Block, Row, to_json, too_lar
 
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_encode_lines = msgspec.json.Encoder().encode_lines
 _READ_BYTES = 1 << 18
 _PADDING = b" \t\r\n"
 TOO_DEEP = f"nests too deeply (the limit is {NESTING} levels)"
 
 
-def _whole_lines(binary: Any) -> Iterator[bytes]:
-    while start := binary.read1(_READ_BYTES):
-        yield start if start.endswith(b"\n") else start + binary.readline(ROW_BYTES + 1)
+def split_rows(content: bytes, first_line: int, file: str = "") -> list[Row]:
+    """Return the lines that are not blank as rows, still unparsed. Joined files may have a BOM on any line."""
+    lines = io.BytesIO(content).readlines()  # This is five times as fast as `split`.
+    if BOM_UTF8 in content:
+        lines = [line.removeprefix(BOM_UTF8) for line in lines]
+    numbered = enumerate(map(bytes.strip, lines, repeat(_PADDING)), first_line)
+    return [Row(line, raw, None, "", file) for line, raw in numbered if raw]
+
+
+def _with_last_line(start: bytes, binary: Any, name: str, first_line: int) -> bytes:
+    """Read on to the end of the line in which `start` ends."""
+    if start.endswith(b"\n"):
+        return start
+    rest = binary.readline(ROW_BYTES + 1)
+    if len(start) - start.rfind(b"\n") - 1 + len(rest) > ROW_BYTES:
+        raise too_large(name, first_line + start.count(b"\n"))
+    return start + rest
 
 
 def read(file: Input, binary: Any) -> Iterator[Block]:
-    """The lines that are not blank, still unparsed. Files that were joined may have a BOM on any line."""
-    first = 1
-    for content in map(str.encode, file.text(binary)) if file.reading.encoding else _whole_lines(binary):
-        lines = io.BytesIO(content).readlines()  # five times as fast as `split`
-        if len(lines[-1]) > ROW_BYTES:
-            raise too_large(file.name, first + len(lines) - 1)
-        numbered = enumerate(lines, first)
-        yield Block(
-            content, [Row(at, raw) for at, line in numbered if (raw := line.removeprefix(BOM_UTF8).strip(_PADDING))]
-        )
-        first += len(lines)
+    """Yield the rows in blocks, as soon as they arrive."""
+    first_line = 1
+    if file.reading.encoding:
+        for first_line, line in enumerate(map(str.encode, file.text(binary)), 1):
+            yield Block(line, split_rows(line, first_line))
+        return
+    while start := binary.read1(_READ_BYTES):
+        content = _with_last_line(start, binary, file.name, first_line)
+        yield Block(content, split_rows(content, first_line))
+        first_line += content.count(b"\n")
+
+
+def read_range(file: Input, byte_range: range, block_bytes: int, first_line: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the whole lines that begin in a byte range of an uncompressed file, in blocks with their offsets."""
+    with file.open() as binary:
+        offset = byte_range.start
+        if offset:  # The line that holds the byte before the range belongs to an earlier range.
+            binary.seek(offset - 1)
+            offset += len(binary.readline(len(byte_range) + 1)) - 1
+        while offset < byte_range.stop and (start := binary.read(min(block_bytes, byte_range.stop - offset))):
+            content = _with_last_line(start, binary, file.name, first_line)
+            yield offset, content
+            offset += len(content)
+            first_line += content.count(b"\n")
 
 
 def _too_deep(value: Any) -> bool:
@@ -88,15 +116,15 @@ def _only(row: Row, names: Sequence[str]) -> bytes:
         return json.dumps(kept, ensure_ascii=False).encode(errors="backslashreplace")
 
 
-def extend(row: Row, added: Mapping[str, Any], keep: Sequence[str] | None = None) -> bytes:
-    """The output line: the row's fields, or only those in `keep`, and then the added ones."""
-    if not row.fields or keep == []:
-        own = b"{}"
-    elif keep is None:
-        own = row.raw
-    else:
-        own = _only(row, keep)
-    return b"".join((own[:-1], b"" if own == b"{}" else b", ", to_json(added)[1:], b"\n"))
+def extend_all(rows: Sequence[Row], added: Sequence[Mapping[str, Any]], keep: Sequence[str] | None = None) -> bytes:
+    """Return an output line for each parsed row: its fields, or only those in `keep`, and then its added ones."""
+    if keep == []:
+        return _encode_lines(added)
+    objects = [b"{}" if not row.fields else row.raw if keep is None else _only(row, keep) for row in rows]
+    openings = [b"{" if text == b"{}" else text[:-1] + b", " for text in objects]
+    # No line of JSON holds a raw line feed, so each line's own opening brace is found after one.
+    endings = (b"\n" + _encode_lines(added)).split(b"\n{")[1:]
+    return b"\n".join(map(bytes.__add__, openings, endings))
 
 
 def write(path: Path, as_array: bool, lines: Iterable[bytes]) -> None:

@@ -1,15 +1,16 @@
-"""Which files a run makes, in which formats, and how its answers become those files."""
+"""Which files a run makes, where, and in which formats."""
 
 import os
+import stat
+from contextlib import suppress
 from pathlib import Path
 
-from toolkit.corpus import jsonl
-from toolkit.corpus.formats import FORMATS, TABLES, Name, is_stream
+from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name, is_stream
 from toolkit.corpus.inputs import Input
-from toolkit.corpus.source import Source, module_for, rows_of
-from toolkit.corpus.spool import Spool
+from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 
+_FULL_RUN, _TRIAL = "labeled", "trial"  # the words in a default output's name
 _ANY_INPUT = ("jsonl", "json", "parquet")
 
 
@@ -33,62 +34,91 @@ def _name_like(file: Input, extension: str | None) -> Name:
     return file.parts._replace(extension=".jsonl" if file.format == "txt" else f".{file.format}")
 
 
-def _default_path(source: Source, extension: str | None) -> Path:
-    file, root = source.files[0], source.root
-    if root:
+def _default_path(source: Source, extension: str | None, word: str) -> Path:
+    file = source.files[0]
+    if root := source.root:
         beside = source.path and source.path.is_dir()
-        return Path(os.path.relpath(root.with_name(f"{root.name}.labeled") if beside else root / "labeled"))
+        return Path(os.path.relpath(root.with_name(f"{root.name}.{word}") if beside else root / word))
     if not source.is_file or is_stream(file.path):
         return Path("-")
-    return file.path.with_name(str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.labeled")))
+    return file.path.with_name(str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.{word}")))
 
 
 def without_earlier_output(source: Source) -> Source:
-    """The corpus less its default output folder, which a pattern such as `**` matches once a run has written it."""
-    if not source.root or not (folder := _default_path(source, None)).is_dir():
-        return source
+    """Return the corpus less its default output folders, which a pattern such as `**` matches once they are written."""
 
-    def unextended(path: Path) -> Path:
+    def without_extension(path: Path) -> Path:
         return path.parent.resolve() / Name.of(path).stem
 
-    present = {unextended(file.path) for file in source.files}
-    labelled = {file for file in source.files if unextended(folder / source.relative(file)) in present}
-    if not labelled:  # The folder mirrors nothing, so it is the user's own.
-        return source
-    return source.only([file for file in source.files if file in labelled or not _lies_in(file.path, folder)])
+    for word in (_FULL_RUN, _TRIAL):
+        if not source.root or not (folder := _default_path(source, None, word)).is_dir():
+            continue
+        present = {without_extension(file.path) for file in source.files}
+        labelled = {file for file in source.files if without_extension(folder / source.relative(file)) in present}
+        if labelled:  # Otherwise the folder mirrors nothing, so it is the user's own.
+            source = source.only([file for file in source.files if file in labelled or not _lies_in(file.path, folder)])
+    return source
 
 
 class Output:
-    """JSON Lines is written as rows are labelled. All else is assembled at the end, from input and answers."""
+    """A run's output: a stream, a file, or a folder that mirrors the input's files.
 
-    def __init__(self, source: Source, path: Path | None, extension: str | None = None) -> None:
-        self.path = _default_path(source, extension) if path is None else path
-        self.is_stream, name = is_stream(self.path), Name.of(self.path)
+    Args:
+        source: The corpus.
+        path: The output, or None for the default one.
+        extension: The format of a default output, or of a folder's files.
+        is_trial: Whether only a sample is labelled, which has a default name of its own.
+
+    Attributes:
+        resolved_path: The path behind any link. An unfinished run keeps its files beside it.
+        names: The name of each file, within a folder where there is one.
+        formats: The format of each file.
+        is_joined: Whether all rows go into one JSON Lines file or stream.
+        needs_input: Whether the input is read again for writing, since its values would not all survive as JSON.
+
+    Raises:
+        ToolkitError: The output cannot hold the input's values, or would replace the input.
+    """
+
+    def __init__(self, source: Source, path: Path | None, extension: str | None = None, is_trial: bool = False) -> None:
+        self.path = _default_path(source, extension, _TRIAL if is_trial else _FULL_RUN) if path is None else path
+        self.is_stream = is_stream(self.path)
+        self._files = source.files
+        name = Name.of(self.path)
         names_file = name.format or name.compression
         self.is_folder = bool(source.root) and not self.is_stream and (self.path.is_dir() or not names_file)
-        self._files, first = source.files, source.files[0]
+        self.resolved_path = self.path.resolve() if self.path.is_symlink() or self.is_folder else self.path
+        self.names = [Path(self.path.name)]
         if self.is_folder:
-            self.names = [
-                Path(source.relative(file)).with_name(str(_name_like(file, extension))) for file in source.files
-            ]
-        else:
-            self.names = [Path(self.path.name)]
-        format = "jsonl" if self.is_stream else _format(name, first)
-        self.is_assembled = self.is_folder or format != "jsonl"
-        if extension and not self.is_folder and _name_like(first, extension).format != (name.format or "jsonl"):
+            self.names = [Path(source.relative(f)).with_name(str(_name_like(f, extension))) for f in source.files]
+        pairs = list(zip(map(Name.of, self.names), source.files, strict=False))
+        self.formats = ["jsonl"] if self.is_stream else [_format(name, file) for name, file in pairs]
+        self.is_compressed = any(name.compression for name, _ in pairs)
+        self.is_joined = not self.is_folder and self.formats == ["jsonl"]
+        self.needs_input = any(
+            format in (*TABLES, "xlsx") or (format == "parquet" and file.format in BINARY)
+            for format, file in zip(self.formats, source.files, strict=False)
+        )
+        if (
+            extension
+            and not self.is_folder
+            and _name_like(source.files[0], extension).format != (name.format or "jsonl")
+        ):
             raise UsageError(f"-o {self.path} is not {extension}. Name a file of that format, or drop --output-format.")
         if not self.is_stream:
-            self._check_formats(source, format)
+            self._check_formats(source, self.formats[0])
             self._check_places(source, is_default=path is None)
+        self._check_distinct()
 
     @property
     def targets(self) -> list[Path]:
+        """The path of each file."""
         return [self.path / name for name in self.names] if self.is_folder else [self.path]
 
     def _check_formats(self, source: Source, format: str) -> None:
-        if self.is_assembled and not source.is_file:
+        if not self.is_joined and not source.is_file:
             raise UsageError("Piped input is read only once, so its output is JSON Lines. Name a .jsonl file with -o.")
-        if self.is_assembled and source.root and not self.is_folder:
+        if not self.is_joined and source.root and not self.is_folder:
             raise UsageError(
                 f"Several files are joined only as JSON Lines. Name a folder with -o, and add --output-format {format}."
             )
@@ -116,35 +146,26 @@ class Output:
         # A later run passes over a default output, and would read any other.
         if around and (not is_default or any(_lies_in(file.path, self.path) for file in self._files)):
             raise UsageError(f"The output {self.path} lies in the input, {around[0]}. Choose another output with -o.")
-        inputs = {_identity(file.path): file for file in self._files if file.name != "standard input"}
+
+    def _check_distinct(self) -> None:
+        inputs = {_file_id(file.path, standard_stream=0): file for file in self._files}
+        inputs.pop(None, None)
         makers: dict[Path, Input] = {}
         for file, target in zip(self._files, self.targets, strict=False):
-            if target.exists() and (same := inputs.get(_identity(target))):
+            if same := inputs.get(_file_id(target, standard_stream=1)):
                 raise UsageError(f"The output is the input, {same.name}. Choose another output with -o.")
             if (other := makers.setdefault(target, file)) is not file:
                 raise UsageError(f"{other.name} and {file.name} would both give {target}. Rename one.")
-
-    def assemble(self, answers: Spool, folder: Path) -> None:
-        """Write the files into `folder`, under their `names`."""
-        for file, name in zip(self._files, self.names, strict=True):
-            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            format = _format(Name.of(path), file)
-            if format in ("jsonl", "json"):
-                pairs = answers.beside(rows_of(file))
-                jsonl.write(path, format == "json", (jsonl.extend(row, added, answers.keep) for row, added in pairs))
-            elif format == "parquet" and file.format != "parquet":
-                from toolkit.corpus import schema
-
-                own = (row.fields or {} for row in rows_of(file))
-                schema.write(path, own, answers.beside(rows_of(file)), answers.keep, answers.columns)
-            else:
-                module_for(format).extend(file, answers, path)
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
+def _file_id(path: Path, standard_stream: int) -> object:
+    """Return what tells a regular file from all others, or None. `-` is whatever the shell has put behind a stream."""
+    with suppress(OSError):
+        status = os.fstat(standard_stream) if str(path) == "-" else path.stat()
+        if stat.S_ISREG(status.st_mode):
+            return status.st_dev, status.st_ino
+    return None

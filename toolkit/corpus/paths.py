@@ -12,7 +12,13 @@ from toolkit.errors import ToolkitError, UsageError
 
 log = logging.getLogger(__name__)
 
-_LEFTOVERS = (".partial", ".checkpoint", ".tmp")  # of an unfinished run, which a pattern would match on resuming
+_LEFTOVERS = (
+    ".parts",
+    ".partial",
+    ".checkpoint",
+    ".tmp",
+)  # of an unfinished run, which a pattern would match on resuming
+INCOMPLETE = "_INCOMPLETE"  # stands in an output folder while its files are moved there one by one
 _HIDDEN = (".", "_", "~$", "README.", "LICENSE.")
 
 
@@ -26,11 +32,13 @@ class Listing(NamedTuple):
 
 def _walk(folder: Path, skipped: set[Path], seen: set[Path]) -> Iterator[Path]:
     """Yield a folder and the folders below it, each once however many links lead to it."""
+    if (folder / INCOMPLETE).exists():
+        raise ToolkitError(f"{folder} is incomplete. Run the command that was writing it again, to finish it.")
     seen.add(folder.resolve())
     yield folder
     for child in sorted(filter(Path.is_dir, folder.iterdir()), key=lambda path: (path.is_symlink(), path)):
         is_repeat = child.resolve() in seen or child.resolve() in folder.resolve().parents
-        if child.name.startswith(_HIDDEN) or (child.is_symlink() and is_repeat):
+        if child.name.startswith(_HIDDEN) or child.suffix == ".parts" or (child.is_symlink() and is_repeat):
             skipped.add(child)
         else:
             yield from _walk(child, skipped, seen)

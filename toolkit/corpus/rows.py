@@ -49,10 +49,12 @@ def too_large(name: str, line: int) -> ToolkitError:
     )
 
 
-def in_groups(items: Iterable[Item], size_of: Callable[[Item], int], most: int = BLOCK_BYTES) -> Iterator[list[Item]]:
+def in_groups(
+    items: Iterable[Item], size_of: Callable[[Item], float], most: float = BLOCK_BYTES
+) -> Iterator[list[Item]]:
     """Consecutive items, about `most` in size. There is always a last group, even if it is empty."""
     held: list[Item] = []
-    size = 0
+    size: float = 0
     for item in items:
         held.append(item)
         if (size := size + size_of(item)) >= most:

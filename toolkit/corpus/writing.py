@@ -1,18 +1,15 @@
 """Outputs that are small enough to write in one go: a short list of rows in any format, or a page."""
 
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
 from toolkit.corpus import delimited, jsonl
-from toolkit.corpus.formats import TABLES, Name, is_stream
+from toolkit.corpus.formats import TABLES, Name, is_stream, open_stream
 from toolkit.corpus.rows import Fields, Row, as_text
-from toolkit.corpus.sink import check_free, open_stream, staging, sync
 from toolkit.corpus.source import Source, module_for
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.storage import sole_writer
+from toolkit.storage import atomic_file, check_free, write_bytes
 
 
 def check_output(path: Path, source: Source | None, overwrite: bool, option: str) -> None:
@@ -26,18 +23,8 @@ def check_output(path: Path, source: Source | None, overwrite: bool, option: str
     places = [*(file.path for file in source.files), *source.folders] if source else []
     if any(path.resolve().is_relative_to(place.resolve()) for place in places):
         raise UsageError(f"{path} is the input, or lies in it. Name another file with {option}.")
-    if path.exists() and not overwrite:
-        raise ToolkitError(f"{path} already exists. Add --overwrite to replace it, or name another file with {option}.")
-
-
-@contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` once the block succeeds."""
-    with sole_writer(path), staging(path) as folder:
-        yield (staged := folder / path.name)
-        sync(staged)
-        staged.replace(path)
-        shutil.rmtree(folder)
+    if not overwrite:
+        check_free([path], option)
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -45,8 +32,7 @@ def write_whole(path: Path, content: bytes) -> None:
         with open_stream(path) as file:
             file.write(content)
     else:
-        with _whole(path.resolve()) as staged:
-            staged.write_bytes(content)
+        write_bytes(path.resolve(), content)
 
 
 def write_rows(
@@ -69,7 +55,7 @@ def write_rows(
     header = list(dict.fromkeys(chain(*rows, choices or ())))
     table: list[Sequence[object]] = [[row.get(column) for column in header] for row in rows]
     check_free([] if overwrite else [path])
-    with _whole(path) as staged:
+    with atomic_file(path) as staged:
         if name.format == "xlsx":
             module_for("xlsx").write(staged, header, table, choices or {})
         elif name.format in TABLES:

@@ -15,7 +15,7 @@ from toolkit.evaluation.evaluator import Evaluator
 from toolkit.evaluation.results import NO_LABEL, Estimate, LeftOut, Metrics, written
 from toolkit.evaluation.selection import Selection
 from toolkit.evaluation.variants import Inapplicable, Rewriter, Variant
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.scorer import Scorer
 from toolkit.storage import digest

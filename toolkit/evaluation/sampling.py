@@ -24,7 +24,7 @@ from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import TextTable, as_text
 from toolkit.jobs.gold import stored_class_names
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, plain
 from toolkit.task.cell_values import as_number

@@ -6,7 +6,7 @@ import io
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Protocol
@@ -54,6 +54,13 @@ class Device(Protocol):
     def window_tokens(self) -> int:
         """How many tokens to hand over at once, so that the batches are full and all workers are busy."""
 
+    @property
+    def threads(self) -> int:
+        """The CPU cores that it is to use."""
+
+    def with_threads(self, threads: int) -> "Device":
+        """Return the same kind of device with another number of cores."""
+
     def layout(self, manifest: Manifest) -> Layout:
         """How this device's graphs of an export take a batch."""
 
@@ -75,6 +82,13 @@ class Cpu:
     @property
     def window_tokens(self) -> int:
         return 32_768 * max(self.workers_per_unit, 2)
+
+    @property
+    def threads(self) -> int:
+        return self.workers_per_unit
+
+    def with_threads(self, threads: int) -> Device:
+        return replace(self, workers_per_unit=threads)
 
     def __str__(self) -> str:
         noun = "threads" if self.workers_per_unit > 1 else "thread"
@@ -121,6 +135,7 @@ class Cuda:
     kind = "cuda"
     fast: Precision = "fp16"
     workers_per_unit = 2
+    threads = 1
     batch_tokens = 32_768
 
     @cached_property
@@ -132,6 +147,9 @@ class Cuda:
     @property
     def window_tokens(self) -> int:
         return 16 * self.batch_tokens * len(self.units)
+
+    def with_threads(self, threads: int) -> Device:
+        return self
 
     def __str__(self) -> str:
         return "cuda:" + ",".join(map(str, self.units))

@@ -247,7 +247,7 @@ class Engine:
         if export.manifest.model_type == LINEAR:
             from toolkit.runtime.linear import Lookup
 
-            return load(Lookup())
+            return load(Lookup(threads or devices.allowed_cores()))
         if device.startswith("cuda"):
             return load(devices.gpus_named(device))
         if device == "auto":

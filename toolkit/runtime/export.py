@@ -110,6 +110,12 @@ class Export:
         verify(folder, manifest.checksums, remedy)
         return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
 
+    @property
+    def weights(self) -> int:
+        """How many weights each token meets. The int8 file holds just those, a byte each. A linear student has none."""
+        path = self.folder / "weights-int8.bin"
+        return path.stat().st_size if path.exists() else 0
+
     def has(self, device: str, precision: Precision) -> bool:
         return graph_name(device, precision) in self.manifest.checksums
 

@@ -1,6 +1,6 @@
 """A linear model over tokens and pairs of tokens, which stands in for a graph and needs no ONNX Runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,12 +62,16 @@ class Table:
 class Lookup:
     """The device for a linear model. One worker is enough, since tokenising takes most of the time."""
 
+    threads: int = 1  # A large corpus gets a process for each.
     kind = LINEAR
     fast: Precision = "fp32"
     exact_cost = 1.0
     units = (0,)
     workers_per_unit = 1
     batch_tokens = window_tokens = 131_072
+
+    def with_threads(self, threads: int) -> Self:
+        return replace(self, threads=threads)
 
     def __str__(self) -> str:
         return "cpu"

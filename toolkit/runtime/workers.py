@@ -3,13 +3,14 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from toolkit.runtime.backend import MAIN
 from toolkit.runtime.devices import DeviceError
 from toolkit.runtime.engine import Engine, Loaded, Prefix
 from toolkit.runtime.export import Precision
@@ -50,10 +51,12 @@ class Workers:
 
     Args:
         engine: The model, on its device.
+        others: Further models on that device, by role. All the models share the threads.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, others: Mapping[str, Engine] | None = None) -> None:
+        self.engines = {**(others or {}), MAIN: engine}
+        self.device = engine.device
         self.window_tokens = engine.device.window_tokens
         units = list(engine.device.units) * engine.device.workers_per_unit
         self._thread = threading.local()
@@ -77,6 +80,10 @@ class Workers:
                 batch.future.cancel()
         self._pool.shutdown()
 
+    def supports(self, precision: Precision) -> bool:
+        """See `Backend.supports`."""
+        return self.engines[MAIN].graph(precision) is not None
+
     def run(
         self,
         sequences: Sequences,
@@ -84,33 +91,25 @@ class Workers:
         top: int = 1,
         *,
         precision: Precision,
+        model: str = MAIN,
         rank: int = 0,
         on_batch: Callable[[float], object] | None = None,
     ) -> Array:
-        """Run sequences through the model. Several threads may call this at once.
-
-        Args:
-            sequences: The token ids, and the positions that are asked about.
-            words: The tokens whose logits are wanted, for a language model.
-            top: How many of the best words a graph over the whole vocabulary returns.
-            precision: Which graph to run. The engine must have one for it.
-            rank: Batches of a lower rank run first.
-            on_batch: Called after each batch, with the share of the sequences that it held.
-
-        Returns:
-            The graph's output for each position that is asked about, in order: [picks, columns].
+        """See `Backend.run`. Several threads may call this at once.
 
         Raises:
             DeviceError: The device failed, or a single row is too large for it.
             CancelledError: The workers were closed meanwhile.
         """
-        graph = self.engine.graph(precision)
-        assert graph is not None
+        engine = self.engines[model]
+        graph = engine.graph(precision)
+        if graph is None:
+            raise DeviceError(f"The plan uses {precision}, which {self.device} cannot run. Add --exact.")
         budget = max(unit_budget.tokens for unit_budget in graph.budgets.values())
         submitted = []
-        for prefix, members in self._by_prefix(sequences):
+        for prefix, members in self._by_prefix(engine, sequences):
             suffixes = sequences.take(members).drop(len(prefix))
-            request = _Request(graph, suffixes, words, top, self.engine.pasts.get(prefix))
+            request = _Request(graph, suffixes, words, top, engine.pasts.get(prefix))
             for rows in request.batches(np.arange(len(members)), budget):
                 batch = _Batch(request, rows, budget, request.inputs(rows), Future())
                 self._submit(rank, batch)
@@ -129,10 +128,10 @@ class Workers:
                     on_batch(len(rows) / len(sequences))
         return outputs
 
-    def _by_prefix(self, sequences: Sequences) -> Iterator[tuple[Prefix, Array]]:
+    def _by_prefix(self, engine: Engine, sequences: Sequences) -> Iterator[tuple[Prefix, Array]]:
         """Group rows by the longest cached prefix that they begin with. No group is empty."""
         rows = np.arange(len(sequences))
-        for prefix in sorted(filter(None, self.engine.pasts), key=len, reverse=True):
+        for prefix in sorted(filter(None, engine.pasts), key=len, reverse=True):
             matches = sequences.take(rows).begin_with(prefix)
             if matches.any():
                 yield prefix, rows[matches]
@@ -172,7 +171,7 @@ class Workers:
                 length = request.sequences.ids.lengths[rows[0]]
                 if len(rows) == 1 and limit <= length:
                     raise DeviceError(
-                        f"Out of memory on {self.engine.device} with one row of {length} tokens. "
+                        f"Out of memory on {self.device} with one row of {length} tokens. "
                         "Free some memory, or lower `max_tokens` in the task."
                     ) from None
                 budget.record_failure(limit)

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.backend import Backend
 from toolkit.runtime.devices import Device
 from toolkit.runtime.export import Precision
-from toolkit.runtime.workers import Workers
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
 from toolkit.scoring.scorer import log_softmax
@@ -48,7 +48,7 @@ def affordable(method: Method, rows: Sequence[Values | str]) -> int:
 def fit(
     method: Method,
     sample: Sequence[Values],
-    workers: Workers,
+    backend: Backend,
     advance: Callable[[float], object],
     *,
     why_exact: str,
@@ -62,21 +62,21 @@ def fit(
     scorer, calibration = method.scorer, method.calibration if known_offsets is None else "none"
     offsets = np.array(known_offsets or np.tile(method.log_prior, len(scorer.prompts.patterns)))
     if calibration == "content-free":
-        offsets = offsets - scorer.content_free(partial(workers.run, precision="fp32")).ravel()
+        offsets = offsets - scorer.content_free(partial(backend.run, precision="fp32")).ravel()
     distinct = {row_key(values): values for values in sample}
     rows = np.inf if large else len(sample)
-    reason = why_exact or _why_not_fast(method, rows, len(distinct), workers)
+    reason = why_exact or _why_not_fast(method, rows, len(distinct), backend)
     if not sample or (reason and calibration != "batch"):
         return Plan(offsets.tolist(), reason=reason), None
 
-    evidence = Evidence(method, distinct, workers)
-    first: Precision = "fp32" if calibration == "batch" else workers.engine.device.fast
+    evidence = Evidence(method, distinct, backend)
+    first: Precision = "fp32" if calibration == "batch" else backend.device.fast
     logits = evidence.logits(first, evidence.everything, lambda share: advance(share * len(distinct)))
     if calibration == "batch":
         offsets = offsets - _batch_bias(logits)
     if reason:
         return Plan(offsets.tolist(), reason=reason), evidence
-    return _fast_plan(method, evidence, offsets, workers.engine.device), evidence
+    return _fast_plan(method, evidence, offsets, backend.device), evidence
 
 
 def _batch_bias(logits: Array) -> Array:
@@ -89,10 +89,10 @@ def _batch_bias(logits: Array) -> Array:
     return log_softmax(sound).mean(axis=0)
 
 
-def _why_not_fast(method: Method, rows: float, distinct: int, workers: Workers) -> str:
+def _why_not_fast(method: Method, rows: float, distinct: int, backend: Backend) -> str:
     scorer = method.scorer
-    fast = workers.engine.device.fast
-    exact_cost = workers.engine.device.exact_cost
+    fast = backend.device.fast
+    exact_cost = backend.device.exact_cost
     if fast == "fp32":
         return "a linear student has one tier"
     compared = min(rows, _CLOSEST_ROWS + _OTHER_ROWS) * (min(2 / len(scorer.names), 1) if scorer.separable else 1)
@@ -101,7 +101,7 @@ def _why_not_fast(method: Method, rows: float, distinct: int, workers: Workers) 
         return f"too few rows to repay fitting {fast}"
     if not method.decision.tolerates_tiers:
         return f"{fast} needs the task's `range` to judge its error"
-    return "" if workers.engine.graph(fast) else f"{fast} is not usable here"
+    return "" if backend.supports(fast) else f"{fast} is not usable here"
 
 
 def largest_rerun_share(exact_cost: float) -> float:

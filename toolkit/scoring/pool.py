@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from toolkit.extras import install_command
-from toolkit.runtime.devices import Device
+from toolkit.runtime.devices import Cpu
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import MANIFEST, REMEDY, Export
 from toolkit.runtime.workers import Workers
@@ -106,17 +106,14 @@ class Pool:
         self.folder, self.settings, self.examples = folder, settings, self._index.examples
         labels = np.array([example.label for example in self.examples])
         self.labels, self.members = labels, [np.flatnonzero(labels == label) for label in range(labels.max() + 1)]
-        self._encoder = Export.open(folder / _ENCODER) if settings.retrieves else None
+        self.encoder = Export.open(folder / _ENCODER) if settings.retrieves else None
+        self.encoder_engine: Engine | None = None  # A predictor puts its own here; otherwise the CPU is used.
         self._indexed = [
             f"{label}.hnsw" in self._index.checksums and neighbours.has_hnswlib() for label in range(len(self.members))
         ]
         if settings.retrieves and max(map(len, self.members)) >= neighbours.HNSW_FROM and not neighbours.has_hnswlib():
             log.info("So many examples are searched faster with the `hnsw` extra: `%s`.", install_command("hnsw"))
         self.identity = [checksums(folder, [INDEX])[INDEX], any(self._indexed)]
-
-    def load_encoder(self, device: Device) -> None:
-        if self._encoder is not None:
-            self._engine = Engine(self._encoder, device)
 
     @cached_property
     def _searches(self) -> list[neighbours.Exact | neighbours.Hnsw]:
@@ -130,7 +127,10 @@ class Pool:
 
     def nearest(self, rows: Sequence[Values], counts: Sequence[int]) -> list[Array]:
         """For each label, rows by examples, nearest first."""
-        queries = embed(self._engine, rows)
+        if self.encoder_engine is None:
+            assert self.encoder is not None
+            self.encoder_engine = Engine(self.encoder, Cpu(1))
+        queries = embed(self.encoder_engine, rows)
         return [
             members[search.nearest(queries, min(count, len(members)))]
             for members, search, count in zip(self.members, self._searches, counts, strict=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from itertools import islice
@@ -10,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
+from toolkit.runtime.backend import Backend
 from toolkit.runtime.export import Precision
-from toolkit.runtime.workers import Workers
 from toolkit.scoring.decisions import ABSENT, Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import Plan
@@ -20,7 +19,6 @@ from toolkit.scoring.windows import Windowed
 from toolkit.task.fields import Values, row_key
 from toolkit.tokens import Array
 
-_AUDIT_BELOW = (2**16 // 100).to_bytes(2)  # one key in a hundred
 _MEMO_BYTES = 4_000_000
 
 
@@ -57,16 +55,16 @@ def close_calls(decision: Decision, logits: Array, order_margins: Array, thresho
 class Evidence:
     """Distinct rows and their raw logits at each precision, each worked out only once."""
 
-    def __init__(self, method: Method, rows: dict[bytes, Values], workers: Workers, rank: int = 0) -> None:
+    def __init__(self, method: Method, rows: dict[bytes, Values], backend: Backend, rank: int = 0) -> None:
         self.keys, self._scorer = list(rows), method.scorer
-        self._run = partial(workers.run, rank=rank)
+        self._run = partial(backend.run, rank=rank)
         self._rows = Windowed(self._scorer, list(rows.values()), method.windows)
         self.rendered = self._rows.rendered
         self._calibration_shift = method.calibration_shift(self.rendered, partial(self._run, precision="fp32"))
         self.everything = np.repeat(self.rendered.scorable[:, None], len(self._scorer.names), axis=1)
         self.order_margins = np.full(self.everything.shape, np.inf)  # in the fast tier
         work = np.mean([*map(self._scorer.prompts.tokens, islice(rows.values(), 128))]) * self._scorer.cost
-        self._rows_at_once = int(4 * workers.window_tokens / work) + 1
+        self._rows_at_once = int(4 * backend.window_tokens / work) + 1
         self._known: dict[Precision, tuple[Array, Array]] = {}
 
     def offsets(self, flat: Sequence[float] | Array) -> Array:
@@ -117,10 +115,10 @@ class Cascade:
     thrift = 1.0  # how many rows it answers for the model's work on one
     referred = 1.0  # the share of rows that reach the model
 
-    def __init__(self, method: Method, plan: Plan, workers: Workers) -> None:
-        self.plan, self.workers = plan, workers
-        self.method = replace(method, windows=False) if plan.truncates else method
-        self.fast = workers.engine.device.fast if plan.precision == "fp32" else plan.precision
+    def __init__(self, method: Method, plan: Plan, backend: Backend) -> None:
+        self.plan, self.backend = plan, backend
+        self.method = method
+        self.fast = backend.device.fast if plan.precision == "fp32" else plan.precision
         prompts = method.scorer.prompts
         slots = prompts.demonstrator.slots if prompts.demonstrator and method.shows_demonstrations else 0
         self.record = np.dtype(
@@ -160,7 +158,7 @@ class Cascade:
         return (records["logits"] != ABSENT).mean(axis=1) * (records["outcome"] != Outcome.STUDENT)
 
     def evidence(self, rows: dict[bytes, Values], rank: int = 0) -> Evidence:
-        return Evidence(self.method, rows, self.workers, rank)
+        return Evidence(self.method, rows, self.backend, rank)
 
     def remembered(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         return {key: record for key in keys if (record := self._recent.get(key) or self._older.get(key))}
@@ -215,7 +213,8 @@ class Cascade:
 
     def _rerun_close_calls(self, evidence: Evidence, scored: Array, logits: Array, records: Array) -> None:
         decision, threshold, offsets = self.method.decision, self.plan.threshold, evidence.offsets(self.plan.offsets)
-        audited = np.array([key < _AUDIT_BELOW for key in evidence.keys])
+        audit_below = int(2**16 * self.plan.audit_share).to_bytes(2)  # A key is a uniform hash of the row's texts.
+        audited = np.array([key < audit_below for key in evidence.keys])
         exact, done = np.empty_like(logits), np.zeros(logits.shape, bool)
         # Only the labels in contention are rerun, which can bring another into contention.
         while True:

@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
+from toolkit.runtime.devices import Device
 from toolkit.runtime.engine import Engine
 from toolkit.scoring.certificate import RISK, Certificate, Share, by_class
 from toolkit.scoring.tiers import Cascade
@@ -76,11 +77,12 @@ class Certifier:
     scratch: Path = Path()  # for a transformer's export
     clock: Callable[[], float] = time.perf_counter  # for the estimate of the time saved, and for no choice
     seed: int = 0
+    device: Device | None = None  # for a transformer; by default the model's
 
     def __post_init__(self) -> None:
         self._allowance, share = 1 - self.agreement, self.population.usable
         self._rows, self._finished = (round(own * share) for own in (self.population.size, self.population.finished))
-        self._costs = Costs.of(self.model, self.sample)
+        self._costs = Costs.of(self.model, self.subject.export, self.sample)
         # Rows that an earlier certificate drew are exact in the output, so a later one must draw others.
         self._for_teaching, self._for_testing = np.random.default_rng([self.seed, self.population.finished]).spawn(2)
         self._certificate = Certificate(self.agreement, None)
@@ -167,8 +169,8 @@ class Certifier:
                 raise
             log.info("Going on with the linear student alone. %s", error)
             return []
-        student = Transformer(self.subject, tutor.model, Engine(export, self.model.workers.engine.device))
-        guesses = student.logits(lessons.values(lessons.held))
+        student = Transformer(self.subject, tutor.model, Engine(export, self.device or self.model.backend.device))
+        guesses = np.nan_to_num(student.logits(lessons.values(lessons.held)))
         return [self._entry(lessons, student, guesses, costs.transformer_row(export))]
 
     def _test(self, lessons: Lessons, entries: list[_Entry]) -> Certified:
@@ -251,7 +253,7 @@ class Certifier:
             otherwise = "" if self.population.guessed else " Or go on without --agreement."
             raise ToolkitError(
                 f"The {self.population.finished:,} finished rows could not be shown to reach an agreement of "
-                f"{self.agreement:g}. To start again, delete the output's checkpoint and add --overwrite.{otherwise}"
+                f"{self.agreement:g}. To start again, add --restart.{otherwise}"
             )
         if plan.precision == "fp32":
             return Certified(plan, Shortcut(known), self._certificate)

@@ -61,8 +61,8 @@ def teach_alone(
         task, export, guesses = subject.linear_task, _export(lessons.student, folder), lessons.guesses[lessons.held]
     else:
         export = tutor.teach(subject, lessons.values(lessons.taught), lessons.logits(lessons.taught), folder)
-        student = Transformer(subject, tutor.model, Engine(export, teacher.workers.engine.device))
-        task, guesses = student.task, student.logits(lessons.values(lessons.held))
+        student = Transformer(subject, tutor.model, Engine(export, teacher.backend.device))
+        task, guesses = student.task, np.nan_to_num(student.logits(lessons.values(lessons.held)))
     truth = lessons.logits(lessons.held)
     classes = np.zeros((len(truth), 0), bool) if is_number else decision.classes(truth)
     return Graduate(task, export, len(lessons.taught), decision.difference(guesses, truth), classes)

@@ -53,7 +53,7 @@ def _guessed(model: Cascade, guesses: Array) -> Array:
 def judged(model: Cascade, evidence: Evidence, gate: Gate, guesses: Array, open_rows: Array | bool = True) -> Array:
     """Each row's record, from the student or from the model."""
     deferred = gate.defers(model.method.decision, guesses) & open_rows
-    records, _ = referred(model, evidence, gate, guesses, evidence.everything & deferred[:, None])
+    records, _ = referred(model, evidence, gate, np.nan_to_num(guesses), evidence.everything & deferred[:, None])
     return np.where(deferred, records, _guessed(model, guesses))
 
 
@@ -61,7 +61,7 @@ class StudentCascade(Cascade):
     names_tiers = True
 
     def __init__(self, model: Cascade, shortcut: Shortcut) -> None:
-        super().__init__(model.method, model.plan, model.workers)
+        super().__init__(model.method, model.plan, model.backend)
         self.shortcut, self._known, self.fast = shortcut, shortcut.known, model.fast
         self.thrift, self.referred = 1 / max(shortcut.work, 1 / _WIDEST_WINDOW), shortcut.referred
 

@@ -18,9 +18,7 @@ EXACT_WORK = 2.3
 
 
 def _weights(export: Export) -> float:
-    """How many weights each token meets. The int8 file holds just those, a byte each."""
-    path = export.folder / "weights-int8.bin"
-    return float(path.stat().st_size) if path.exists() else _SMALL_MODEL
+    return float(export.weights or _SMALL_MODEL)
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,11 @@ class Costs:
     exact: float  # of a row in fp32
 
     @classmethod
-    def of(cls, teacher: Cascade, sample: Sequence[Values]) -> "Costs":
+    def of(cls, teacher: Cascade, export: Export, sample: Sequence[Values]) -> "Costs":
         method, precision = teacher.method, teacher.plan.precision
         tokens = float(np.mean([method.scorer.prompts.tokens(row, method.windows) for row in sample] or [1]))
         pace, exact = _GPU if precision == "fp16" else 1, 1 if precision == "fp32" else EXACT_WORK
-        model = _weights(teacher.workers.engine.export) * tokens * method.scorer.cost * EXACT_WORK / exact
+        model = _weights(export) * tokens * method.scorer.cost * EXACT_WORK / exact
         return cls(model / pace + _HOST_ROW, tokens, pace, exact)
 
     @property

@@ -65,7 +65,8 @@ class Gate(msgspec.Struct, frozen=True):
         return (self.doubts(decision, guesses) / self._cuts(self.level)).max(axis=1) + 1e6 * untrusted
 
     def defers(self, decision: Decision, guesses: Array) -> Array:
-        return self.alarm(decision, guesses) >= 1
+        """Mark the rows that go to the model: the doubtful ones, and those that the student cannot read (NaN)."""
+        return np.isnan(guesses[:, 0]) | (self.alarm(decision, np.nan_to_num(guesses)) >= 1)
 
     def shortlist(
         self, decision: Decision, guesses: Array, allowed: Array, score: Callable[[Array], Array]

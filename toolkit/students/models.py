@@ -54,10 +54,18 @@ class Subject:
     def _reader(self) -> Classifier:
         return Classifier(self.linear_task, _Described(self.linear_facts, self.export.tokenizer))
 
+    def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
+        """Return the rows' n-gram ids, and which rows the tokenizer cannot read."""
+        rows = rearranged(rows, self.task, self.linear_task)
+        grams, unreadable = [], []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            rendered = self._reader.render(rows[start : start + _ROWS_AT_ONCE])
+            grams.append(grams_of(rendered.sequences.ids))
+            unreadable.append(rendered.unreadable)
+        return Ragged.concatenate(grams), np.concatenate(unreadable)
+
     def grams(self, rows: Sequence[Values]) -> Ragged:
-        own = rearranged(rows, self.task, self.linear_task)
-        parts = [own[start : start + _ROWS_AT_ONCE] for start in range(0, len(own), _ROWS_AT_ONCE)]
-        return Ragged.concatenate([grams_of(self._reader.render(part).sequences.ids) for part in parts])
+        return self.read(rows)[0]
 
     def grams_of_labels(self, count: int) -> Ragged:
         """Each label's words as a row, which is all that is known of a class before its first example."""
@@ -74,7 +82,9 @@ class Linear:
     name = LINEAR
 
     def logits(self, rows: Sequence[Values]) -> Array:
-        return as_teachers(self.subject.task, self.table.logits(self.subject.grams(rows)))
+        """Return [rows, labels], with NaN for rows that the tokenizer cannot read."""
+        grams, unreadable = self.subject.read(rows)
+        return np.where(unreadable[:, None], np.nan, as_teachers(self.subject.task, self.table.logits(grams)))
 
 
 class Transformer:
@@ -92,7 +102,8 @@ class Transformer:
             return as_teachers(self.subject.task, np.zeros(wanted.shape))
         with Workers(self.engine) as workers:
             found = self._scorer.logits(rendered, wanted, partial(workers.run, precision="fp32"))
-        return as_teachers(self.subject.task, np.nan_to_num(found.values))
+        logits = as_teachers(self.subject.task, np.nan_to_num(found.values))
+        return np.where(rendered.unreadable[:, None], np.nan, logits)
 
 
 Student = Linear | Transformer

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.runtime.devices import Device
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import LINEAR, MANIFEST, Export, graph_name
 from toolkit.runtime.linear import Table
@@ -18,7 +19,6 @@ from toolkit.students.models import Linear, Student, Subject, Transformer
 
 FORMAT = 1
 EXPORT = "export"  # a transformer's
-JOURNAL = "journal"  # until the shortcut is saved
 _INDEX, _KNOWN, _TABLE = "student.json", "known.npy", graph_name(LINEAR, "fp32")
 _KEY_BYTES = 16
 
@@ -36,7 +36,7 @@ class Index(msgspec.Struct, frozen=True):
 
 
 def clear(folder: Path) -> None:
-    """Make way for a new shortcut. Only the journal stays."""
+    """Make way for a new shortcut."""
     for name in (_INDEX, _KNOWN, _TABLE):
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / EXPORT, ignore_errors=True)
@@ -64,12 +64,12 @@ def read_index(folder: Path) -> Index:
     return index
 
 
-def load(folder: Path, index: Index, subject: Subject, engine: Engine) -> Certified:
-    """A transformer runs on the device of `engine`."""
+def load(folder: Path, index: Index, subject: Subject, device: Device) -> Certified:
+    """A transformer runs on the device."""
     student: Student | None = None
     if _TABLE in index.checksums:
         student = Linear(subject, Table.open(folder / _TABLE))
     elif name := index.certificate.student:
-        student = Transformer(subject, name, Engine(Export.open(folder / EXPORT), engine.device))
+        student = Transformer(subject, name, Engine(Export.open(folder / EXPORT), device))
     known = {pair[:_KEY_BYTES]: pair[_KEY_BYTES:] for pair in np.load(folder / _KNOWN, allow_pickle=False).tolist()}
     return Certified(index.plan, Shortcut(known, student, index.gate, index.work, index.referred), index.certificate)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Progress
 from toolkit.runtime.export import Export
 from toolkit.students.models import Subject
 from toolkit.students.subject import rearranged, soft_targets, student_classes, student_task

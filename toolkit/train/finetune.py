@@ -8,7 +8,6 @@ from msgspec import structs
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
-from toolkit.runtime.devices import Cpu
 from toolkit.scoring.method import default_template
 from toolkit.scoring.prompts import rows_by_choice
 from toolkit.train.job import Job, Result, as_trained
@@ -66,5 +65,4 @@ def finetune(job: Job) -> Result:
     task = as_trained(task, network.manifest, options)
     if job.pool:  # One set of demonstrations at a time, drawn afresh.
         job.pool.settings = structs.replace(job.pool.settings, sets=1)
-        job.pool.load_encoder(Cpu(1))
     return train_learner(job, Learner(network, task, job.pool, options.published), "soft" if soft else "finetune")

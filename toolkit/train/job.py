@@ -7,7 +7,7 @@ import torch
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Progress
 from toolkit.runtime.export import Facts
 from toolkit.scoring.pool import Pool
 from toolkit.task.spec import Task

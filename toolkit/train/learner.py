@@ -8,8 +8,7 @@ from torch import Tensor
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.model import no_progress
-from toolkit.jobs.parts import Advance
+from toolkit.reporting import Advance, no_progress
 from toolkit.runtime.batching import batches
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method

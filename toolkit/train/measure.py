@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.model import no_progress
-from toolkit.jobs.parts import Advance
+from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import Decision
 from toolkit.scoring.scorer import Run, Scorer, log_softmax
 from toolkit.task.answers import Answers

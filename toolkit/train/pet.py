@@ -18,7 +18,7 @@ from msgspec import structs
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.parts import Advance
+from toolkit.reporting import Advance
 from toolkit.scoring.method import default_template
 from toolkit.storage import cached, digest, read_record, write_record
 from toolkit.task.spec import Task

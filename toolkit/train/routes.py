@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from toolkit.jobs.parts import Advance
+from toolkit.reporting import Advance
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Export
 from toolkit.runtime.workers import Workers

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from toolkit.jobs.model import no_progress
-from toolkit.jobs.parts import Advance
+from toolkit.reporting import Advance, no_progress
 from toolkit.train.search.t5 import SharedDecoder
 
 _INPUTS_AT_ONCE = 16

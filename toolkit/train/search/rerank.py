@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Progress
 from toolkit.train import loop, measure
 from toolkit.train.data import Data
 from toolkit.train.job import as_trained

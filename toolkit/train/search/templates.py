@@ -11,8 +11,7 @@ from msgspec import structs
 
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import Labelled
-from toolkit.jobs.parts import Advance
-from toolkit.jobs.progress import Progress
+from toolkit.reporting import Advance, Progress
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
 from toolkit.task.template import Field, Slot, merge_text, unparse

@@ -2,8 +2,11 @@
 
 import itertools
 import logging
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +15,10 @@ from msgspec import structs
 from tests.conftest import write_corpus
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler
-from toolkit.students import certify, journal, lessons, store
+from toolkit.runtime import replay
+from toolkit.runtime.workers import Workers
+from toolkit.storage import cache_folder
+from toolkit.students import certify, lessons, store
 from toolkit.tokens import Ragged, Sequences
 
 ROWS = corpus(5000)
@@ -57,7 +63,7 @@ def test_the_same_job_goes_on_to_the_same_bytes_and_pays_once(nli, passes, tmp_p
 
 
 @pytest.mark.usefixtures("passes")
-def test_another_jobs_journal_changes_nothing(nli, tmp_path):
+def test_another_jobs_cache_changes_nothing(nli, tmp_path):
     path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
     interrupt(labeler(nli, LABELS[::-1]), path, "saving")
     for name in ("in.labeled.jsonl", "whole.jsonl"):
@@ -67,31 +73,50 @@ def test_another_jobs_journal_changes_nothing(nli, tmp_path):
 
 @pytest.mark.usefixtures("passes")
 def test_the_time_saved_counts_kept_answers_at_what_they_took(nli, monkeypatch, tmp_path):
-    monkeypatch.setattr(journal, "time", SimpleNamespace(perf_counter=lambda: len(asked)))
-    run, asked = journal.Workers.run, []
-    monkeypatch.setattr(journal.Workers, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
+    monkeypatch.setattr(replay, "time", SimpleNamespace(perf_counter=lambda: len(asked)))
+    run, asked = Workers.run, []
+    monkeypatch.setattr(Workers, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
     path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
     whole = own.label_file(path, tmp_path / "whole.jsonl")
     interrupt(own, path, "teaching")
     assert own.label_file(path).certificate.row_seconds == whole.certificate.row_seconds > 0
 
 
-class Counting:
-    """Workers whose answers say how many they have given."""
+def test_an_interrupted_distill_pays_for_no_answer_twice(nli, passes, tmp_path):  # noqa: F811
+    teacher = Labeler.from_labels(LABELS, model=nli)
+    teacher.fit(ROWS[:200])  # The graphs are loaded and checked once.
+    passes.clear()
+    whole = teacher.distill(ROWS, tmp_path / "whole", rows=600)
+    work = len(passes)
+    passes.clear()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(lessons.Lessons, "learn", Mock(side_effect=KeyboardInterrupt))
+        teacher.distill(ROWS, tmp_path / "resumed", rows=600)
+    assert passes
+    assert teacher.distill(ROWS, tmp_path / "resumed", rows=600).agreement == whole.agreement
+    assert len(passes) == work
 
-    def __init__(self, nli):
-        self.engine, self.window_tokens, self._given = labeler(nli)._model.engine, 1, itertools.count()
+
+class Counting:
+    """A backend whose outputs say how many it has given."""
+
+    device = window_tokens = supports = None
+
+    def __init__(self):
+        self._given = itertools.count()
 
     def run(self, sequences, *_, **__):
         return np.full((len(sequences), 3), next(self._given), np.float32)
 
-    def ask(self, path, questions, made_for="job", precision="int8", **options):
-        own = journal.Journalled(self, journal.Journal(path, made_for))
-        return [own.run(question, precision=precision, **options)[1, 2] for question in questions]
+    def ask(self, job, questions, precision="int8", **options):
+        with pytest.raises(KeyboardInterrupt), replay.replaying(self, job) as cache:
+            answers = [cache.run(question, precision=precision, **options)[1, 2] for question in questions]
+            raise KeyboardInterrupt
+        return answers
 
 
-def test_only_the_very_same_question_is_answered_from_the_file(nli, tmp_path):
-    workers, path, first = Counting(nli), tmp_path / "journal", QUESTIONS[0]
+def test_only_the_very_same_question_is_answered_from_the_file():
+    backend, first = Counting(), QUESTIONS[0]
     others = [
         QUESTIONS[1],
         replace(first, ids=Ragged.from_lists([[5, 1], [7, 8]])),
@@ -100,19 +125,16 @@ def test_only_the_very_same_question_is_answered_from_the_file(nli, tmp_path):
         replace(first, targets=np.ones((2, 1, 1), int)),
         replace(first, branches=np.ones(4, int)),
     ]
-    assert workers.ask(path, [first]) == [0]
-    assert workers.ask(path, [*others, first]) == [1, 2, 3, 4, 5, 6, 0]
-    options = [{"made_for": "other"}, {"precision": "fp32"}, {"words": np.array([4])}, {"top": 2}]
-    assert [workers.ask(path, [first], **own) for own in options] == [[7], [8], [9], [10]]
+    assert backend.ask("same", [first]) == [0]
+    assert backend.ask("same", [*others, first]) == [1, 2, 3, 4, 5, 6, 0]
+    changes = [{"model": "encoder"}, {"precision": "fp32"}, {"words": np.array([4])}, {"top": 2}]
+    assert [backend.ask("same", [first], **options) for options in changes] == [[7], [8], [9], [10]]
+    assert backend.ask("other", [first]) == [11]
 
 
-def test_a_torn_or_damaged_entry_is_asked_again_and_then_kept(nli, tmp_path):
-    workers, path = Counting(nli), tmp_path / "journal"
-    workers.ask(path, QUESTIONS)
-    whole = path.read_bytes()
-    sound, last = whole[: len(whole) // 2], whole[len(whole) // 2 :]
-    torn = [last[:size] for size in range(len(last))]
-    flipped = [last[:at] + bytes([last[at] ^ 0x80]) + last[at + 1 :] for at in range(len(last))]
-    for given, tail in enumerate([*torn, *flipped, bytes(100)], 2):
-        path.write_bytes(sound + tail)
-        assert workers.ask(path, QUESTIONS) == workers.ask(path, QUESTIONS) == [0, given]
+def test_a_damaged_output_is_asked_again_and_then_kept():
+    backend = Counting()
+    backend.ask("damaged", QUESTIONS)
+    with closing(sqlite3.connect(cache_folder("replays", "damaged.sqlite"), isolation_level=None)) as database:
+        database.execute("UPDATE outputs SET content = zeroblob(24) WHERE rowid = 2")
+    assert backend.ask("damaged", QUESTIONS) == backend.ask("damaged", QUESTIONS) == [0, 2]

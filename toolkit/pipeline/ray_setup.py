@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from toolkit.errors import ToolkitError
 from toolkit.extras import install_command
 
+_LOCAL_SERIES = "2.61"  # `private_nodes` relies on this series' internals.
 # With clusters switched off, which is Ray's default on a Mac, every process listens on loopback alone.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Where Ray finds a TPU, it asks Google's metadata server about it.
@@ -43,6 +44,14 @@ def private_nodes() -> Iterator[None]:
             yield
 
 
+def _check_local_version(version: str) -> None:
+    if not version.startswith(f"{_LOCAL_SERIES}."):
+        raise ToolkitError(
+            f"`--ray local` can keep its cluster private only with Ray {_LOCAL_SERIES}, and {version} is installed. "
+            f'Run `pip install "ray=={_LOCAL_SERIES}.*"`, or start a cluster with `ray start` and give its address.'
+        )
+
+
 def _knock(address: str) -> None:
     """Ray itself goes on trying a wrong address for minutes."""
     if address != "auto":
@@ -65,6 +74,7 @@ def connection(address: str) -> Iterator[None]:
     try:
         try:
             if address == "local":
+                _check_local_version(ray.__version__)
                 with private_nodes():
                     ray.init("local", **PRIVATE_NODE, **quiet)
             else:

@@ -1,0 +1,117 @@
+"""What a run is: its task, its models and every option, in a form that can be sent to a worker."""
+
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+
+from toolkit.errors import UsageError
+from toolkit.runtime.backend import ENCODER, MAIN
+from toolkit.runtime.devices import check_device_name
+from toolkit.runtime.engine import Engine
+from toolkit.runtime.export import Ending, Export
+from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.learned import Learned
+from toolkit.scoring.pool import Pool
+from toolkit.storage import digest
+from toolkit.task.files import task_from
+from toolkit.task.spec import Task
+
+
+class ModelAssets(NamedTuple):
+    """A task with the stored things that it needs, opened and verified."""
+
+    task: Task
+    export: Export
+    pool: Pool | None = None
+    learned: Learned | None = None
+    bundled: bool = False  # A run from a bundle opens no connection unasked.
+    engines: dict[tuple[str, Ending], Engine] | None = None  # lets predictors on one device share loaded graphs
+
+    @property
+    def exports(self) -> dict[str, Export]:
+        """Every model, by its role."""
+        encoder = self.pool and self.pool.encoder
+        return {MAIN: self.export, ENCODER: encoder} if encoder else {MAIN: self.export}
+
+    @property
+    def fills(self) -> bool:
+        """Whether the task has a masked LM fill its template, in place of choosing among labels."""
+        return self.export.manifest.head == "masked-lm" and bool(self.task.template) and not self.task.labels
+
+
+class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A task, the places of its models, and every option of `Labeler` and `Filler`.
+
+    Raises:
+        UsageError: The options contradict each other.
+    """
+
+    task: bytes  # as JSON, since pickling a Task would change its digest
+    export_folder: Path
+    pool_folder: Path | None = None
+    learned: Learned | None = None
+    fill: FillOptions | None = None
+    min_score: float | None = None
+    exact: bool = False
+    show_demonstrations: bool = False
+    agreement: float | None = None
+    student: str | None = None
+    device: str = "auto"
+    threads: int | None = None
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        check_device_name(self.device)
+        check_agreement(self.agreement, self.student, self.exact)
+        if self.show_demonstrations and self.pool_folder is None:
+            raise UsageError("The task has no [demonstrations] to show.")
+        if self.ray is not None and self.device.startswith("cuda:"):
+            raise UsageError("Ray gives each worker its GPU, so they cannot be chosen. Use --device cuda.")
+
+    @classmethod
+    def of(cls, assets: ModelAssets, **options: object) -> Self:
+        """Describe a run of these assets with these options."""
+        return cls(
+            task=msgspec.json.encode(assets.task),
+            export_folder=assets.export.folder.resolve(),
+            pool_folder=assets.pool.folder.resolve() if assets.pool else None,
+            learned=assets.learned,
+            **options,  # type: ignore[arg-type]
+        )
+
+    def open_assets(self) -> ModelAssets:
+        """Open and verify the models again, as a worker does."""
+        task = task_from(msgspec.json.decode(self.task))
+        pool = Pool(self.pool_folder, task.demonstrations) if self.pool_folder and task.demonstrations else None
+        return ModelAssets(task, Export.open(self.export_folder), pool, self.learned)
+
+    def identity(self, assets: ModelAssets) -> dict[str, object]:
+        """Return all that decides a row's logits and answer, under names that an error message can use."""
+        identity: dict[str, object] = {
+            "model": assets.export.digest,
+            "task": digest(assets.task),
+            "minimum score": self.min_score,
+        }
+        if self.fill:
+            identity["filling options"] = digest(self.fill)
+        else:
+            identity["--show-demonstrations setting"] = self.show_demonstrations
+        if assets.pool:
+            identity["demonstrations"] = assets.pool.identity
+        if self.learned:
+            identity["learned offsets"] = self.learned.offsets
+        return identity
+
+
+def check_agreement(agreement: float | None, student: str | None, exact: bool) -> None:
+    """Raise UsageError unless these options go together."""
+    if agreement is None:
+        if student:
+            raise UsageError("--student goes with --agreement. Add that, or make a student with `toolkit distill`.")
+    elif not 0.5 <= agreement <= 0.9999:
+        raise UsageError(
+            f"The agreement is {agreement:g}. Give a share from 0.5 to 0.9999, such as 0.98; for all rows, use --exact."
+        )
+    elif exact:
+        raise UsageError("--exact runs every row in fp32, which leaves nothing to agree on. Give one of the two.")

@@ -1,0 +1,229 @@
+"""One shard's way, which is the same on every worker: read its rows, predict, count, and write its part."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from toolkit.corpus import jsonl
+from toolkit.corpus.parts import write_part
+from toolkit.corpus.rows import Fields, Row, as_text
+from toolkit.corpus.scan import StoredBlock, read_blocks
+from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.pipeline.predictor import Predicted, Predictor, Texts
+from toolkit.reporting import Advance, no_progress
+from toolkit.scoring.decisions import Number, Prediction, Several
+from toolkit.scoring.learned import fingerprint
+from toolkit.scoring.plan import Audit, AuditedRow, Plan
+from toolkit.task.fields import FieldReader, Unusable
+
+_LABELS_COUNTED = 20_000  # Open-vocabulary answers have no bound, so beyond this the rarest are forgotten.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The rows `start` to `stop` of a run. They are in stored blocks, or else held here, as a pipe's are."""
+
+    start: int
+    stop: int
+    blocks: Sequence[StoredBlock] = ()
+    held: Sequence[Any] = ()
+
+    def read(self) -> Sequence[Any]:
+        """Return the rows."""
+        if not self.blocks:
+            return self.held
+        first_row = self.blocks[0].first_row
+        return list(chain.from_iterable(read_blocks(self.blocks)))[self.start - first_row : self.stop - first_row]
+
+    def split(self, count: int) -> tuple[Self, Self]:
+        """Return the first `count` rows and the rest, as two shards."""
+        middle = self.start + count
+        return replace(self, stop=middle, held=self.held[:count]), replace(self, start=middle, held=self.held[count:])
+
+
+def checksum_of(rows: Iterable[Row], checksum: int = 0) -> int:
+    """Return the CRC-32 of the rows' bytes, going on from that of earlier rows."""
+    for row in rows:
+        checksum = zlib.crc32(row.raw, checksum)
+    return checksum
+
+
+class Tally(msgspec.Struct):
+    """The counts of some rows. Tallies of consecutive rows can be added."""
+
+    rows: int = 0
+    errors: int = 0
+    first_error: str | None = None
+    malformed: int = 0  # error rows that could not be parsed, whose content is kept as text
+    shortened: int = 0
+    unlabelled: int = 0  # scored, but below the minimum score or with an empty set of labels
+    labels: dict[str, int] = {}
+    total: float | None = None  # of a regression's values
+    tiers: dict[str, int] = {}
+    audit: Audit = Audit()
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], predicted: Predicted) -> Self:
+        """Count one shard's answers."""
+        answers = [prediction.label for prediction in predicted.predictions if prediction.error is None]
+        tally = cls(len(rows), len(rows) - len(answers), shortened=predicted.shortened, tiers=predicted.tiers)
+        if tally.errors:
+            pairs = zip(rows, predicted.predictions, strict=True)
+            tally.first_error = next(_describe(row, answer.error) for row, answer in pairs if answer.error)
+            tally.malformed = sum(row.fields is None for row in rows)
+        if answers and isinstance(answers[0], float):
+            tally.total = sum(answers)
+        else:
+            given = list(filter(None, answers))
+            tally.unlabelled = len(answers) - len(given)
+            tally.labels = dict(Counter(chain.from_iterable(given) if given and isinstance(given[0], list) else given))
+        return tally
+
+    def __add__(self, later: "Tally") -> "Tally":
+        labels = Counter(self.labels) + Counter(later.labels)
+        return Tally(
+            rows=self.rows + later.rows,
+            errors=self.errors + later.errors,
+            first_error=self.first_error or later.first_error,
+            malformed=self.malformed + later.malformed,
+            shortened=self.shortened + later.shortened,
+            unlabelled=self.unlabelled + later.unlabelled,
+            labels=dict(labels.most_common(_LABELS_COUNTED // 2) if len(labels) > _LABELS_COUNTED else labels),
+            total=self.total if later.total is None else later.total + (self.total or 0.0),
+            tiers=dict(Counter(self.tiers) + Counter(later.tiers)),
+            audit=self.audit,
+        )
+
+
+class Columns:
+    """The fields that labelling adds to a row.
+
+    Args:
+        predictor: Decides which fields there are, and of what types.
+        prefix: What their names begin with.
+        keep: The input's fields to copy, or None for all.
+        source_name: What messages call the corpus.
+    """
+
+    def __init__(self, predictor: Predictor, prefix: str, keep: Sequence[str] | None, source_name: str) -> None:
+        if not prefix:
+            raise UsageError("The prefix is empty. Give a word, such as `pred`.")
+        self.prefix = f"{prefix}_"
+        self.keep = keep
+        self._source_name = source_name
+        decision = predictor.method.decision
+        label = [""] if isinstance(decision, Several) else 0.0 if isinstance(decision, Number) else ""
+        self._examples: Fields = {"label": label, "score": 0.0, "scores": "", "error": ""}
+        if predictor.config.agreement:
+            self._examples["by"] = ""
+        if predictor.config.show_demonstrations:
+            self._examples["demonstrations"] = ""
+        if predictor.assets.learned and predictor.assets.learned.seen:
+            self._examples["trained_on"] = ""
+        names = {self.prefix + name for name in (*self._examples, "raw", "demonstrations")}
+        self._reserved = names if keep is None else names.intersection(keep)
+
+    def of_table(self, tally: Tally) -> Fields:
+        """Return the columns that a table of these rows gets, each with a value of its type."""
+        examples = self._examples | ({"raw": ""} if tally.malformed else {})
+        return {self.prefix + name: example for name, example in examples.items()}
+
+    def check(self, row: Row) -> None:
+        """Raise ToolkitError if a parsed row has a field that would be overwritten."""
+        if row.fields and not self._reserved.isdisjoint(row.fields):
+            taken = next(name for name in row.fields if name in self._reserved)
+            raise ToolkitError(
+                f"{row.file or self._source_name}, line {row.line}: the field {taken!r} exists and would be "
+                "overwritten. Name the new fields otherwise with --prefix."
+            )
+
+    def check_kept(self, rows: Iterable[Row]) -> None:
+        """Read parsed rows until every field to keep has been seen, and raise ToolkitError if one never is."""
+        present: dict[str, None] = {}
+        missing = list(self.keep or ())
+        for row in rows if missing else ():
+            present.update(dict.fromkeys(row.fields or ()))
+            missing = [name for name in missing if name not in present]
+            if not missing:
+                return
+        if present:
+            advice = suggest(missing[0], list(present)[:50])
+            raise ToolkitError(f"--keep names {missing[0]!r}, a field not seen in {self._source_name}. {advice}")
+
+    def added_fields(self, rows: Sequence[Row], predictions: Sequence[Prediction]) -> list[Fields]:
+        """Return the new fields of each row."""
+        label, score, scores = (self.prefix + name for name in ("label", "score", "scores"))
+        added = [{label: answer.label, score: answer.score, scores: answer.scores} for answer in predictions]
+        for row, answer, fields in zip(rows, predictions, added, strict=True):
+            if answer.by is not None:
+                fields[self.prefix + "by"] = answer.by
+            if answer.demonstrations is not None:
+                fields[self.prefix + "demonstrations"] = answer.demonstrations
+            if answer.error is not None:
+                fields[self.prefix + "error"] = _describe(row, answer.error)
+                if row.fields is None:
+                    fields[self.prefix + "raw"] = row.raw.decode(errors="backslashreplace")
+        return added
+
+
+def _describe(row: Row, cause: str) -> str:
+    return as_text(f"{row.place}: {cause}")
+
+
+@dataclass(frozen=True)
+class ShardSettings:
+    """What a worker needs, beside its predictor and the plan, to label any shard of one run."""
+
+    reader: FieldReader
+    columns: Columns
+    copied_fields: Sequence[str] | None  # the input's fields that a part's lines hold; None for all
+    parts_folder: Path | None  # None where the lines go back to the driver, for a stream
+    compress: bool
+    student_folder: Path | None = None
+
+    def texts_of(self, row: Row) -> Texts:
+        """Parse a row, and return what the task reads of it."""
+        fields = jsonl.parse(row).fields
+        if fields is None:
+            return Unusable(row.problem)
+        self.columns.check(row)
+        return self.reader(fields)
+
+
+class ShardResult(NamedTuple):
+    """What a worker tells the driver about a shard."""
+
+    tally: Tally
+    audited: list[AuditedRow]
+    lines: bytes  # empty where the worker has written them as a part
+
+
+def label_shard(
+    settings: ShardSettings, predictor: Predictor, plan: Plan, shard: Shard, advance: Advance = no_progress
+) -> ShardResult:
+    """Label a shard and write its part. Running a shard twice under one plan writes the same file twice.
+
+    Raises:
+        ToolkitError: The input has changed since it was scanned, or a row has one of the new fields already.
+    """
+    if settings.student_folder:
+        predictor.follow_student(settings.student_folder)
+    rows = shard.read()
+    texts = list(map(settings.texts_of, rows))
+    predicted = predictor.predict(texts, plan, shard.start, advance)
+    added = settings.columns.added_fields(rows, predicted.predictions)
+    if training_rows := predictor.assets.learned and predictor.assets.learned.seen:
+        for row_texts, fields in zip(texts, added, strict=True):
+            if not isinstance(row_texts, Unusable) and fingerprint(row_texts) in training_rows:
+                fields[settings.columns.prefix + "trained_on"] = True
+    lines = jsonl.extend_all(rows, added, settings.copied_fields)
+    if settings.parts_folder:
+        write_part(settings.parts_folder, range(shard.start, shard.stop), lines, settings.compress)
+        lines = b""
+    return ShardResult(Tally.of(rows, predicted), predicted.audited, lines)
