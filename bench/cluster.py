@@ -22,6 +22,7 @@ import typer
 
 from bench.common import print_table, setting
 from bench.made_up import bundle_named
+from toolkit.corpus.parts import list_parts
 from toolkit.pipeline.ray_setup import PRIVATE_NODE, private_nodes
 
 
@@ -43,10 +44,10 @@ def label(
     output: Path, *arguments: object, midway: Callable[[], None] | None = None, size: int = 0
 ) -> tuple[float, str]:
     """The command's seconds from start to exit, and its messages. `midway` is called once `size` bytes are written."""
-    started, written = time.perf_counter(), Path(f"{output}.partial")
+    started, parts = time.perf_counter(), Path(f"{output}.parts")
     command = [sys.executable, "-m", "toolkit", "label", *map(str, arguments), "-o", output]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-        while midway and run.poll() is None and not (written.exists() and written.stat().st_size > size):
+        while midway and run.poll() is None and sum(part.path.stat().st_size for part in list_parts(parts)) <= size:
             time.sleep(0.01)
         if midway:
             run.send_signal(signal.SIGSTOP)  # or else a short job could end while the node is being killed

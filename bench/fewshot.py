@@ -63,7 +63,7 @@ def parity(bundle: Path, kind: Any, rows: Rows) -> float:
     network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
     network.packed, network.bf16 = None, False
     if pool:
-        pool.load_encoder(Labeler.from_bundle(bundle).predictor.device)
+        pool.encoder_engine = Labeler.from_bundle(bundle).predictor.engines["encoder"]
     learner = Learner(network, task, pool)
     learner.offsets += learned.offsets or 0
     expected = learner.method.decision.predictions(learner.logits(list(map(task.reader(), rows))))

@@ -53,7 +53,7 @@ def _loaded(bench: Workbench, case: Case, kind: Any = Labeler, **options: Any) -
     """With both tiers, which would else be loaded within the timed call."""
     runner = kind.from_bundle(bench.bundle(case), **options)
     for precision in ("fp32", runner.predictor.device.fast):
-        runner.predictor.engine.graph(precision)
+        runner.predictor.engines["main"].graph(precision)
     return runner
 
 

@@ -112,7 +112,7 @@ def by_operator(events: list[dict[str, Any]], batches: int) -> list[list[str]]:
 
 def main(task: Path, corpus: Path, rows: int = 1000, rounds: int = 3) -> None:
     labeler, chosen = Labeler.from_task(task, device="cpu"), read_rows(corpus, rows)
-    engine, ending = labeler.predictor.engine, labeler.predictor.method.scorer.ending
+    engine, ending = labeler.predictor.engines["main"], labeler.predictor.method.scorer.ending
     if (loaded := engine.graph("int8")) is None:
         raise typer.BadParameter("This model has no int8 graph that runs here.")
     session = loaded.sessions[0]

@@ -14,14 +14,16 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from toolkit.jobs.agreement import Sequential
 
 from bench.common import print_table, read_rows
 from toolkit import Labeler, Plan
 from toolkit.api.bundles import load_bundle
+from toolkit.pipeline.agreement import RowPopulation, items_at
 from toolkit.reporting import no_progress
+from toolkit.runtime.backend import MAIN
 from toolkit.runtime.devices import allowed_cores
 from toolkit.runtime.workers import Workers
+from toolkit.scoring import fitting
 from toolkit.scoring.scorer import Logits, Scorer
 from toolkit.scoring.tiers import Cascade
 from toolkit.students.agreement import Certifier
@@ -68,14 +70,14 @@ class Replayed:
         self.labels = self.table.argmax(axis=1)[[self.numbers[row] for row in self.rows]]
         self.subject = Subject(self.parts.task, self.real.method, self.parts.export)
         self._grams = self.subject.grams(self.rows)
-        self.subject.grams = self.grams  # type: ignore[method-assign]
+        self.subject.read = self.read  # type: ignore[method-assign]
 
-    def grams(self, rows: Sequence[Values]) -> Ragged:
-        return self._grams.take(np.array([self.numbers[row] for row in rows]))
+    def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
+        return self._grams.take(np.array([self.numbers[row] for row in rows])), np.zeros(len(rows), bool)
 
     def cascade(self) -> Cascade:
         method = replace(self.real.method, scorer=Saved(self.real.method.scorer, self.numbers, self.table))
-        return Cascade(method, Plan([0.0] * self.table.shape[1], "int8"), Workers(self.real.engine))
+        return Cascade(method, Plan([0.0] * self.table.shape[1], "int8"), Workers(self.real.engines[MAIN]))
 
 
 def replay(bundle: Path, labelled: Path, size: int, kind: str, seed: int) -> tuple[float, float, float]:
@@ -88,8 +90,11 @@ def replay(bundle: Path, labelled: Path, size: int, kind: str, seed: int) -> tup
     order = order[:size]
     order = order[np.argsort(saved.labels[order], kind="stable")] if kind == "class-sorted" else order
     rows, model = [saved.rows[at] for at in order], saved.cascade()
-    sample = [rows[at] for at in random.choice(len(rows), saved.real.sample_size, replace=False)]
-    population, target = Sequential(len(rows), rows.__iter__, lambda row: row), TARGETS[seed % len(TARGETS)]
+    sample = [rows[at] for at in random.choice(len(rows), fitting.sample_size(saved.real.method), replace=False)]
+    population, target = (
+        RowPopulation(len(rows), sample, lambda positions: items_at(positions, rows)),
+        TARGETS[seed % len(TARGETS)],
+    )
     plan, shortcut, _ = Certifier(model, saved.subject, population, sample, target, no_progress, seed=seed).run()
     records = StudentCascade(model.under(plan), shortcut).score(rows, 0, no_progress)
     same = records["logits"].argmax(axis=1) == saved.labels[order]

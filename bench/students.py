@@ -12,26 +12,23 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
-from toolkit.jobs.agreement import Sequential
-from toolkit.jobs.stream import Item, score_stream
 
 from bench.common import OUT, agreement, labels_in, print_table, read_rows, remembered, timed, write_rows
 from bench.replay import Replayed
 from toolkit import Labeler
 from toolkit.api import students
+from toolkit.pipeline.agreement import RowPopulation
 from toolkit.reporting import no_progress
-from toolkit.runtime.workers import Workers
-from toolkit.scoring.plan import Audit
 from toolkit.students.agreement import Certifier
 from toolkit.students.cascade import StudentCascade
 from toolkit.task.fields import Unusable
-from toolkit.tokens import Array
 
 app = typer.Typer()
 Targets = Annotated[list[float], typer.Option("--target")]
@@ -77,24 +74,26 @@ def steady(bundle: Path, train: Path, test: Path, targets: Targets, size: int = 
     taught, new = saved.rows[: len(both[0])], saved.rows[len(both[0]) :]
     real, lines = Labeler(saved.parts).predictor, []
 
-    class Larger(Sequential):
+    def population() -> RowPopulation:
         """Its first sample, for teaching, is of one file, and its second, for the certificate, of the other."""
-
-        def rows(self, places: Array) -> list[Any]:
-            return [*next(samples), *[Unusable()] * len(places)][: len(places)]
+        samples = iter([taught, new])
+        return RowPopulation(size, taught, lambda places: [*next(samples), *[Unusable()] * len(places)][: len(places)])
 
     for target in targets:
-        samples, population = iter([taught, new]), Larger(size, new.__iter__, tuple)
-        _, shortcut, _ = Certifier(saved.cascade(), saved.subject, population, taught[:512], target, no_progress).run()
-        del saved.subject.grams  # so that the student tokenises
-        items, found = [Item(None, row, 0) for row in new[:rows]], []
-        with Workers(real.engine) as workers:
-            model = real.cascade(workers, [Item(None, row, 0) for row in taught[:512]], None, no_progress)
-            stream = score_stream(items, StudentCascade(model, replace(shortcut, known={})), Audit(), no_progress)
-            seconds = timed(found.extend, (answer.label for part in stream for answer in part.predictions))
+        _, shortcut, _ = Certifier(
+            saved.cascade(), saved.subject, population(), taught[:512], target, no_progress
+        ).run()
+        del saved.subject.read  # so that the student tokenises
+        items = new[:rows]
+        with real.running() as predictor:
+            cascade = StudentCascade(predictor.cascade(predictor.fit(taught[:512], True)), replace(shortcut, known={}))
+            started = time.perf_counter()
+            records = cascade.score(items, 0, no_progress)
+            found = [answer.label for answer in real.method.decision.predictions(records["logits"])]
+            seconds = time.perf_counter() - started
         agreed = agreement(found, [row["pred_label"] for row in both[1]])
         lines.append([target, f"{len(items) / seconds:,.0f}", f"{agreed:.2%}"])
-        saved.subject.grams = saved.grams  # type: ignore[method-assign]
+        saved.subject.read = saved.read  # type: ignore[method-assign]
     print_table(["Target", "Rows/s", "Labels equal to the default run's"], lines)
 
 

@@ -64,7 +64,8 @@ class _Actor:
             max_concurrency=CALLS_PER_WORKER,
             max_restarts=-1,
         )
-        self._actor = actor_class.remote(predictor.config, device, digest(predictor.identity), Path.cwd())
+        cores = None if device.kind == "cuda" else device.threads  # A GPU's worker tokenises on all its node's cores.
+        self._actor = actor_class.remote(predictor.config, device, digest(predictor.identity), Path.cwd(), cores)
 
     def connect(self, slot: int) -> Call:
         # Only this call waits through a restart. Others fail at once, so that their shards go to another worker.

@@ -23,7 +23,7 @@ from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor
 from toolkit.reporting import Advance, no_progress
 from toolkit.runtime.backend import MAIN
-from toolkit.runtime.devices import Device
+from toolkit.runtime.devices import Device, allowed_cores
 from toolkit.runtime.export import Precision
 from toolkit.runtime.workers import Workers
 from toolkit.storage import digest
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 CALLS_PER_WORKER = 2  # so that a worker tokenises one shard while its model runs the other
 _MOST_ATTEMPTS = 5
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _QUICK_SHARD_TOKENS = 524_288  # Where the model is very quick, smaller shards would cost the driver too much.
 
 
@@ -47,7 +48,9 @@ class Reply(NamedTuple):
 class Worker:
     """Lives in a worker's process, loads the predictor at its first call, and runs the driver's functions on it."""
 
-    def __init__(self, config: RunConfig, device: Device, identity: str, folder: Path) -> None:
+    def __init__(self, config: RunConfig, device: Device, identity: str, folder: Path, cores: int | None) -> None:
+        if cores:  # The tokenizer reads these when it is first used.
+            os.environ.update(RAYON_NUM_THREADS=str(cores), TOKENIZERS_PARALLELISM=str(cores > 1).lower())
         self._config = config
         self._device = device
         self._identity = identity
@@ -259,9 +262,8 @@ def _serve_connections(connections: Sequence[Any], *worker_arguments: Any) -> No
 class _WorkerProcess:
     """The driver's side of a worker on this machine."""
 
-    def __init__(self, predictor: Predictor, device: Device) -> None:
-        self._arguments = predictor.config, device, digest(predictor.identity), Path.cwd()
-        self._environment = worker_environment(device)
+    def __init__(self, predictor: Predictor, device: Device, cores: int) -> None:
+        self._arguments = predictor.config, device, digest(predictor.identity), Path.cwd(), cores
         self._process: Any = None
         self._connections: Sequence[Any] = ()
         self._lock = threading.Lock()
@@ -275,7 +277,7 @@ class _WorkerProcess:
             if self._process is None and not self._closed:
                 pipes = [multiprocessing.Pipe() for _ in range(CALLS_PER_WORKER + 1)]
                 self._connections, theirs = zip(*pipes, strict=True)
-                process = LokyProcess(target=_serve_connections, args=(theirs, *self._arguments), env=self._environment)
+                process = LokyProcess(target=_serve_connections, args=(theirs, *self._arguments), env=_ONE_BLAS_THREAD)
                 process.start()
                 self._process = process
                 for connection in theirs:
@@ -303,19 +305,11 @@ class _WorkerProcess:
         self._end(self._process)
 
 
-def worker_environment(device: Device) -> dict[str, str]:
-    """Return the variables that keep a worker's libraries to its own share of the cores."""
-    variables = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    if device.kind != "cuda":
-        variables["RAYON_NUM_THREADS"] = str(device.threads)
-        variables["TOKENIZERS_PARALLELISM"] = str(device.threads > 1).lower()
-    return variables
-
-
 @contextmanager
 def process_executor(predictor: Predictor, devices: Sequence[Device]) -> Iterator[WorkerPool]:
     """Yield an executor with a process of this machine for each device."""
-    handles = [_WorkerProcess(predictor, device) for device in devices]
+    cores = max((predictor.config.threads or allowed_cores()) // len(devices), 1)
+    handles = [_WorkerProcess(predictor, device, cores) for device in devices]
     description = f"{predictor.device} in {len(devices)} processes"
     with closing(WorkerPool(predictor, handles, devices[-1], description)) as pool:
         yield pool
