@@ -1,4 +1,4 @@
-"""The host's side of a run, around an instant stand-in model: its rate, its scaling, and the driver's share. Linux only.
+"""The host's side of a run, around an instant stand-in model: rate, scaling and the driver's share. Linux only.
 
 python -m bench.shards corpus.jsonl
 """
