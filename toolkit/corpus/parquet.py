@@ -149,6 +149,7 @@ def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Ite
                 opened.reader.set_batch_size(most_rows if size < _SMALL_ROW_BYTES * len(batch) else 1)
                 yield line, batch
                 line += len(batch)
+        pa.default_memory_pool().release_unused()  # Or else the next pass would hold its pages beside these.
 
 
 def _readable(kind: Any) -> Any:

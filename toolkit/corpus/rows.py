@@ -11,7 +11,7 @@ from toolkit.errors import ToolkitError
 ROW_BYTES = 16 << 20
 NESTING = 500
 BLOCK_BYTES = 1 << 20
-SAMPLE_BYTES = 64_000_000  # the most that a sample holds in memory
+SAMPLE_BYTES = 24_000_000  # the most JSON that a sample holds in memory; its parsed fields take several times that
 
 Fields = dict[str, Any]
 Item = TypeVar("Item")
