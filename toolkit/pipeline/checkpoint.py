@@ -115,7 +115,10 @@ class Checkpoint:
         if not self.is_staged:
             self.drop_parts_from(state.tally.rows)
             self.finished_parts(state.tally.rows)
+            if self.earlier:  # An agreement that is added now binds the run only once its rows are certified.
+                self._record.identity = identity | {key: self.earlier.identity.get(key) for key in _MAY_BE_ADDED}
             self.save(state)
+            self._record.identity = identity
         if self._had_file:  # What format 1 left is migrated by now, or is to be discarded.
             self.beside("partial").unlink(missing_ok=True)
             remove_folder(self.path.with_name(f".{self.path.name}.student"))
