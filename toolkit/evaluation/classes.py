@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from toolkit.evaluation.comparison import Assumption
-from toolkit.evaluation.design import Design, divide
+from toolkit.evaluation.design import Design, divide, widened
 from toolkit.evaluation.entries import Entries
 from toolkit.evaluation.results import NO_LABEL, Breakdown, Confusion, Estimate, Metrics
 from toolkit.scoring.decisions import Prediction
@@ -37,6 +37,7 @@ _ASSUMED_OUTCOMES = {
 }
 _MOST_COUNTS = 1 << 19  # of [classes, strata, outcomes] at a time
 _MOST_CONFUSED_CLASSES = 500
+_FEW_ROWS = 5  # of a class, gold or predicted
 
 
 def assumed_codes(codes: Array, skipped: Array, assumption: Assumption) -> Array:
@@ -110,6 +111,13 @@ class LabelComparison:
             pulls = np.where(counted, scores - support @ scores / total, 0) / total
             metrics["weighted_f1"] = average(support / total, np.outer(pulls, _GOLD))
         metrics["micro_f1"] = self._micro_f1(design, counted, totals[counted].sum(axis=0), squared_totals)
+
+        # The F1 of a class with so few rows is biased, and averaging over many classes narrows the interval around
+        # that bias. Micro F1 pools the classes' rows, so the averages' intervals then hold its interval too.
+        rows = self._totals(np.broadcast_to(1.0, len(design.strata)))[counted, :TRUE_NEGATIVE].sum(axis=1)
+        if np.mean(rows < _FEW_ROWS) > 0.5:
+            for name in metrics.keys() & {"macro_f1", "weighted_f1"}:
+                metrics[name] = widened(metrics[name], [metrics["micro_f1"]])
         return metrics
 
     def _micro_f1(self, design: Design, counted: Array, totals: Array, squared_totals: Array) -> Estimate:
