@@ -116,9 +116,9 @@ def pipeline(problem: Problem, dtype: torch.dtype = torch.float32, device: str =
     return score
 
 
-def torch_sorted(problem: Problem, dtype: torch.dtype, device: str = "cpu", compiled: bool = False) -> Peer:
+def torch_sorted(problem: Problem, dtype: torch.dtype, device: str = "cpu") -> Peer:
+    """The stock model, in sorted batches."""
     model = problem.model(dtype).to(device)
-    model = torch.compile(model, dynamic=True) if compiled else model
 
     @torch.inference_mode()
     def run(batches: list[Batch]) -> list[np.ndarray]:
@@ -129,6 +129,40 @@ def torch_sorted(problem: Problem, dtype: torch.dtype, device: str = "cpu", comp
         return [logits.float().cpu().numpy() for logits in picked]
 
     return problem.sorted_peer(run, step=1 if device == "cpu" else 8)
+
+
+def half_precision(device: str) -> torch.dtype:
+    """fp16 on a GPU. A CPU is slow in fp16, and keeps fp32."""
+    return torch.float32 if device == "cpu" else torch.float16
+
+
+def torch_picked(problem: Problem, dtype: torch.dtype, device: str, compiler: str | None = None) -> Peer:
+    """As `torch_sorted`, but a RoBERTa's head reads only the mask, and the host waits only for the last batch.
+
+    `compiler` names a back end of `torch.compile`.
+    """
+    model = problem.model(dtype).to(device)
+    body = model if problem.nli else model.base_model
+    if compiler:
+        body = torch.compile(body, dynamic=True, backend=compiler)
+
+    def on_device(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(device, non_blocking=True)
+
+    columns = on_device(np.array(problem.columns))
+
+    @torch.inference_mode()
+    def run(batches: list[Batch]) -> list[np.ndarray]:
+        picked = []
+        for batch in batches:
+            output = body(**{name: on_device(values) for name, values in batch.items()})[0]
+            if not problem.nli:
+                masks = np.flatnonzero(batch["input_ids"] == problem.tokenizer.mask_token_id)
+                output = model.lm_head(output.flatten(0, 1)[on_device(masks)])
+            picked.append(output[:, columns])
+        return [logits.float().cpu().numpy() for logits in picked]
+
+    return problem.sorted_peer(run, step=8)
 
 
 def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:

@@ -8,6 +8,9 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer, processors
 
 from bench.common import read_rows, write_rows
+from toolkit import ToolkitError
+from toolkit.task.spec import DEFAULT_MODEL
+from toolkit_export.source import locate
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "requests.jsonl"
 _ROBERTA = {"model_type": "roberta", "vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
@@ -32,6 +35,11 @@ SHAPES = {
     },
     "roberta-large": _ROBERTA | _LARGE,
 }
+PUBLISHED = {
+    "roberta-base": "FacebookAI/roberta-base",
+    "deberta-v3-base": DEFAULT_MODEL,
+    "roberta-large": "FacebookAI/roberta-large",
+}
 WORDS = ["weather", "music", "flight", "recipe"]
 
 
@@ -47,20 +55,33 @@ def _tokenizer() -> transformers.PreTrainedTokenizerFast:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, model_input_names=names, **tokens)
 
 
-def write_task(folder: Path, name: str, small: bool) -> None:
-    """A checkpoint in `folder/model`, and a task for it in `folder/task.toml`."""
-    shape, nli = SHAPES[name], "deberta" in name
-    config = transformers.AutoConfig.for_model(
-        **shape | (_SMALL | {"pooler_hidden_size": 64} if small else {}), pad_token_id=1
-    )
+def cached_checkpoint(name: str) -> Path | None:
+    """The published model's folder, if it has been downloaded already."""
+    try:
+        return locate(PUBLISHED[name], offline=True)
+    except ToolkitError:
+        return None
+
+
+def write_checkpoint(folder: Path, name: str, small: bool) -> None:
+    """Save a model of `SHAPES` with random weights. `small` gives it two narrow layers and a small vocabulary."""
+    tokenizer = _tokenizer()
+    shape = SHAPES[name] | {"pad_token_id": tokenizer.pad_token_id}
+    if small:
+        shape |= _SMALL | {"pooler_hidden_size": _SMALL["hidden_size"], "vocab_size": len(tokenizer)}
     torch.manual_seed(0)
-    kind = transformers.AutoModelForSequenceClassification if nli else transformers.AutoModelForMaskedLM
-    kind.from_config(config).save_pretrained(folder / "model")
-    _tokenizer().save_pretrained(folder / "model")
-    template = "{text}{sep}This example is about {label}." if nli else "{text} It was {label}."
-    (folder / "task.toml").write_text(
-        f'model = "model"\ntemplate = "{template}"\nlabels = {WORDS}\ncalibration = "none"\n'
-    )
+    kind = transformers.AutoModelForSequenceClassification if _is_nli(name) else transformers.AutoModelForMaskedLM
+    kind.from_config(transformers.AutoConfig.for_model(**shape)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def template_for(name: str) -> str:
+    """The template with which a model of `SHAPES` scores `WORDS`."""
+    return "{text}{sep}This example is about {label}." if _is_nli(name) else "{text} It was {label}."
+
+
+def _is_nli(name: str) -> bool:
+    return "id2label" in SHAPES[name]
 
 
 def write_corpus(path: Path, words: int, shortest: int, longest: int) -> Path:
