@@ -79,8 +79,8 @@ def run_step(step: str, folder: Path, rehearse: bool, seconds: float) -> str:
     if seconds <= 0:
         return "out of time"
     command = [sys.executable, "-m", "bench.gpu_steps", step, str(folder), *(["--rehearse"] if rehearse else [])]
-    environment = os.environ | {"TOOLKIT_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen(command, env=environment, start_new_session=True) as child:
+    settings = {"TOOLKIT_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with subprocess.Popen(command, env=os.environ | settings, start_new_session=True) as child:
         try:
             return "failed" if child.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:

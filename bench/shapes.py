@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import ByteLevelBPETokenizer, processors
+from tokenizers import AddedToken, ByteLevelBPETokenizer, processors
 
 from bench.common import read_rows, write_rows
 from toolkit import ToolkitError
@@ -47,10 +47,11 @@ def _tokenizer() -> transformers.PreTrainedTokenizerFast:
     special = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
     trained = ByteLevelBPETokenizer()
     texts = [" " + row["text"] for row in read_rows(EXAMPLES)] + ["This example is about. It was"] * 9
-    trained.train_from_iterator(texts, min_frequency=1, special_tokens=list(special.values()), show_progress=False)
+    # As in RoBERTa, the mask takes in the space before it.
+    added = [AddedToken(token, lstrip=role == "mask", special=True) for role, token in special.items()]
+    trained.train_from_iterator(texts, min_frequency=1, special_tokens=added, show_progress=False)
     trained.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
     tokens = {f"{role}_token": token for role, token in special.items()}
-    tokens["mask_token"] = transformers.AddedToken("<mask>", lstrip=True, special=True)
     names = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, model_input_names=names, **tokens)
 
