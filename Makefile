@@ -26,15 +26,15 @@ check-install: .venv/installed
 # The tests need a C++ compiler, for hnswlib. The demo does not.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 $(OPTIMUM)/installed: .venv/installed constraints-optimum.txt
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OPTIMUM) --requirement constraints-optimum.txt
+	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(OPTIMUM) --requirement constraints-optimum.txt
 	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt constraints-optimum.txt
 	$(PYTHON) -m venv .venv-demo
 	awk -F== '!seen[$$1]++' constraints-optimum.txt constraints.txt > .venv-demo/constraints.txt
-	.venv-demo/bin/pip install --quiet --constraint .venv-demo/constraints.txt --editable '.[optimum]'
+	.venv-demo/bin/pip install --quiet --no-compile --constraint .venv-demo/constraints.txt --editable '.[optimum]'
 	touch $@

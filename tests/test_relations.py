@@ -112,7 +112,7 @@ def test_the_loss_is_the_papers(checkpoint, tmp_path, monkeypatch):
 
 def test_knowprompt(mlm, tmp_path):
     task, test = Task(model=mlm, labels=list(NAMES.values()), spans=SPANS), relations(15, 1)
-    bundle, tuned = train(task, relations(60, 0), tmp_path, method="knowprompt", steps=200)
+    bundle, tuned = train(task, relations(60, 0), tmp_path, method="knowprompt", steps=500)
     found = labelled(bundle, test)
     assert accuracy(found, test) >= 0.9
     types = [f"<soft:0.{at}.0>" for at in (0, 4, 8, 12)]

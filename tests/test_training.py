@@ -115,7 +115,10 @@ def test_a_masked_lm_learns_to_give_several_labels_or_none(mlm, tmp_path):
         return [{"text": sentence(chance, *map(CUES.get, own)), "label": own or ["other"]} for own in sets]
 
     bundle, tuned = train(
-        Task(model=mlm, multi_label=True, none_label="other", **SENTIMENT), rows(0), tmp_path, steps=400
+        Task(model=mlm, multi_label=True, none_label="other", **SENTIMENT),
+        rows(0) + rows(2) + rows(3),
+        tmp_path,
+        steps=400,
     )
     found = labelled(bundle, test := rows(1))
     assert accuracy(found, test) >= 0.9
@@ -219,14 +222,14 @@ def test_soft_prompts_for_filling_learn_each_relation(checkpoint, tmp_path, capl
 def test_candidates_from_the_row(mlm, tmp_path):
     chance, task = random.Random(0), Task(model=mlm, template="{text} It was {label}.", labels={"a": "{a}", "b": "{b}"})
     rows = []
-    for row in examples(80):
+    for row in examples(200):
         right, wrong = ["very bad", "very good"][:: 1 if row["label"] == "negative" else -1]
         first = chance.random() < 0.5
         rows.append(
             {"text": row["text"], "a": right if first else wrong, "b": wrong if first else right, "label": "ba"[first]}
         )
-    bundle, tuned = train(task, rows[:60], tmp_path, steps=150)
-    found = labelled(bundle, test := rows[60:])
+    bundle, tuned = train(task, rows[:180], tmp_path, steps=200)
+    found = labelled(bundle, test := rows[180:])
     assert accuracy(found, test) >= 0.85
     scores = [[oracle.phrase_score(tuned, row["text"] + " It was _.", " " + row[key]) for key in "ab"] for row in test]
     assert_scores(found, oracle.softmax(scores))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from toolkit.extras import require_modules
-from toolkit.runtime.export import MANIFEST, Export
-from toolkit.storage import cache_folder, cached, checksums, digest
+from toolkit.runtime.export import Export
+from toolkit.storage import cached, digest
 from toolkit_export import process, source
 from toolkit_export.sentence import read_sentence_settings
 
@@ -43,18 +43,17 @@ def cached_export(model: str, encoder: bool = False) -> Export:
     require_libraries(f"Exporting {model}", ", or label with a bundle made elsewhere")
     checkpoint = source.locate(model, encoder=encoder)
     source.read_config(checkpoint)
-    inputs = [encoder, source.fingerprint(checkpoint), *(_text_settings(checkpoint) if encoder else [])]
-    newest = ENCODER_VERSION if encoder else EXPORTER_VERSION
-    *earlier_keys, key = (digest([version, *inputs]) for version in range(1, newest + 1))
+    files = source.fingerprint(checkpoint)
+    if encoder:
+        key = digest([ENCODER_VERSION, encoder, files, *_text_settings(checkpoint)])
+    else:
+        key = digest([EXPORTER_VERSION, encoder, files])
 
     def make(scratch: Path) -> None:
         log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)
         run_exporter(model, checkpoint, scratch, encoder)
 
-    # An unfinished run knows its model by the export that it began with.
-    folders = [cache_folder("exports", earlier_key) for earlier_key in earlier_keys]
-    formerly = tuple(checksums(folder, [MANIFEST])[MANIFEST] for folder in folders if (folder / MANIFEST).is_file())
-    return replace(cached("exports", key, make, Export.open), formerly=formerly, revision=source.revision_of(model))
+    return replace(cached("exports", key, make, Export.open), revision=source.revision_of(model))
 
 
 def run_exporter(model: str, checkpoint: Path, target: Path, encoder: bool) -> None:

@@ -100,7 +100,6 @@ class Export:
     folder: Path
     manifest: Manifest
     digest: str  # of the manifest, and through its checksums of every file
-    formerly: tuple[str, ...] = ()  # the digests of earlier exporters' exports of the same checkpoint
     revision: str | None = None  # the commit of the hub model that it was made from
 
     @classmethod

@@ -73,7 +73,7 @@ class Writer:
     def _template(self, tokens: list[int], position: Position) -> str:
         middle, (before, after) = tokens.index(self.grammar.second), position
         first, second = (
-            "".join(map(self.tokenizer.id_to_token, span)).replace("▁", " ")
+            "".join(self.tokenizer.id_to_token(token) or "" for token in span).replace("▁", " ")
             for span in (tokens[1:middle], tokens[middle + 1 : -1])
         )
         parts = [*[before] * bool(before), first + " ", Slot.LABEL, second, *[" ", after] * bool(after)]
