@@ -7,6 +7,7 @@ import msgspec
 
 from toolkit.errors import UsageError
 from toolkit.runtime.backend import ENCODER, MAIN
+from toolkit.runtime.bundle import local_bundle
 from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.engine import Engine
 from toolkit.runtime.export import Ending, Export
@@ -27,6 +28,7 @@ class ModelAssets(NamedTuple):
     learned: Learned | None = None
     bundled: bool = False  # A run from a bundle opens no connection unasked.
     engines: dict[tuple[str, Ending], Engine] | None = None  # lets predictors on one device share loaded graphs
+    bundle_url: Path | None = None  # where the models came from, if they are a copy in this machine's cache
 
     @property
     def exports(self) -> dict[str, Export]:
@@ -48,8 +50,9 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     task: bytes  # as JSON, since pickling a Task would change its digest
-    export_folder: Path
-    pool_folder: Path | None = None
+    export_folder: Path  # within the bundle, if that has a URL
+    pool_folder: Path | None = None  # likewise
+    bundle_url: Path | None = None  # Each node downloads it to its own cache.
     learned: Learned | None = None
     fill: FillOptions | None = None
     min_score: float | None = None
@@ -72,10 +75,15 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, assets: ModelAssets, **options: object) -> Self:
         """Describe a run of these assets with these options."""
+
+        def place(folder: Path) -> Path:
+            return Path(folder.name) if assets.bundle_url else folder.resolve()
+
         return cls(
             task=msgspec.json.encode(assets.task),
-            export_folder=assets.export.folder.resolve(),
-            pool_folder=assets.pool.folder.resolve() if assets.pool else None,
+            export_folder=place(assets.export.folder),
+            pool_folder=place(assets.pool.folder) if assets.pool else None,
+            bundle_url=assets.bundle_url,
             learned=assets.learned,
             **options,  # type: ignore[arg-type]
         )
@@ -83,8 +91,9 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     def open_assets(self) -> ModelAssets:
         """Open and verify the models again, as a worker does."""
         task = task_from(msgspec.json.decode(self.task))
-        pool = Pool(self.pool_folder, task.demonstrations) if self.pool_folder and task.demonstrations else None
-        return ModelAssets(task, Export.open(self.export_folder), pool, self.learned)
+        root = local_bundle(self.bundle_url) if self.bundle_url else Path()
+        pool = Pool(root / self.pool_folder, task.demonstrations) if self.pool_folder and task.demonstrations else None
+        return ModelAssets(task, Export.open(root / self.export_folder), pool, self.learned)
 
     def identity(self, assets: ModelAssets) -> dict[str, object]:
         """Return all that decides a row's logits and answer, under names that an error message can use."""

@@ -36,6 +36,12 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def without_credentials(text: str) -> str:
+    """Take the user, password and query out of each URL in a text."""
+    text = re.sub(r"(?<=://)(?:[^\s/]*|[^\s/:]*:(?!\d+/)\S*)@", "", text)
+    return re.sub(r"""(://[^\s?]*)\?[^\s'"]*""", r"\1", text)
+
+
 def flag(name: str) -> str:
     """A keyword as the command line spells it."""
     return "--" + name.replace("_", "-")

@@ -12,21 +12,21 @@ from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
 from toolkit.jobs.examples import as_demonstrations, cached_pool
-from toolkit.runtime.bundle import Bundle, check_replaceable, write_bundle
+from toolkit.runtime.bundle import Bundle, check_replaceable, local_bundle, write_bundle
 from toolkit.runtime.export import REMEDY
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
 from toolkit.scoring.learned import Learned
 from toolkit.scoring.method import Method
 from toolkit.scoring.pool import INDEX, Example, Pool
-from toolkit.storage import digest, read_record
+from toolkit.storage import as_path, digest, local_path, read_record, remote
 from toolkit.task.answers import Answers
 from toolkit.task.files import given_task, model_of, read_task, task_from
 from toolkit.task.spec import Demonstrations, Task
 
 
 def examples_path(settings: Demonstrations, task_file: Path | None) -> Path:
-    return (task_file.parent if task_file else Path()) / Path(settings.examples).expanduser()
+    return (task_file.parent if task_file else Path()) / local_path(settings.examples).expanduser()
 
 
 def demonstration_examples(task: Task, task_file: Path | None) -> list[Example]:
@@ -58,14 +58,14 @@ def load_task(source: Task | StrPath, device: str = "auto") -> ModelAssets:
 
 
 def load_bundle(folder: Path, check_task_file: bool) -> ModelAssets:
-    bundle = Bundle.open(folder)
+    bundle = Bundle.open(local_bundle(folder))
     try:
         task = task_from(msgspec.json.decode(bundle.task))
     except ToolkitError as error:
         raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
     pool = Pool(bundle.pool_folder, task.demonstrations) if task.demonstrations else None
     learned = read_record(bundle.learned, Learned, LEARNED_FORMAT, REMEDY) if bundle.learned else None
-    if check_task_file and (task_file := bundle.task_file) and task_file.is_file():
+    if check_task_file and not remote(folder) and (task_file := bundle.task_file) and task_file.is_file():
         # Digests, because the order of the labels counts and equality ignores it.
         same = digest(read_task(task_file)) == (learned.source_task if learned else digest(task))
         if not same or (pool and not learned and demonstration_examples(task, task_file) != pool.examples):
@@ -75,7 +75,7 @@ def load_bundle(folder: Path, check_task_file: bool) -> ModelAssets:
                 f"{'train' if learned else 'export'}` again, or choose with `--bundle {folder}` or "
                 f"`--task {os.path.relpath(task_file)}`."
             )
-    return ModelAssets(task, bundle.export, pool, learned, bundled=True)
+    return ModelAssets(task, bundle.export, pool, learned, bundled=True, bundle_url=folder if remote(folder) else None)
 
 
 def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *, overwrite: bool = False) -> Path:
@@ -95,12 +95,12 @@ def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *,
     Example:
         >>> export(Task(labels=["sports", "business"]), "bundle")
     """
-    task_path = None if isinstance(task, Task) else Path(task)
+    task_path = None if isinstance(task, Task) else as_path(task)
     if task_path and task_path.is_dir():
-        folder = Path(task_path if output is None else output)
+        folder = as_path(task_path if output is None else output)
         rebuild_bundle(task_path, folder, overwrite)
         return folder
-    folder = Path("bundle" if output is None else output)
+    folder = as_path("bundle" if output is None else output)
     check_replaceable(folder, overwrite)
     parts = load_task(task)
     if parts.fills:

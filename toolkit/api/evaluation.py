@@ -1,7 +1,6 @@
 """Sample, evaluate and diagnose."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from toolkit.api.bundles import StrPath
@@ -15,6 +14,7 @@ from toolkit.errors import UsageError
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.results import Evaluation
 from toolkit.evaluation.sampling import Sample, write_sample
+from toolkit.storage import as_path, default_output
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task
 
@@ -54,7 +54,7 @@ def sample(
     """
     source = labelled if isinstance(labelled, Source) else Source(labelled)
     path = source.root or source.files[0].path
-    target = path.with_name(f"{Name.of(path).stem}.sample.jsonl") if output is None else Path(output)
+    target = default_output(path, f"{Name.of(path).stem}.sample.jsonl") if output is None else as_path(output)
     return write_sample(source, target, n, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress)
 
 

@@ -10,7 +10,6 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import EvaluatedModel, TrainingRows
@@ -30,6 +29,7 @@ from toolkit.evaluation.variants import FACTORS, Rewriter
 from toolkit.jobs.text_field import find_text_field
 from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
+from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class _Job:
         if self.report is not None:
             if str(self.report) == "-":
                 raise UsageError("The figures go to standard output, so --report needs a file, such as report.html.")
-            check_output(Path(self.report), self._files, self.overwrite, "--report")
+            check_output(as_path(self.report), self._files, self.overwrite, "--report")
 
     def _read(self) -> Iterator[Row]:
         if isinstance(self._given, Source):
@@ -72,7 +72,7 @@ class _Job:
         if self.report is not None:
             from toolkit.evaluation.report import write_report
 
-            write_report(result, Path(self.report))
+            write_report(result, as_path(self.report))
             log.info("Wrote %s.", self.report)
 
 
@@ -154,7 +154,9 @@ class EvaluationJob(_Job):
             model.training_rows(self.text_field).holds if model else partial(is_marked_trained_on, prefix=self.prefix)
         ]
         if self.trained_on is not None:
-            named = TrainingRows.named(Path(self.trained_on), self._rows.first, self.text_field, self.gold, self.prefix)
+            named = TrainingRows.named(
+                as_path(self.trained_on), self._rows.first, self.text_field, self.gold, self.prefix
+            )
             tests.append(named.holds)
         return tests
 

@@ -22,6 +22,7 @@ from toolkit.evaluation.label_space import LabelSpace
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.learned import fingerprint, fingerprints
 from toolkit.scoring.scorer import Scorer
+from toolkit.storage import as_path, remote
 from toolkit.task.answers import Answers
 from toolkit.task.fields import FieldReader, Unusable, Values
 from toolkit.task.spec import Task
@@ -57,8 +58,8 @@ class EvaluatedModel:
         """Wrap a `Labeler` or a `Filler`, or load a task, a task file or a bundle's folder."""
         if isinstance(source, Runner):
             return cls(source.predictor.assets, source)
-        if not isinstance(source, Task) and Path(source).is_dir():
-            return cls(load_bundle(Path(source), False), **options)
+        if not isinstance(source, Task) and (remote(as_path(source)) or as_path(source).is_dir()):
+            return cls(load_bundle(as_path(source), False), **options)
         return cls(load_task(source, options.get("device", "auto")), **options)
 
     @cached_property

@@ -3,9 +3,7 @@
 import random
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 from toolkit.corpus.rows import numbered
 from toolkit.corpus.scan import sample_rows
@@ -23,11 +21,15 @@ _FEWEST_UNLABELLED = 32
 _ROWS_TO_FIND_TEXT = 500
 
 
+def _holds_rows(rows: Rows) -> TypeGuard[Source | Iterable[Any]]:
+    return isinstance(rows, Source | Iterable) and not isinstance(rows, str)
+
+
 def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
     """Refuses a wrong path at once, before a model is fetched."""
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         raise UsageError("Give a path or an iterable of rows, such as a data frame's `to_dict('records')`.")
-    return Source(Path(rows)) if isinstance(rows, str | PathLike) else rows
+    return rows if rows is None or _holds_rows(rows) else Source(cast(StrPath, rows))
 
 
 def examples_in(

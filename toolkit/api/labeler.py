@@ -24,6 +24,7 @@ from toolkit.scoring import fitting
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.plan import AuditState, Plan
+from toolkit.storage import as_path
 from toolkit.task.files import task_from
 from toolkit.task.spec import DEFAULT_MODEL, Task
 
@@ -262,7 +263,7 @@ class Labeler(Runner):
             check_task_file: Whether to refuse a bundle whose task file has changed since it was made.
             **options: See `Labeler`.
         """
-        return cls(load_bundle(Path(bundle), check_task_file), **options)
+        return cls(load_bundle(as_path(bundle), check_task_file), **options)
 
     @property
     def labels(self) -> list[str]:
@@ -373,7 +374,7 @@ class Filler(Runner):
     @classmethod
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a bundle. The arguments are those of `Labeler.from_bundle`."""
-        return cls(load_bundle(Path(bundle), check_task_file), **options)
+        return cls(load_bundle(as_path(bundle), check_task_file), **options)
 
     def fill(
         self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None

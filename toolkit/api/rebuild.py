@@ -14,7 +14,7 @@ from toolkit.runtime.bundle import TrainedParts, check_replaceable, write_bundle
 from toolkit.runtime.export import Export, Manifest
 from toolkit.scoring.learned import FORMAT, Learned
 from toolkit.scoring.pool import INDEX, Example, Pool
-from toolkit.storage import read_record
+from toolkit.storage import local_folder, local_stand_in, read_record, remote
 from toolkit.task.files import model_of, task_from
 from toolkit.task.spec import Demonstrations
 
@@ -68,10 +68,13 @@ def rebuild_bundle(folder: Path, output: Path, overwrite: bool) -> None:
     Raises:
         ToolkitError: What cannot be rebuilt is damaged too. Nothing is changed then.
     """
+    with local_folder(folder) as local:
+        _rebuild(TrainedParts.open(local), folder, output, overwrite or output.resolve() == folder.resolve())
+
+
+def _rebuild(parts: TrainedParts, folder: Path, output: Path, overwrite: bool) -> None:
     from toolkit_export import cache
 
-    parts = TrainedParts.open(folder)
-    overwrite = overwrite or output.resolve() == folder.resolve()
     check_replaceable(output, overwrite)
     read_record(parts.learned, Learned, FORMAT, "Copy the bundle again.")
     try:
@@ -81,10 +84,19 @@ def rebuild_bundle(folder: Path, output: Path, overwrite: bool) -> None:
     cache.require_libraries(f"Exporting {folder}")
     pool_index = _pool(parts, task.demonstrations).folder / INDEX if task.demonstrations else None
     log.info("Exporting the tuned weights in %s.", parts.checkpoint)
-    output.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=output.resolve().parent) as scratch:
+    beside_output = local_stand_in(output).resolve().parent
+    beside_output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=beside_output) as scratch:
         (graphs := Path(scratch, "model")).mkdir()  # A temporary folder's own permissions would be copied.
         cache.run_exporter(str(folder), parts.checkpoint, graphs, False)
         export = replace(Export.open(graphs), revision=parts.revision)
         _check_same_model(parts, export)
-        write_bundle(output, export, task, parts.task_file, pool_index, parts.learned, overwrite=overwrite)
+        write_bundle(
+            output,
+            export,
+            task,
+            None if remote(folder) else parts.task_file,
+            pool_index,
+            parts.learned,
+            overwrite=overwrite,
+        )

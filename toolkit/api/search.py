@@ -17,6 +17,7 @@ from toolkit.api.examples import Rows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.examples import Labelled
 from toolkit.runtime.devices import check_device_name
+from toolkit.storage import local_path
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.files import given_task, model_of
 from toolkit.task.spec import Task
@@ -145,6 +146,7 @@ def search_prompts(
         raise UsageError(f"Cannot search for {target!r}. Choose verbalizer or template.")
     if min(count for count in (candidates, beam, top_k) if count is not None) < 1:
         raise UsageError("The numbers of candidates, beams and words must be at least 1.")
+    output = None if output is None else local_path(output)
     if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
         raise ToolkitError(f"Cannot write {output}. Name a file in a folder that exists.")
     if output is not None and Path(output).exists() and not overwrite:

@@ -23,7 +23,7 @@ from toolkit.scoring import fitting
 from toolkit.scoring.certificate import Share, by_class, worst_classes
 from toolkit.scoring.decisions import Number
 from toolkit.scoring.learned import Learned
-from toolkit.storage import digest, write_record
+from toolkit.storage import as_path, digest, write_record
 from toolkit.students.alone import teach_alone
 from toolkit.students.models import Subject, Tutor
 from toolkit.task.fields import Values
@@ -91,7 +91,7 @@ def distill(
     parts = predictor.assets
     if rows < _FEWEST_ROWS:
         raise UsageError(f"--rows is {rows}. A student needs at least {_FEWEST_ROWS}, and better some thousands.")
-    check_replaceable(folder := Path(output), overwrite)
+    check_replaceable(folder := as_path(output), overwrite)
     pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
     random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
     subject, decision = predictor.student_task(), predictor.method.decision

@@ -23,7 +23,7 @@ from toolkit.runtime.devices import check_device_name
 from toolkit.runtime.export import Export
 from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, Pool
-from toolkit.storage import digest, read_record, sole_writer, write_record
+from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_writer, write_record
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.fields import Values
 from toolkit.task.files import given_task, model_of
@@ -136,13 +136,13 @@ def train_bundle(
     """Train on a few examples, and write a bundle. `settings` are the other options of `toolkit train`."""
     from toolkit_export import cache, source
 
-    options, folder = Options(**settings), Path(output).resolve()
+    options, folder = Options(**settings), as_path(output).resolve()
     options.check(dev=dev, unlabeled=unlabeled)
     check_device_name(device)
     if (unlabeled if options.method in ("pet", "ipet") else examples) is None:
         needed = "--unlabeled" if options.method in ("pet", "ipet") else "--examples"
         raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
-    check_replaceable(Path(output), overwrite)
+    check_replaceable(as_path(output), overwrite)
     sources, (given, task_file) = list(map(reading.opened, (examples, dev, unlabeled))), given_task(task)
     own = given
     if options.demonstrations and not given.demonstrations:
@@ -156,7 +156,7 @@ def train_bundle(
     checkpoint = source.locate(model)
     processor = hardware.torch_device(device)
     student = source.locate(model_of(options.student, None)) if options.student else checkpoint
-    scratch = folder.with_name(f".{folder.name}.training")
+    scratch = local_stand_in(folder).with_name(f".{folder.name}.training")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(scratch):
         with hardware.session(processor, threads, options.seed):
@@ -198,4 +198,4 @@ def train_bundle(
         write_bundle(folder, export, trained.task, task_file, index, learned, overwrite=overwrite)
         shutil.rmtree(scratch)
     measure = NAMES[answers.task_kind]
-    return Training(Path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)
+    return Training(as_path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)

@@ -46,6 +46,7 @@ class TaskKeys:
         return {key: value for key, value in keys.items() if value is not None}
 
     def _label_words(self) -> Any:
+        from toolkit.storage import local_path
         from toolkit.task.label_files import log_label_names, read_labels
 
         if not self.labels:
@@ -53,7 +54,7 @@ class TaskKeys:
         if any(entry.startswith("@") for entry in self.labels):
             if len(self.labels) > 1 or self.label:
                 raise UsageError("--labels @FILE stands alone. Put the other labels in that file.")
-            return read_labels(Path(self.labels[0][1:]).expanduser())
+            return read_labels(local_path(self.labels[0][1:]).expanduser())
         names = [name for entry in self.labels for name in split_commas(entry)]
         if not names:
             raise UsageError("--labels holds no names. Write them as in --labels sports,business.")

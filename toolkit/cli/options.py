@@ -74,12 +74,15 @@ class Reading:
 
 def allowed_words(given: str | None) -> list[str] | None:
     """From a file with one a line, or from words with commas between."""
+    from toolkit.storage import local_path
     from toolkit.task.files import read_words
 
     if given is None:
         return None
     return (
-        split_commas(given) if "," in given and not given.startswith("@") else read_words(Path(given.removeprefix("@")))
+        split_commas(given)
+        if "," in given and not given.startswith("@")
+        else read_words(local_path(given.removeprefix("@")))
     )
 
 

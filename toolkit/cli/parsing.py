@@ -7,7 +7,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from toolkit.errors import printable
+from toolkit.errors import printable, without_credentials
 
 
 class Command(TyperCommand):
@@ -51,5 +51,5 @@ def _printable_usage_errors() -> Iterator[None]:
         # The class of these errors is click's or Typer's private copy of it, depending on Typer's version.
         usage_error: Any = error
         if hasattr(usage_error, "format_message"):
-            usage_error.message = printable(usage_error.message)
+            usage_error.message = printable(without_credentials(usage_error.message))
         raise

@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name
 from toolkit.corpus.rows import ROW_BYTES, too_large
 from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.storage import file_state, remote
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ class Reading:
 
 class Input:
     def __init__(self, path: Path, reading: Reading) -> None:
+        path = cast(Path, url.pinned()) if (url := remote(path)) else path
         self.path, self.reading, self.parts = path, reading, Name.of(path)
         self._piped = str(path) == "-"
         self.name = "standard input" if self._piped else str(path)
@@ -81,28 +83,24 @@ class Input:
             raise ToolkitError(f"{path} does not exist. Check the path.")
         self.parts.check()
         self.is_file = not self._piped and path.is_file()
-        self._state, self._notices = self._stat(), set[str]()
+        self._state, self._notices = self._stat(path), set[str]()
         self.doubtful_headings: set[str] = (
             set()
         )  # Once a table is read: its headings that could be a first row's texts.
         if self.format_of(b"") in BINARY and not self.is_file:
             raise UsageError(f"{self.format} cannot be read from a pipe. Name the file.")
 
-    def _stat(self) -> tuple[int, ...]:
-        """A file that was replaced by one of the same size and modification time has another change time."""
-        if not self.is_file:
-            return (0,)
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    def _stat(self, path: Path) -> tuple[Any, ...]:
+        return file_state(path) if self.is_file else (0,)
 
     @property
     def size(self) -> int:
         """The file's bytes when it was listed, or 0 for a stream."""
         return self._state[0]
 
-    def check_unchanged(self) -> None:
-        """Raise ToolkitError if the file may have changed since it was listed."""
-        if self._stat() != self._state:
+    def check_unchanged(self, now: Path) -> None:
+        """Raise ToolkitError if the file may have changed since it was listed. `now` is its path, looked up again."""
+        if self._stat(now) != self._state:
             raise ToolkitError(
                 f"{self.name} changed while it was being labelled. If its content is the same, run the same command "
                 "to go on. Otherwise add --restart."
@@ -136,7 +134,7 @@ class Input:
 
     @cached_property
     def format(self) -> str:
-        if not self.is_file:
+        if not self.is_file or (remote(self.path) and self.parts.format in (*TABLES, *BINARY)):
             return self.format_of(b"")
         with self.open() as binary:
             return self.format_of(binary.peek(1))

@@ -13,6 +13,7 @@ import msgspec
 from toolkit.corpus.formats import write_pieces
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import NESTING, ROW_BYTES, Block, Row, to_json, too_large
+from toolkit.storage import will_read
 
 _decode = msgspec.json.Decoder().decode
 _decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -58,6 +59,7 @@ def read_range(file: Input, byte_range: range, block_bytes: int, first_line: int
     """Yield the whole lines that begin in a byte range of an uncompressed file, in blocks with their offsets."""
     with file.open() as binary:
         offset = byte_range.start
+        will_read(binary, [range(max(offset - 1, 0), byte_range.stop)])
         if offset:  # The line that holds the byte before the range belongs to an earlier range.
             binary.seek(offset - 1)
             offset += len(binary.readline(len(byte_range) + 1)) - 1

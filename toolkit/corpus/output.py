@@ -9,6 +9,7 @@ from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name, is_stream
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
+from toolkit.storage import check_parent, default_output, lies_in, listed, remote
 
 _FULL_RUN, _TRIAL = "labeled", "trial"  # the words in a default output's name
 _ANY_INPUT = ("jsonl", "json", "parquet")
@@ -38,10 +39,11 @@ def _default_path(source: Source, extension: str | None, word: str) -> Path:
     file = source.files[0]
     if root := source.root:
         beside = source.path and source.path.is_dir()
-        return Path(os.path.relpath(root.with_name(f"{root.name}.{word}") if beside else root / word))
+        folder = default_output(root, f"{root.name}.{word}") if beside else default_output(root / word, word)
+        return folder if remote(folder) else Path(os.path.relpath(folder))
     if not source.is_file or is_stream(file.path):
         return Path("-")
-    return file.path.with_name(str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.{word}")))
+    return default_output(file.path, str(_name_like(file, extension)._replace(stem=f"{file.parts.stem}.{word}")))
 
 
 def without_earlier_output(source: Source) -> Source:
@@ -56,7 +58,7 @@ def without_earlier_output(source: Source) -> Source:
         present = {without_extension(file.path) for file in source.files}
         labelled = {file for file in source.files if without_extension(folder / source.relative(file)) in present}
         if labelled:  # Otherwise the folder mirrors nothing, so it is the user's own.
-            source = source.only([file for file in source.files if file in labelled or not _lies_in(file.path, folder)])
+            source = source.only([file for file in source.files if file in labelled or not lies_in(file.path, folder)])
     return source
 
 
@@ -113,7 +115,12 @@ class Output:
     @property
     def targets(self) -> list[Path]:
         """The path of each file."""
-        return [self.path / name for name in self.names] if self.is_folder else [self.path]
+        return self.files_in(self.path) if self.is_folder else [self.path]
+
+    def files_in(self, folder: Path) -> list[Path]:
+        """Return the path of each file in a folder, as that is now."""
+        folder = listed(folder)
+        return [folder / name for name in self.names]
 
     def _check_formats(self, source: Source, format: str) -> None:
         if not self.is_joined and not source.is_file:
@@ -132,6 +139,7 @@ class Output:
                 )
 
     def _check_places(self, source: Source, is_default: bool) -> None:
+        check_parent(self.path, "choose another output")
         if self.path.is_dir() and not self.is_folder:
             raise ToolkitError(
                 f"The output {self.path} is a folder. Name a file, such as {self.path / 'labeled.jsonl'}."
@@ -140,11 +148,9 @@ class Output:
             raise ToolkitError(
                 f"Several files give a folder, and {self.path} is a file. Choose another output with -o."
             )
-        if not self.path.resolve().parent.is_dir():
-            raise ToolkitError(f"The folder {self.path.parent} does not exist. Create it, or choose another output.")
-        around = [folder for folder in source.folders if _lies_in(self.path, folder)]
+        around = [folder for folder in source.folders if lies_in(self.path, folder)]
         # A later run passes over a default output, and would read any other.
-        if around and (not is_default or any(_lies_in(file.path, self.path) for file in self._files)):
+        if around and (not is_default or any(lies_in(file.path, self.path) for file in self._files)):
             raise UsageError(f"The output {self.path} lies in the input, {around[0]}. Choose another output with -o.")
 
     def _check_distinct(self) -> None:
@@ -158,12 +164,10 @@ class Output:
                 raise UsageError(f"{other.name} and {file.name} would both give {target}. Rename one.")
 
 
-def _lies_in(path: Path, folder: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve())
-
-
 def _file_id(path: Path, standard_stream: int) -> object:
     """Return what tells a regular file from all others, or None. `-` is whatever the shell has put behind a stream."""
+    if remote(path):
+        return path
     with suppress(OSError):
         status = os.fstat(standard_stream) if str(path) == "-" else path.stat()
         if stat.S_ISREG(status.st_mode):

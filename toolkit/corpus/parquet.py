@@ -16,6 +16,7 @@ from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import BLOCK_BYTES, ROW_BYTES, Fields, Row, as_text, in_groups, too_large
 from toolkit.corpus.spool import Spool
 from toolkit.errors import ToolkitError
+from toolkit.storage import will_read
 
 # The footer does not tell how large a row is once decoded, so only this many rows are decoded at a time.
 _DECODED_ROWS = 16
@@ -23,6 +24,7 @@ _SMALL_ROW_BYTES = 1 << 16  # After larger rows, one row is decoded at a time.
 _OUTPUT_GROUP_BYTES = 16 << 20
 _INPUT_GROUP_BYTES = 416 << 20  # A larger row group needs pages within `_PAGE_BYTES`, since pages are read whole.
 _PAGE_BYTES = 128 << 20
+_FETCHED_GROUP_BYTES = 16 << 20  # From a URL, a row group up to this size is fetched at once, and a larger by pages.
 # Metadata under these keys lists the input's columns, and its readers would not see the new ones.
 _STALE_METADATA = re.compile(
     rb"ARROW:schema|.*spark\.sql\.parquet\.row.*|.*(avro|iceberg)\.schema|parquet\.(proto|thrift)\..*"
@@ -119,6 +121,12 @@ def _first_page_bytes(binary: Any, chunk: Any) -> int:
     return size >> 1
 
 
+def _byte_range(chunks: Sequence[Any]) -> range:
+    """Return where a row group's column chunks lie in the file."""
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks)
+    return range(start, start + sum(chunk.total_compressed_size for chunk in chunks))
+
+
 def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Iterator[Any]:
     """Yield a few rows at a time, after checking what the footer and the page headers tell about their size."""
     groups = range(opened.num_row_groups) if groups is None else groups
@@ -137,6 +145,8 @@ def _batches(file: Input, binary: Any, opened: Any, groups: range | None) -> Ite
                 f"{file.name}, row {line}: the row group is over the limit of {_INPUT_GROUP_BYTES >> 20} MiB, with "
                 f"pages of over {_PAGE_BYTES >> 20} MiB. Save it with smaller row groups."
             )
+        if chunks and sum(chunk.total_compressed_size for chunk in chunks) < _FETCHED_GROUP_BYTES:
+            will_read(binary, [_byte_range(chunks)])
         # pyarrow copies a categorical column's whole dictionary into each batch, so those batches have more rows.
         most_rows = _DECODED_ROWS
         if categorical:

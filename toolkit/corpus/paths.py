@@ -5,10 +5,11 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from toolkit.corpus.formats import Name
 from toolkit.errors import ToolkitError, UsageError
+from toolkit.storage import INCOMPLETE, listed, remote
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,6 @@ _LEFTOVERS = (
     ".checkpoint",
     ".tmp",
 )  # of an unfinished run, which a pattern would match on resuming
-INCOMPLETE = "_INCOMPLETE"  # stands in an output folder while its files are moved there one by one
 _HIDDEN = (".", "_", "~$", "README.", "LICENSE.")
 
 
@@ -45,7 +45,7 @@ def _walk(folder: Path, skipped: set[Path], seen: set[Path]) -> Iterator[Path]:
 
 
 def _in_folder(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    for parent in _walk(folder, skipped, set()):
+    for parent in _walk(listed(folder), skipped, set()):
         for path in sorted(path for path in parent.iterdir() if not path.is_dir()):
             is_hidden = path.name.upper().startswith(_HIDDEN)
             if Name.of(path).format and not is_hidden:
@@ -55,9 +55,12 @@ def _in_folder(folder: Path, skipped: set[Path]) -> Iterator[Path]:
 
 
 def _matches(pattern: Path, skipped: set[Path]) -> list[Path]:
+    if url := remote(pattern):
+        pattern = cast(Path, url.pinned())
     if pattern.exists() or glob.escape(str(pattern)) == str(pattern):
         return [pattern]
-    found = sorted(set(_glob(pattern, skipped)))
+    matched: Any = url.matches(lambda folder: _walk(folder, skipped, set())) if url else _glob(pattern, skipped)
+    found = sorted(set(matched) - skipped if url else set(matched))
     if not found:
         raise ToolkitError(f"No file matches {pattern}. Check the pattern.")
     skipped.update(path for path in found if path.suffix in _LEFTOVERS)
@@ -85,6 +88,8 @@ def list_files(named: Sequence[Path]) -> Listing:
     Raises:
         ToolkitError: A pattern matches nothing, there is no file, or a pipe is named among files.
     """
+    if len({str(path).split("/")[0] + path.parts[0] if remote(path) else "" for path in named}) > 1:
+        raise UsageError("The inputs lie in different places. Name files of one bucket or host, or only local ones.")
     skipped: set[Path] = set()
     matches = [path for pattern in named for path in _matches(pattern, skipped)]
     if len(named) == 1 and matches == [*named] and not named[0].is_dir():
@@ -97,11 +102,17 @@ def list_files(named: Sequence[Path]) -> Listing:
         if path.resolve() not in files or path.resolve() == path.absolute():
             files[path.resolve()] = path
     if names := sorted(map(str, {*skipped, *found} - {*files.values()})):
-        listed = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
-        log.warning("Passing over %s. To read one, name it, with --format if its extension does not tell.", listed)
+        shown = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+        log.warning("Passing over %s. To read one, name it, with --format if its extension does not tell.", shown)
     if not files:
         raise ToolkitError(
             f"There is no corpus file in {', '.join(map(str, named)) or 'an empty list'}. Check the path."
         )
-    parents = [os.path.abspath(path if path.is_dir() else path.parent) for path in matches]  # noqa: PTH100  Links stay.
-    return Listing([*files.values()], [path for path in matches if path.is_dir()], Path(os.path.commonpath(parents)))
+    root = _common_folder([path if path.is_dir() else path.parent for path in matches])
+    return Listing([*files.values()], [path for path in matches if path.is_dir()], root)
+
+
+def _common_folder(folders: Sequence[Path]) -> Path:
+    if url := remote(folders[0]):
+        return cast(Path, url.common_folder(folders))
+    return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))  # noqa: PTH100  Links stay.

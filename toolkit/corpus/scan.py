@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from toolkit.corpus.inputs import Input
 from toolkit.corpus.rows import BLOCK_BYTES, SAMPLE_BYTES, Row, in_groups
 from toolkit.corpus.source import Source, blocks_of, module_for
 from toolkit.errors import ToolkitError
-from toolkit.storage import digest
+from toolkit.storage import digest, open_new, will_read
 
 SPLIT_BYTES = 32 << 20
 
@@ -61,15 +61,13 @@ class StoredBlock(msgspec.Struct, array_like=True, gc=False):
 
 def read_blocks(blocks: Iterable[StoredBlock]) -> Iterator[list[Row]]:
     """Yield each block's rows. A file stays open for its consecutive blocks."""
-    opened = None
-    with ExitStack() as stack:
-        for block in blocks:
-            if block.path != opened:
-                stack.close()
-                file = stack.enter_context(block.path.open("rb"))
-                opened = block.path
-            file.seek(block.offset)
-            yield block.parse(file.read(block.size))
+    for path, consecutive in groupby(blocks, lambda block: block.path):
+        in_file = list(consecutive)
+        with path.open("rb") as file:
+            will_read(file, (range(block.offset, block.offset + block.size) for block in in_file))
+            for block in in_file:
+                file.seek(block.offset)
+                yield block.parse(file.read(block.size))
 
 
 class Reservoir:
@@ -212,7 +210,7 @@ def scan_split(settings: ScanSettings, number: int, segments: list[Segment], lin
                 if settings.temporary_folder and rows:
                     if block.first_line is None:
                         block.path = settings.temporary_folder / f"{number}.rows"
-                        temporary_file = temporary_file or stack.enter_context(block.path.open("wb"))
+                        temporary_file = temporary_file or stack.enter_context(open_new(block.path))
                         _copy_block(block, rows, temporary_file)
                     scan.blocks.append(block)
                 if settings.inspect and settings.marker in content:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -11,6 +11,7 @@ from toolkit.corpus import jsonl
 from toolkit.corpus.inputs import Input, Reading, ReadOptions
 from toolkit.corpus.paths import list_files
 from toolkit.corpus.rows import Block, Row, in_blocks
+from toolkit.storage import as_path, remote
 
 StrPath = str | os.PathLike[str]
 
@@ -49,7 +50,7 @@ class Source:
     """A corpus, with how to read it.
 
     Args:
-        path: A file, a folder, a pattern, several of those, or `-` for standard input.
+        path: A file, a folder or a pattern, here or as a URL; several of those; or `-` for standard input.
         **reading: The options that settle an ambiguous file, such as `encoding` or `delimiter`.
 
     Raises:
@@ -60,7 +61,7 @@ class Source:
     """
 
     def __init__(self, path: StrPath | Sequence[StrPath], **reading: Unpack[ReadOptions]) -> None:
-        named = [Path(path)] if isinstance(path, str | os.PathLike) else [*map(Path, path)]
+        named = [*map(as_path, path)] if isinstance(path, Iterable) and not isinstance(path, str) else [as_path(path)]
         paths, self.folders, self.root = list_files(named)
         self.files = [Input(file, Reading(**reading)) for file in paths]
         self.path = named[0] if len(named) == 1 and str(named[0]) != "-" else None
@@ -84,7 +85,17 @@ class Source:
 
     def relative(self, file: Input) -> str:
         """Return a file's path below the corpus's root."""
+        if self.root and remote(self.root):
+            return file.path.relative_to(self.root).as_posix()
         return Path(os.path.relpath(file.path, self.root)).as_posix()
+
+    def check_unchanged(self) -> None:
+        """Raise ToolkitError if a file may have changed since it was listed."""
+        paths: list[Any] = [file.path for file in self.files]
+        if url := remote(paths[0]):
+            paths = url.looked_up_again(paths)
+        for file, path in zip(self.files, paths, strict=True):
+            file.check_unchanged(path)
 
     def where(self, row: Row) -> str:
         """Return a row's file and line, for a message."""

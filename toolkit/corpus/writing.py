@@ -9,7 +9,7 @@ from toolkit.corpus.formats import TABLES, Name, is_stream, open_stream
 from toolkit.corpus.rows import Fields, Row, as_text
 from toolkit.corpus.source import Source, module_for
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.storage import atomic_file, check_free, write_bytes
+from toolkit.storage import atomic_file, check_free, check_parent, lies_in, write_bytes
 
 
 def check_output(path: Path, source: Source | None, overwrite: bool, option: str) -> None:
@@ -18,10 +18,9 @@ def check_output(path: Path, source: Source | None, overwrite: bool, option: str
         return
     if path.is_dir():
         raise ToolkitError(f"{path} is a folder. Name a file with {option}.")
-    if not path.resolve().parent.is_dir():
-        raise ToolkitError(f"The folder {path.parent} does not exist. Create it, or name another file with {option}.")
+    check_parent(path, f"name another file with {option}")
     places = [*(file.path for file in source.files), *source.folders] if source else []
-    if any(path.resolve().is_relative_to(place.resolve()) for place in places):
+    if any(lies_in(path, place) for place in places):
         raise UsageError(f"{path} is the input, or lies in it. Name another file with {option}.")
     if not overwrite:
         check_free([path], option)

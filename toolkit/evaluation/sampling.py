@@ -247,7 +247,7 @@ def write_sample(
         raise UsageError("Sampling reads its input twice, so it needs a file.")
     check_output(output, source, overwrite, "-o")
     Name.of(output).check()
-    progress = progress and sum(file.path.stat().st_size for file in source.files) > _QUICK_BYTES
+    progress = progress and source.size > _QUICK_BYTES
 
     with Progress(None, 0, progress) as bar:
         population = Population(_advancing(source.rows(), bar), source.name, prefix)

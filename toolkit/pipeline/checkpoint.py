@@ -14,11 +14,22 @@ import msgspec
 
 from toolkit.corpus.output import Output
 from toolkit.corpus.parts import Part, list_parts
-from toolkit.corpus.paths import INCOMPLETE
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.shard import Tally
 from toolkit.scoring.plan import AuditState
-from toolkit.storage import check_free, read_record, remove_folder, sole_writer, write_bytes, write_record
+from toolkit.storage import (
+    INCOMPLETE,
+    check_free,
+    is_half_moved,
+    local_stand_in,
+    move_files,
+    read_record,
+    remote,
+    remove_folder,
+    sole_writer,
+    write_bytes,
+    write_record,
+)
 
 FORMAT = 2
 START_OVER = "To discard its rows and start again, add --restart."
@@ -45,6 +56,18 @@ class CheckpointRecord(msgspec.Struct):
     size: int = 0  # in format 1: the bytes of `OUTPUT.partial` that count
 
 
+def _anchor(output: Output) -> Path:
+    """Return the path beside which a run keeps its files: the output's own, unless that is on the Hub."""
+    path = output.resolved_path
+    return local_stand_in(path) if (url := remote(path)) and not url.is_in_bucket else path
+
+
+def has_checkpoint(output: Output) -> bool:
+    """Return whether a run to this output is unfinished."""
+    anchor = _anchor(output)
+    return anchor.with_name(f"{anchor.name}.checkpoint").exists()
+
+
 class Checkpoint:
     """The files of one output's run. Make one with `open_checkpoint`.
 
@@ -54,6 +77,7 @@ class Checkpoint:
 
     def __init__(self, output: Output, overwrite: bool, restart: bool) -> None:
         self.path = output.resolved_path
+        self._anchor = _anchor(output)
         self.file = self.beside("checkpoint")
         self.parts_folder = self.beside("parts")
         self.input_folder = self.parts_folder / "input"
@@ -69,17 +93,20 @@ class Checkpoint:
             staged.exists() or target.exists() for staged, target in moves
         )
         if not overwrite:
-            check_free(target for staged, target in moves if not self.is_staged or staged.exists())
+            check_free(
+                target
+                for staged, target in moves
+                if not self.is_staged or (staged.exists() and not is_half_moved(staged, target))
+            )
 
     def beside(self, ending: str) -> Path:
         """Return the path of the output's name with a further ending."""
-        return self.path.with_name(f"{self.path.name}.{ending}")
+        return self._anchor.with_name(f"{self.path.name}.{ending}")
 
     def _moves(self) -> list[tuple[Path, Path]]:
         output = self._output
-        return [
-            (self.staging_folder / name, self.path / name if output.is_folder else self.path) for name in output.names
-        ]
+        targets = output.files_in(self.path) if output.is_folder else [self.path]
+        return list(zip(output.files_in(self.staging_folder), targets, strict=True))
 
     def _read(self) -> CheckpointRecord | None:
         if not self._had_file:
@@ -121,8 +148,8 @@ class Checkpoint:
             self._record.identity = identity
         if self._had_file:  # What format 1 left is migrated by now, or is to be discarded.
             self.beside("partial").unlink(missing_ok=True)
-            remove_folder(self.path.with_name(f".{self.path.name}.student"))
-            remove_folder(self.path.with_name(f".{self.path.name}.unfinished"))
+            remove_folder(self._anchor.with_name(f".{self.path.name}.student"))
+            remove_folder(self._anchor.with_name(f".{self.path.name}.unfinished"))
 
     def drop_parts_from(self, row: int) -> None:
         """Delete the parts that begin at this row or later."""
@@ -154,11 +181,11 @@ class Checkpoint:
             self._saved_at = time.monotonic()
 
     def publish(self) -> None:
-        """Move the staged output to its name, and delete all else. A new folder appears in one step."""
+        """Move the staged output to its name, and delete all else. A new local folder appears in one step."""
         if not self.is_staged:
             self._record.finished = self.is_staged = True
             write_record(self.file, self._record, self.parts_folder)
-        if self._output.is_folder and not self.path.exists():
+        if self._output.is_folder and not remote(self.path) and not self.path.exists():
             self.staging_folder.replace(self.path)
         moves = [(staged, target) for staged, target in self._moves() if staged.exists()]
         if self._output.is_folder and moves:
@@ -167,9 +194,7 @@ class Checkpoint:
                 b"Run the command that wrote this folder again, to complete it.\n",
                 self.parts_folder,
             )
-        for staged, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            staged.replace(target)
+        move_files(moves)
         if self._output.is_folder:
             (self.path / INCOMPLETE).unlink(missing_ok=True)
         remove_folder(self.parts_folder)

@@ -26,7 +26,7 @@ from toolkit.scoring.decisions import Best, Prediction, Several
 from toolkit.scoring.method import Method
 from toolkit.scoring.plan import AuditedRow, Plan
 from toolkit.scoring.tiers import ERROR_CAUSES, Cascade, Outcome
-from toolkit.storage import digest
+from toolkit.storage import cached_copy, digest
 from toolkit.task.fields import Unusable, Values, row_key
 from toolkit.tokens import Array
 
@@ -210,7 +210,8 @@ class Predictor:
 
         with self._lock:
             if folder != self._student_folder:
-                plan, shortcut, _ = store.load(folder, store.read_index(folder), self.student_task(), self.device)
+                local = cached_copy(folder, store.INDEX, "To start again, add --restart.")
+                plan, shortcut, _ = store.load(local, store.read_index(local), self.student_task(), self.device)
                 self._cascades = {digest(plan): StudentCascade(Cascade(self.method, plan, self.backend), shortcut)}
                 self._student_folder = folder
 

@@ -32,7 +32,7 @@ from toolkit.corpus.scan import Reservoir, Scan, ScanSettings, StoredBlock, read
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.jobs.text_field import find_text_field
-from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, open_checkpoint
+from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, has_checkpoint, open_checkpoint
 from toolkit.pipeline.executors import MOST_SHARD_BYTES, Executor, audited_in_order, held_shards, open_executor
 from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, checksum_of, label_shard
@@ -40,7 +40,7 @@ from toolkit.reporting import Progress, format_duration, format_summary, no_prog
 from toolkit.scoring import fitting
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.plan import AuditState, Plan
-from toolkit.storage import check_free, digest, remove_folder
+from toolkit.storage import as_path, check_free, digest, local_folder, remove_folder
 from toolkit.task.fields import MissingField
 
 if TYPE_CHECKING:
@@ -82,15 +82,14 @@ class LabelJob:
             raise UsageError(f"The limit is {limit}; it must be at least 1.")
         source = corpus if isinstance(corpus, Source) else Source(corpus, **reading)
         self.source = without_earlier_output(source) if output is None else source
-        self.output = Output(self.source, None if output is None else Path(output), output_format, bool(limit))
+        self.output = Output(self.source, None if output is None else as_path(output), output_format, bool(limit))
         self.text_field = text_field
         self.limit = limit
         self.keep = keep
         self.prefix = prefix
         self.overwrite = overwrite
         self.restart = restart
-        path = self.output.resolved_path
-        if not (self.output.is_stream or overwrite or path.with_name(f"{path.name}.checkpoint").exists()):
+        if not (self.output.is_stream or overwrite or has_checkpoint(self.output)):
             check_free(self.output.targets)
 
     def check_sampleable(self) -> None:
@@ -302,6 +301,7 @@ class Run:
     def certify(self, tutor: "Tutor | None", show_progress: bool) -> None:
         """Under `--agreement`, teach and test a student, unless an earlier run has."""
         from toolkit.pipeline.agreement import RowPopulation, certify, items_at
+        from toolkit.students import store
 
         tally = self.state.tally
 
@@ -320,10 +320,14 @@ class Run:
         )
         folder = self.folder / "student"
         self.settings = replace(self.settings, student_folder=folder)
-        with Progress(None, 0, show_progress, "Teaching and testing") as progress:
+        with (
+            Progress(None, 0, show_progress, "Teaching and testing") as progress,
+            local_folder(folder, store.INDEX) as local,
+        ):
             plan, self.certificate = certify(
-                self.predictor, population, self._earlier_plan(), folder, digest(self.identity), tutor, progress.advance
+                self.predictor, population, self._earlier_plan(), local, digest(self.identity), tutor, progress.advance
             )
+        self.predictor.follow_student(folder)
         self._follow(plan)
 
     def _earlier_plan(self) -> Plan | None:
@@ -388,8 +392,7 @@ class Run:
             if not self.job.output.is_joined:
                 log.info("Writing %s.", self.job.output.path)
             list(self.executor.map(OutputFile.write, self._output_files(self.checkpoint)))
-            for file in self.job.source.files:
-                file.check_unchanged()
+            self.job.source.check_unchanged()
         self.checkpoint.publish()
 
     def _output_files(self, checkpoint: Checkpoint) -> Iterator[OutputFile]:

@@ -12,7 +12,18 @@ import msgspec
 
 from toolkit.errors import ToolkitError
 from toolkit.runtime.export import MANIFEST, Export
-from toolkit.storage import checksums, new_folder, read_record, sole_writer, verify, write_record
+from toolkit.storage import (
+    INCOMPLETE,
+    cached_copy,
+    checksums,
+    listed,
+    new_folder,
+    read_record,
+    remote,
+    sole_writer,
+    verify,
+    write_record,
+)
 
 FORMAT = 2
 LEARNED = "training.json"
@@ -48,6 +59,17 @@ def _remedy(folder: Path) -> str:
     if (folder / _TRAINING).exists():
         return "Copy the bundle again, or train or distil it again."
     return "Copy the bundle again, or make it anew from its task file with `toolkit export --overwrite`."
+
+
+def local_bundle(folder: Path) -> Path:
+    """Return a bundle's folder, or for a URL its copy in the cache, which lacks any tuned weights.
+
+    Raises:
+        ToolkitError: There is no whole bundle at the URL.
+    """
+    if remote(folder) and not (folder / _INDEX).is_file():
+        raise ToolkitError(f"{folder} is not a bundle: it has no {_INDEX}. Make one with `toolkit export`.")
+    return cached_copy(folder, _INDEX, "Upload the bundle again.")
 
 
 @dataclass(frozen=True)
@@ -149,11 +171,14 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
     Raises:
         ToolkitError: The folder must not be replaced.
     """
+    if url := remote(folder):
+        url.check_writable()
+    folder = listed(folder)
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    if not (folder / _INDEX).is_file() and not (folder / _LEARNED_PATH).is_file():
+    if not any((folder / name).is_file() for name in (_INDEX, _LEARNED_PATH, INCOMPLETE)):
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    known = {_INDEX, _TASK, _MODEL, _POOL, _TRAINING, ".DS_Store"}
+    known = {_INDEX, _TASK, _MODEL, _POOL, _TRAINING, INCOMPLETE, ".DS_Store"}
     if foreign := sorted({path.name for path in folder.iterdir()} - known):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
     if overwrite:
@@ -164,7 +189,8 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
             f"{folder} is a trained bundle, and --overwrite would delete what it learned. "
             f"Choose another folder with -o.{rebuild}"
         )
-    read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
+    if not (folder / INCOMPLETE).exists():  # An interrupted upload has no index.
+        read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
 
 
 def write_bundle(
@@ -194,16 +220,16 @@ def write_bundle(
     indexes = {name: index for name, index in parts.items() if index}
     folder = folder.resolve()
     relative = None
-    if task_file:
+    if task_file and not remote(folder):
         with suppress(ValueError):  # The task file is on another Windows drive.
             relative = Path(os.path.relpath(task_file.resolve(), folder)).as_posix()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with sole_writer(folder), new_folder(folder) as scratch:
+    with sole_writer(folder), new_folder(folder, _INDEX) as scratch:
         check_replaceable(folder, overwrite)  # Making the parts took a while, so the folder may have changed.
         for name, index in indexes.items():
             shutil.copytree(index.parent, scratch / name)
         write_record(scratch / _TASK, task)
-        listed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
+        indexed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
         checkpoint = scratch / _TRAINING / CHECKPOINT
         weights = checksums(checkpoint, [path.name for path in checkpoint.glob("[!.]*") if path.is_file()])
-        write_record(scratch / _INDEX, _Index(FORMAT, relative, checksums(scratch, listed), export.revision, weights))
+        write_record(scratch / _INDEX, _Index(FORMAT, relative, checksums(scratch, indexed), export.revision, weights))

@@ -19,7 +19,7 @@ from toolkit.students.models import Linear, Student, Subject, Transformer
 
 FORMAT = 1
 EXPORT = "export"  # a transformer's
-_INDEX, _KNOWN, _TABLE = "student.json", "known.npy", graph_name(LINEAR, "fp32")
+INDEX, _KNOWN, _TABLE = "student.json", "known.npy", graph_name(LINEAR, "fp32")
 _KEY_BYTES = 16
 
 
@@ -37,7 +37,7 @@ class Index(msgspec.Struct, frozen=True):
 
 def clear(folder: Path) -> None:
     """Make way for a new shortcut."""
-    for name in (_INDEX, _KNOWN, _TABLE):
+    for name in (INDEX, _KNOWN, _TABLE):
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / EXPORT, ignore_errors=True)
     (folder / EXPORT).mkdir(parents=True)
@@ -55,11 +55,11 @@ def save(folder: Path, certified: Certified, made_for: str, after: int) -> None:
         names.append(f"{EXPORT}/{MANIFEST}")
     shares = shortcut.work, shortcut.referred
     index = Index(FORMAT, made_for, after, plan, certificate, shortcut.gate, *shares, checksums(folder, names))
-    write_record(folder / _INDEX, index)
+    write_record(folder / INDEX, index)
 
 
 def read_index(folder: Path) -> Index:
-    index = read_record(folder / _INDEX, Index, FORMAT, "")
+    index = read_record(folder / INDEX, Index, FORMAT, "")
     verify(folder, index.checksums, "")
     return index
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
+from toolkit.storage import local_path
 from toolkit.task.spec import Demonstrations, Task
 
 log = logging.getLogger(__name__)
@@ -163,7 +164,7 @@ def given_task(source: Task | str | os.PathLike[str]) -> tuple[Task, Path | None
     """
     if isinstance(source, Task):  # Its constructor checks values, but not their types.
         return task_from(msgspec.to_builtins(source, enc_hook=_to_builtin)), None
-    return read_task(Path(source)), Path(source)
+    return read_task(local_path(source)), local_path(source)
 
 
 def model_of(model: str, task_file: Path | None) -> str:
