@@ -15,10 +15,9 @@ from msgspec import structs
 from bench.common import ROBERTA, label_names, print_table, read_rows, write_rows
 from toolkit import Demonstrations, Labeler, Task
 from toolkit.api.bundles import load_task
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.workers import Workers
+from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.scoring.method import Method
-from toolkit.task.files import read_task
+from toolkit.task.spec import read_task
 
 CAUSAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = {"World": "World", "Sports": "Sports", "Business": "Business", "Sci/Tech": "Technology"}
@@ -76,7 +75,7 @@ def lengths(data: Path, rows: int) -> None:
     test = read_rows(data / "banking77" / "test.jsonl", rows)
     task, export, *_ = load_task(Task(model=ROBERTA, template="{text} This is about {label}.", labels=names))
     scorer = Method.of(task, export).scorer
-    with Workers(Engine.open(export, "cpu", ending=scorer.ending)) as workers:
+    with OnnxBackend(Engine.open(export, "cpu", output_head=scorer.output_head)) as workers:
         rendered = scorer.render([(row["text"],) for row in test])
         logits = scorer.logits(
             rendered, np.ones((len(test), len(names)), bool), partial(workers.run, precision="int8")

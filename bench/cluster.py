@@ -22,7 +22,7 @@ import typer
 
 from bench.common import print_table, setting
 from bench.made_up import bundle_named
-from toolkit.corpus.parts import list_parts
+from toolkit.corpus.output import list_parts
 from toolkit.pipeline.ray_setup import PRIVATE_NODE, private_nodes
 
 

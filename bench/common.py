@@ -11,8 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from toolkit.task.files import read_task
-from toolkit.task.spec import Task
+from toolkit.task.spec import Task, read_task
 
 OUT, TASKS = Path(__file__).parent / "out", Path(__file__).parent / "tasks"
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-cased"

@@ -18,7 +18,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from bench.common import print_table
 from toolkit import evaluate
-from toolkit.corpus.rows import Row
+from toolkit.corpus.inputs import Row
 from toolkit.evaluation.sampling import Population, check_rows, draw
 from toolkit.task.answers import NONE_OF_THESE
 
@@ -83,7 +83,7 @@ class Procedure:
     limit: int
     drawn: int
     reached: int | None = None
-    unfit: Literal["answered", "skipped"] = "answered"
+    too_long: Literal["answered", "skipped"] = "answered"
 
 
 def check_file(corpus: Corpus, procedure: Procedure, seed: int) -> list[dict[str, Any]]:
@@ -100,7 +100,7 @@ def check_file(corpus: Corpus, procedure: Procedure, seed: int) -> list[dict[str
     for row in rows[: procedure.reached]:
         if (answer := gold[row["id"]]) != OUT_OF_SCOPE:
             row["label"] = corpus.names[answer]
-        elif procedure.unfit == "answered":
+        elif procedure.too_long == "answered":
             row["label"] = NONE_OF_THESE
     return rows
 
@@ -136,11 +136,11 @@ CASES = {
     "2 classes, one 98% right and one 30%": (Corpus([0.6, 0.4], [0.98, 0.3]), Procedure(100, 100)),
     "77 even classes": (Corpus([1 / 77] * 77, 0.8), Procedure(300, 100)),
     "No label fits a fifth, and those are answered so": (UNFIT, Procedure(100, 100)),
-    "No label fits a fifth, and those are skipped": (UNFIT, Procedure(100, 100, unfit="skipped")),
-    "The same, 60 rows filled in": (UNFIT, Procedure(500, 200, reached=60, unfit="skipped")),
+    "No label fits a fifth, and those are skipped": (UNFIT, Procedure(100, 100, too_long="skipped")),
+    "The same, 60 rows filled in": (UNFIT, Procedure(500, 200, reached=60, too_long="skipped")),
     "94/2/2/2, no label fits a tenth of the large class, skipped": (
         Corpus(SKEWED, 0.99, out_of_scope=[0.1, 0, 0, 0]),
-        Procedure(500, 100, unfit="skipped"),
+        Procedure(500, 100, too_long="skipped"),
     ),
 }
 

@@ -25,7 +25,7 @@ from bench import peers
 from bench.common import OUT, agreement, labels_in, print_table, read_rows, remember, setting, timed, write_rows
 from toolkit import Labeler
 from toolkit.storage import digest
-from toolkit.task.files import read_task
+from toolkit.task.spec import read_task
 
 FAITHFUL = 0.99
 TOKENS = (256, 512, 1024, 2048)

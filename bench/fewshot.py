@@ -34,9 +34,9 @@ from bench.common import (
     timed,
 )
 from toolkit import Demonstrations, Filler, Labeler, Task
-from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
-from toolkit.task.files import read_task
+from toolkit.config import ModelAssets
+from toolkit.task.spec import read_task
 from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
 
@@ -59,7 +59,7 @@ def answers(runner: Labeler | Filler, rows: Rows) -> list[Any]:
 def parity(bundle: Path, kind: Any, rows: Rows) -> float:
     """How far the bundle's exact scores are from its checkpoint's, run by transformers in fp32."""
     found = answers(kind.from_bundle(bundle, exact=True), rows)
-    task, _, pool, learned, *_ = load_bundle(bundle, False)
+    task, _, pool, learned, *_ = ModelAssets.from_bundle(bundle)
     network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
     network.packed, network.bf16 = None, False
     if pool:

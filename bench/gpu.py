@@ -23,8 +23,7 @@ import typer
 
 from bench.common import print_table, read_rows, setting
 from toolkit import ToolkitError
-from toolkit.runtime.devices import gpus_named
-from toolkit.runtime.nvidia import describe_card
+from toolkit.backends.devices import describe_card, gpus_named
 
 MODELS = ("roberta-base", "deberta-v3-base", "roberta-large")
 STEP_SECONDS = {"prepare": 200, "parity": 90, "toolkit": 120, "eager": 120, "compiled": 150}  # at most, in this order

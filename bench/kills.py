@@ -25,7 +25,7 @@ STOPS = ("SIGKILL", "SIGKILL", "SIGTERM", "SIGINT")
 _EAGER = """
 from toolkit.cli import main
 from toolkit.pipeline import checkpoint
-from toolkit.runtime.devices import Cpu
+from toolkit.backends.devices import Cpu
 checkpoint._SAVE_SECONDS, Cpu.window_tokens = 0.02, 4096
 main()
 """

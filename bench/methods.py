@@ -16,7 +16,7 @@ import typer
 from bench import method_peers
 from bench.common import ROBERTA, agreement, labels_in, mean_precision, print_table, read_rows, timed, write_rows
 from toolkit import Demonstrations, Filler, Labeler, Task
-from toolkit.task.files import read_task
+from toolkit.task.spec import read_task
 
 PHRASES = ["weather", "lost luggage", "cooking a recipe", "flight status", "my credit score", "playing some music"]
 

@@ -27,8 +27,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bench.common import Rows, print_table, read_rows, setting, timed
 from toolkit import Labeler
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import graph_name
+from toolkit.backends.engine import Engine
+from toolkit.backends.export import graph_name
 
 PRODUCTS = ("MatMulIntegerToFloat", "MatMulInteger", "DynamicQuantizeMatMul", "QGemm")
 Shape = tuple[int, int]  # of a product's weights
@@ -112,12 +112,12 @@ def by_operator(events: list[dict[str, Any]], batches: int) -> list[list[str]]:
 
 def main(task: Path, corpus: Path, rows: int = 1000, rounds: int = 3) -> None:
     labeler, chosen = Labeler.from_task(task, device="cpu"), read_rows(corpus, rows)
-    engine, ending = labeler.predictor.engines["main"], labeler.predictor.method.scorer.ending
+    engine, output_head = labeler.predictor.engines["main"], labeler.predictor.method.scorer.output_head
     if (loaded := engine.graph("int8")) is None:
         raise typer.BadParameter("This model has no int8 graph that runs here.")
     session = loaded.sessions[0]
     batches = real_batches(labeler, session, chosen)
-    events = profile(engine, engine.export.folder / graph_name("cpu", "int8", ending), batches)
+    events = profile(engine, engine.export.folder / graph_name("cpu", "int8", output_head), batches)
     operations = products_in(events)
 
     def one_round() -> tuple[float, ...]:

@@ -17,21 +17,21 @@ import typer
 
 from bench.common import print_table, read_rows
 from toolkit import Labeler, Plan
-from toolkit.api.bundles import load_bundle
+from toolkit.backends.base import MAIN
+from toolkit.backends.devices import allowed_cores
+from toolkit.backends.engine import OnnxBackend
+from toolkit.config import ModelAssets
+from toolkit.distillation.agreement import Certifier
+from toolkit.distillation.cascade import StudentCascade
+from toolkit.distillation.costs import EXACT_WORK
+from toolkit.distillation.models import Subject
 from toolkit.pipeline.agreement import RowPopulation, items_at
+from toolkit.pipeline.predictor import sample_size
 from toolkit.reporting import no_progress
-from toolkit.runtime.backend import MAIN
-from toolkit.runtime.devices import allowed_cores
-from toolkit.runtime.workers import Workers
-from toolkit.scoring import fitting
 from toolkit.scoring.scorer import Logits, Scorer
 from toolkit.scoring.tiers import Cascade
-from toolkit.students.agreement import Certifier
-from toolkit.students.cascade import StudentCascade
-from toolkit.students.costs import EXACT_WORK
-from toolkit.students.models import Subject
-from toolkit.task.fields import Values
 from toolkit.task.render import Rendered
+from toolkit.task.template import Values
 from toolkit.tokens import Array, Ragged
 
 CORPORA = ("shuffled", "class-sorted", "rare-class")
@@ -60,7 +60,7 @@ class Replayed:
     """A bundle's model, replaced by the scores in a file that it labelled."""
 
     def __init__(self, bundle: Path, labelled: Path) -> None:
-        self.parts, saved = load_bundle(bundle, False), read_rows(labelled)
+        self.parts, saved = ModelAssets.from_bundle(bundle), read_rows(labelled)
         self.real = Labeler(self.parts, threads=1).predictor
         self.rows: list[Values] = [(row["text"],) for row in saved]
         self.numbers = {row: at for at, row in enumerate(self.rows)}
@@ -77,7 +77,7 @@ class Replayed:
 
     def cascade(self) -> Cascade:
         method = replace(self.real.method, scorer=Saved(self.real.method.scorer, self.numbers, self.table))
-        return Cascade(method, Plan([0.0] * self.table.shape[1], "int8"), Workers(self.real.engines[MAIN]))
+        return Cascade(method, Plan([0.0] * self.table.shape[1], "int8"), OnnxBackend(self.real.engines[MAIN]))
 
 
 def replay(bundle: Path, labelled: Path, size: int, kind: str, seed: int) -> tuple[float, float, float]:
@@ -90,7 +90,7 @@ def replay(bundle: Path, labelled: Path, size: int, kind: str, seed: int) -> tup
     order = order[:size]
     order = order[np.argsort(saved.labels[order], kind="stable")] if kind == "class-sorted" else order
     rows, model = [saved.rows[at] for at in order], saved.cascade()
-    sample = [rows[at] for at in random.choice(len(rows), fitting.sample_size(saved.real.method), replace=False)]
+    sample = [rows[at] for at in random.choice(len(rows), sample_size(saved.real.method), replace=False)]
     population, target = (
         RowPopulation(len(rows), sample, lambda positions: items_at(positions, rows)),
         TARGETS[seed % len(TARGETS)],

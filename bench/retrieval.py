@@ -13,8 +13,8 @@ import typer
 
 from bench.common import print_table, read_rows
 from toolkit import Demonstrations
-from toolkit.runtime.devices import allowed_cores
-from toolkit.runtime.engine import Engine
+from toolkit.backends.devices import allowed_cores
+from toolkit.backends.engine import Engine
 from toolkit.scoring import neighbours
 from toolkit.scoring.pool import embed
 from toolkit_export.cache import cached_export

@@ -21,8 +21,8 @@ import typer
 from bench.common import ROBERTA, print_table, read_rows, setting, write_rows
 from bench.standin import StandInGpus
 from toolkit import Labeler, Task, export
+from toolkit.backends.export import Bundle
 from toolkit.pipeline import ray_setup
-from toolkit.runtime.bundle import Bundle
 
 ROW_TOKENS = 25
 H100_TOKENS_PER_SECOND = 3_000_000  # an aim, and no measurement
@@ -76,7 +76,7 @@ def label(bundle: Path, corpus: Path, workers: int, ray: bool = False) -> None:
     """Label from file to file. The workers' start is timed, and a Ray cluster's is not."""
     stand_in = partial(StandInGpus, export=Bundle.open(bundle).export)
     with (
-        patch("toolkit.runtime.devices.gpus_named", return_value=stand_in(tuple(range(workers)))),
+        patch("toolkit.backends.devices.gpus_named", return_value=stand_in(tuple(range(workers)))),
         patch("toolkit.pipeline.cluster.Cuda", stand_in),
         patch.dict(ray_setup.PRIVATE_NODE, num_gpus=workers),
         ray_setup.connection("local") if ray else tempfile.TemporaryFile(),

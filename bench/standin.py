@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.runtime.devices import Cuda
-from toolkit.runtime.engine import long_reference
-from toolkit.runtime.export import Export
+from toolkit.backends.devices import Cuda
+from toolkit.backends.engine import long_reference
+from toolkit.backends.export import Export
 from toolkit.tokens import Array
 
 
@@ -25,7 +25,7 @@ class StandInSession:
         started = time.perf_counter()
         ids = inputs["ids"][0]
         bounds = inputs["cumulative_lengths"]
-        if inputs["words"].tolist() == self.gpus.export.manifest.replay.words:
+        if inputs["words"].tolist() == self.gpus.export.manifest.parity_cases.words:
             return np.array([self.gpus.reference_logits[tuple(row)] for row in np.split(ids, bounds[1:-1])])
         if len(ids) > self.gpus.memory_by_unit.get(self.unit, self.gpus.memory_tokens):
             raise MemoryError
@@ -48,7 +48,7 @@ class StandInGpus(Cuda):
     @cached_property
     def reference_logits(self) -> dict[tuple[int, ...], list[float]]:
         """The logits of the rows that are checked at load, by their token ids."""
-        rows = [*self.export.manifest.replay.rows, long_reference(self.export, "words")]
+        rows = [*self.export.manifest.parity_cases.rows, long_reference(self.export, "words")]
         return {tuple(row.ids): row.logits for row in rows}
 
     def open(self, graph: Path, unit: int) -> StandInSession:

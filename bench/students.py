@@ -24,11 +24,11 @@ from bench.common import OUT, agreement, labels_in, print_table, read_rows, reme
 from bench.replay import Replayed
 from toolkit import Labeler
 from toolkit.api import students
+from toolkit.distillation.agreement import Certifier
+from toolkit.distillation.cascade import StudentCascade
 from toolkit.pipeline.agreement import RowPopulation
 from toolkit.reporting import no_progress
-from toolkit.students.agreement import Certifier
-from toolkit.students.cascade import StudentCascade
-from toolkit.task.fields import Unusable
+from toolkit.task.template import Unusable
 
 app = typer.Typer()
 Targets = Annotated[list[float], typer.Option("--target")]

@@ -22,7 +22,7 @@ import typer
 from bench.common import print_table
 from bench.footprint import MEASURED
 from bench.made_up import bundle_named
-from toolkit.corpus.rows import ROW_BYTES
+from toolkit.corpus.inputs import ROW_BYTES
 from toolkit.corpus.tables import MOST_COLUMNS
 from toolkit.corpus.writing import write_rows
 

@@ -3,7 +3,7 @@
 import json
 
 from toolkit.corpus.source import Source, module_for
-from toolkit.corpus.spool import Spool
+from toolkit.corpus.spool import TemporaryRows
 
 
 def fields_in(path, **reading):
@@ -22,5 +22,5 @@ def extended(corpus, keep=None, label="good", prefix="pred", **reading):
     answers = saved(corpus.with_name("answers"), f"{json.dumps(answer)}\n" * len(fields_in(corpus, **reading)))
     (file,) = Source(corpus, **reading).files
     output = corpus.with_stem("out")
-    module_for(file.format).extend(file, Spool(answers.read_bytes().splitlines(), answer, keep), output)
+    module_for(file.format).extend(file, TemporaryRows(answers.read_bytes().splitlines(), answer, keep), output)
     return output

@@ -13,22 +13,21 @@ import numpy as np
 import onnxruntime as ort
 
 from tests.dry_cuda import UNITS, counter
-from toolkit.runtime import devices, sessions
-from toolkit.runtime.engine import Engine, Loaded
-from toolkit.runtime.export import Export, reference_sequences
-from toolkit.runtime.workers import Workers
+from toolkit.backends import devices
+from toolkit.backends.engine import Engine, LoadedGraph, OnnxBackend
+from toolkit.backends.export import Export, parity_sequences
 from toolkit.tokens import Ragged, Sequences
 
 
 def _engine(folder, card):
     """An engine whose checks at load run, and pass whatever the garbage."""
-    real_error = Loaded.error
+    real_error = LoadedGraph.error
 
     def no_error(graph, rows):
         real_error(graph, rows)
         return 0
 
-    with patch.object(Loaded, "error", no_error):
+    with patch.object(LoadedGraph, "error", no_error):
         engine = Engine.open(Export.open(Path(folder)), f"cuda:{UNITS[card]}")
         assert engine.fastest == "fp16"
     return engine
@@ -40,7 +39,7 @@ def _run(engine, lengths, precision):
     ids = Ragged.from_flat(np.full(lengths.sum(), 7, np.int32), lengths)
     sequences = Sequences(ids, lengths, np.zeros((len(lengths), 1), int))
     shares = []
-    with Workers(engine) as workers:
+    with OnnxBackend(engine) as workers:
         workers.run(sequences, np.array([7, 8]), precision=precision, on_batch=shares.append)
     return [round(share * len(lengths)) for share in shares]
 
@@ -60,10 +59,12 @@ def _native_output():
 def attention_kernels(folder, cards, length, default_kernels=False):
     """By card, the fp16 attention kernels that rows of one length get."""
     if default_kernels:
-        sessions._ATTENTION_KERNELS.clear()
+        devices._ATTENTION_KERNELS.clear()
     kernels = {}
     for card in cards:
-        graph = Loaded(Path(folder), Export.open(Path(folder)).manifest, devices.Cuda((UNITS[card],)), "fp16", "words")
+        graph = LoadedGraph(
+            Path(folder), Export.open(Path(folder)).manifest, devices.Cuda((UNITS[card],)), "fp16", "words"
+        )
         ids = Ragged.repeat([7] * length, 2)
         inputs = graph.inputs(Sequences(ids, ids.lengths, np.zeros((2, 1), int)), None, 1, None)
         with _native_output() as output:
@@ -80,25 +81,25 @@ def attention_kernels(folder, cards, length, default_kernels=False):
 def _profile(path):
     """The shape of a graph's output for the reference rows on an H100, and a record of each node that ran."""
     export = Export.open(path.parent)
-    replay = export.manifest.replay
-    _, precision, *ending = path.stem.split("-")
+    replay = export.manifest.parity_cases
+    _, precision, *output_head = path.stem.split("-")
     with tempfile.TemporaryDirectory() as folder:
         options = ort.SessionOptions()
         options.enable_profiling = True
         options.profile_file_prefix = f"{folder}/profile"
         with patch.object(ort, "SessionOptions", return_value=options):
             device = devices.Cuda((UNITS["H100"],))
-            graph = Loaded(export.folder, export.manifest, device, precision, *ending or ["words"])
+            graph = LoadedGraph(export.folder, export.manifest, device, precision, *output_head or ["words"])
         session = graph.sessions[UNITS["H100"]]
         words = np.array(replay.words)
         past = np.zeros(export.manifest.past_shape, np.float32)
-        shape = session.run(graph.inputs(reference_sequences(replay.rows, words), words, 2, past)).shape
+        shape = session.run(graph.inputs(parity_sequences(replay.rows, words), words, 2, past)).shape
         events = json.loads(Path(session._session.end_profiling()).read_text())
     nodes = []
     for event in events:
         if event["cat"] == "Node":
             [(kind, dimensions)] = event["args"]["output_type_shape"][0].items()
-            on_gpu = event["args"]["provider"] == sessions.CUDA_PROVIDER
+            on_gpu = event["args"]["provider"] == devices.CUDA_PROVIDER
             operator = event["args"]["op_name"]
             nodes.append({"operator": operator, "on_gpu": on_gpu, "type": kind, "shape": dimensions})
     return {"shape": shape, "nodes": nodes}
@@ -125,7 +126,7 @@ def alternating_tiers(folder, length, cap_share, shrink=True):
     _run(_engine(folder, "H100"), lengths, "fp32")
     counter("cap").value = int(cap_share * counter("peak").value)
     if not shrink:
-        sessions.CudaSession._shrink_arenas = lambda session: None
+        devices.CudaSession._shrink_arenas = lambda session: None
     engine = _engine(folder, "L4")
     frees_before = counter("frees").value
     turns = [_run(engine, lengths, precision) for precision in ["fp32", "fp16"] * 3]

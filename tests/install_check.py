@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 TASK = 'model = "model"\ntemplate = "{text} It was {label}."\nlabels = ["great", "terrible"]\n'
 TEXTS = ["It was good.", "It was slow.", "This example is about sports."]
 STACK = ("torch", "transformers", "sentence-transformers", "datasets")
-OPEN_GPU = "import pathlib, toolkit.runtime.devices as d; d.Cuda((0,)).open(pathlib.Path('absent.onnx'), 0)"
+OPEN_GPU = "import pathlib, toolkit.backends.devices as d; d.Cuda((0,)).open(pathlib.Path('absent.onnx'), 0)"
 ASK_FOR_HNSW = "import sys, toolkit.extras as e; sys.exit(f'`{e.install_command(\"hnsw\")}`')"
 
 

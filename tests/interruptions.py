@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.corpus.parts import list_parts
+from toolkit.backends import devices
+from toolkit.corpus.output import list_parts
 from toolkit.pipeline import checkpoint, run, workers
-from toolkit.runtime import devices
 
 
 class Crash(BaseException):

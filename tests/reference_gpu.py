@@ -8,7 +8,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from toolkit.runtime.devices import Cuda
+from toolkit.backends.devices import Cuda
 
 
 class Contrib(OpRun):

@@ -7,8 +7,8 @@ import pytest
 
 from tests import tiny
 from tests.conftest import equal_rows
-from toolkit.runtime import devices, engine
-from toolkit.students import costs
+from toolkit.backends import devices, engine
+from toolkit.distillation import costs
 
 LABELS = ["sports", "business", "politics", "good", "bad", "slow"]
 WORDS = [word for word in tiny.COMMON if word.islower() and word not in LABELS][:120]
@@ -44,10 +44,10 @@ def passes(monkeypatch, nli):
             session.run = lambda inputs: np.vstack([logits(own) for own in equal_rows(inputs)])
         return session
 
-    error = engine.Loaded.error
+    error = engine.LoadedGraph.error
     monkeypatch.setattr(devices.Cpu, "open", counting)
     monkeypatch.setattr(
-        engine.Loaded,
+        engine.LoadedGraph,
         "error",
         lambda self, *a, **k: 0 if "deberta" in self.manifest.model_type else error(self, *a, **k),
     )

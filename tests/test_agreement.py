@@ -15,14 +15,13 @@ from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
 from tests.interruptions import finished_lines, finished_parts
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, export
-from toolkit.corpus.parts import write_part
+from toolkit.corpus.output import write_part
+from toolkit.distillation import agreement, certify, costs, forecast, lessons
+from toolkit.distillation.gate import Gate
 from toolkit.pipeline import run
 from toolkit.pipeline.checkpoint import Checkpoint
 from toolkit.scoring.decisions import ABSENT
-from toolkit.scoring.plan import AuditState
-from toolkit.scoring.tiers import Cascade
-from toolkit.students import agreement, certify, costs, forecast, lessons
-from toolkit.students.gate import Gate
+from toolkit.scoring.tiers import AuditState, Cascade
 
 pytestmark = pytest.mark.usefixtures("passes")
 ROWS = corpus(5000)
@@ -41,7 +40,7 @@ def exact_labels(nli, rows, **options):
 
 
 def stop_after(monkeypatch, parts):
-    monkeypatch.setattr("toolkit.students.cascade._WIDEST_WINDOW", 2)
+    monkeypatch.setattr("toolkit.distillation.cascade._WIDEST_WINDOW", 2)
     save = Checkpoint.save
     shards = itertools.count(1)
 
@@ -124,7 +123,9 @@ def test_a_rare_label_among_sparse_ones_is_known_to_be_rare(nli, monkeypatch):
 )
 def test_the_audit_allows_for_the_share_of_rows_that_it_sees(nli, monkeypatch, options, least, most):
     allowances = set()
-    monkeypatch.setattr(AuditState, "review", lambda state, _, allowance: allowances.add(allowance) or (state, None))
+    monkeypatch.setattr(
+        AuditState, "review", lambda state, _, error_budget: allowances.add(error_budget) or (state, None)
+    )
     assert "student" in {p.by for p in labeler(nli, **options).label(corpus(8000))}
     assert least <= allowances.pop() <= most
 
@@ -136,14 +137,14 @@ def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):
     assert gate.defers(decision, guesses).tolist() == [False, True, True, True]
 
 
-@pytest.mark.parametrize("allowance", [0.05, 0.01, 0.001])
-def test_a_cascade_at_the_allowance_passes_no_more_often_than_the_risk(allowance):
+@pytest.mark.parametrize("error_budget", [0.05, 0.01, 0.001])
+def test_a_cascade_at_the_allowance_passes_no_more_often_than_the_risk(error_budget):
     for errors in (0, 1, 5, 40):
-        size = int(forecast.sample_for(errors, allowance, 0.05))
-        assert forecast.passes(errors, size, allowance, 0.05)
-        assert not forecast.passes(errors, size - 1, allowance, 0.05)
-        assert not forecast.passes(errors + 1, size, allowance, 0.05)
-        assert stats.hypergeom.cdf(errors, 4 * size, int(4 * size * allowance) + 1, size) <= 0.05
+        size = int(forecast.sample_for(errors, error_budget, 0.05))
+        assert forecast.passes(errors, size, error_budget, 0.05)
+        assert not forecast.passes(errors, size - 1, error_budget, 0.05)
+        assert not forecast.passes(errors + 1, size, error_budget, 0.05)
+        assert stats.hypergeom.cdf(errors, 4 * size, int(4 * size * error_budget) + 1, size) <= 0.05
 
 
 def test_an_overconfident_student_is_caught_by_its_test(nli, monkeypatch):
@@ -258,16 +259,16 @@ def test_finished_rows_count_in_the_certificate(nli, monkeypatch, tmp_path):
 
 
 def test_finished_rows_are_kept_where_only_the_fast_tier_fails_its_test(nli, monkeypatch, tmp_path):
-    path, settle = write_corpus(tmp_path / "in.jsonl", ROWS), Cascade.settle
+    path, resolve = write_corpus(tmp_path / "in.jsonl", ROWS), Cascade.resolve
     with stop_after(monkeypatch, 2):
         labeler(nli).label_file(path)
 
     def spoiled(self, *arguments):
-        records = settle(self, *arguments)
+        records = resolve(self, *arguments)
         records["logits"] = np.roll(records["logits"], self.plan.precision != "fp32", axis=1)
         return records
 
-    monkeypatch.setattr(Cascade, "settle", spoiled)
+    monkeypatch.setattr(Cascade, "resolve", spoiled)
     monkeypatch.setattr(costs, "_weights", lambda export: 1e4)
     summary = labeler(nli, agreement=0.95).label_file(path)
     rows = read_output(tmp_path / "in.labeled.jsonl")
@@ -356,7 +357,7 @@ def test_odd_corpora_are_labelled_all_the_same(nli, tmp_path, rows):
 
 
 def test_a_bundle_without_token_vectors_still_teaches(nli, tmp_path, monkeypatch):
-    monkeypatch.setattr("toolkit.runtime.engine.VECTORS_GRAPH", "absent.onnx")
+    monkeypatch.setattr("toolkit.backends.engine.VECTORS_GRAPH", "absent.onnx")
     folder = export(Task(model=nli, labels=schoolroom.LABELS), tmp_path / "bundle")
     assert "student" in {p.by for p in Labeler.from_bundle(folder, agreement=0.95).label(ROWS)}
 

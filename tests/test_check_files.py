@@ -87,10 +87,10 @@ def test_a_row_that_no_label_fits_is_a_mistake():
 
 
 def test_skipped_rows_widen_the_intervals_however_the_file_is_sorted(checked):
-    unfit = [at % 5 == 1 for at in range(60)]
+    too_long = [at % 5 == 1 for at in range(60)]
 
     def filled(answer):
-        return [fields | {"label": answer(fields)} if skip else fields for fields, skip in zip(checked, unfit)]  # noqa: B905
+        return [fields | {"label": answer(fields)} if skip else fields for fields, skip in zip(checked, too_long)]  # noqa: B905
 
     skipped = filled(lambda _: "")
     _, low, high = found = accuracy_of(skipped)

@@ -13,9 +13,9 @@ from bench import cluster
 from tests.conftest import SENTIMENT, texts, write_corpus
 from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Filler, Labeler, Task, ToolkitError
+from toolkit.distillation import costs
 from toolkit.pipeline import ray_setup
-from toolkit.scoring.plan import Audit, AuditState
-from toolkit.students import costs
+from toolkit.scoring.tiers import Audit, AuditState
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux")
 

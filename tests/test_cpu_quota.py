@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from toolkit.runtime import cgroups, devices
+from toolkit.backends import devices
 
 V2 = "30 25 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1 = "31 25 0:27 {} /sys/fs/cgroup/cpu,cpuacct rw shared:5 - cgroup cgroup rw,cpu,cpuacct"
@@ -42,15 +42,15 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, groups, mounts, f
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroups.cpu_quota(tmp_path) == expected
+    assert devices.cpu_quota(tmp_path) == expected
 
 
 def test_a_system_without_control_groups_has_no_quota(tmp_path):
-    assert cgroups.cpu_quota(tmp_path) == math.inf
+    assert devices.cpu_quota(tmp_path) == math.inf
 
 
 @pytest.mark.parametrize(("quota", "cores"), [(0.5, 1), (2, 2), (2.5, 3), (100, 64), (math.inf, 64)])
 def test_workers_follow_the_quota(monkeypatch, quota, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)), raising=False)
-    monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(devices, "cpu_quota", lambda: quota)
     assert devices.allowed_cores() == cores

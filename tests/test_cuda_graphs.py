@@ -12,8 +12,8 @@ from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from tests.oracle import scores
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
 from toolkit import Demonstrations, Filler, Labeler, Plan, Task
-from toolkit.runtime import devices
-from toolkit.runtime.engine import Engine
+from toolkit.backends import devices
+from toolkit.backends.engine import Engine
 from toolkit_export.cache import cached_export
 
 MODELS = [(family, tiny.NLI) for family in tiny.FAMILIES] + [

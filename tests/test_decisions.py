@@ -1,14 +1,19 @@
 import numpy as np
 import pytest
 
-from toolkit.scoring.decisions import Best, BestOrNone, Several
-from toolkit.scoring.fitting import fit_threshold
-from toolkit.scoring.plan import Audit
+from toolkit.pipeline.predictor import fit_threshold
+from toolkit.scoring.decisions import MultiLabel, SingleLabel, SingleLabelOrNone
+from toolkit.scoring.tiers import Audit
 
 NAMES = ["a", "b", "c"]
 DECISIONS = [
     kind(names, cut)
-    for kind, names in ((Best, NAMES), (BestOrNone, [*NAMES, "none"]), (Several, NAMES), (Several, [*NAMES, "none"]))
+    for kind, names in (
+        (SingleLabel, NAMES),
+        (SingleLabelOrNone, [*NAMES, "none"]),
+        (MultiLabel, NAMES),
+        (MultiLabel, [*NAMES, "none"]),
+    )
     for cut in (None, 0.3, 0.9, 1.0)
 ]
 
@@ -30,13 +35,13 @@ def test_answers():
     def labels(decision):
         return [prediction.label for prediction in decision.predictions(logits)]
 
-    assert labels(Best(NAMES, 0.9)) == ["a", None, None]
-    assert labels(BestOrNone([*NAMES, "none"])) == ["a", "none", "none"]
-    assert labels(BestOrNone([*NAMES, "none"], 0.9)) == ["a", None, "none"]
-    assert labels(Several(NAMES)) == [["a", "b"], [], []]
-    assert labels(Several(NAMES, 0.2)) == [["a", "b", "c"], ["a"], None]
-    assert labels(Several([*NAMES, "none"])) == [["a", "b"], ["none"], ["none"]]
-    assert labels(Several([*NAMES, "none"], 0.9)) == [["a"], None, ["none"]]
+    assert labels(SingleLabel(NAMES, 0.9)) == ["a", None, None]
+    assert labels(SingleLabelOrNone([*NAMES, "none"])) == ["a", "none", "none"]
+    assert labels(SingleLabelOrNone([*NAMES, "none"], 0.9)) == ["a", None, "none"]
+    assert labels(MultiLabel(NAMES)) == [["a", "b"], [], []]
+    assert labels(MultiLabel(NAMES, 0.2)) == [["a", "b", "c"], ["a"], None]
+    assert labels(MultiLabel([*NAMES, "none"])) == [["a", "b"], ["none"], ["none"]]
+    assert labels(MultiLabel([*NAMES, "none"], 0.9)) == [["a"], None, ["none"]]
 
 
 @pytest.mark.parametrize("noise", ["normal", "laplace"])

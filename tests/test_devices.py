@@ -12,10 +12,9 @@ from bench.standin import StandInGpus, StandInSession
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
 from tests.interruptions import stopping_after
 from toolkit import Labeler, Task, ToolkitError
-from toolkit.runtime import devices
-from toolkit.runtime.batching import batches, graph_inputs
+from toolkit.backends import devices
 from toolkit.task.render import Renderer
-from toolkit.tokens import Ragged, Sequences
+from toolkit.tokens import Ragged, Sequences, batches, graph_inputs
 from toolkit_export.cache import cached_export
 
 without_gpu = pytest.mark.skipif(devices.visible_gpus() > 0, reason="there is a GPU")

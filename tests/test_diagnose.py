@@ -6,7 +6,7 @@ import pytest
 from tests.conftest import SENTIMENT, TOPICS, cli, texts, write_corpus
 from toolkit import Labeler, Task, ToolkitError, diagnose, evaluate
 from toolkit.evaluation.variants import FACTORS
-from toolkit.task.files import task_from
+from toolkit.task.spec import task_from
 
 ROWS = [{"text": text, "label": ["negative", "positive"][at % 2]} for at, text in enumerate(texts(16, longest=8))]
 

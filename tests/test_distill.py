@@ -9,8 +9,8 @@ import torch
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, evaluate
-from toolkit.runtime.linear import PAIRS, grams_of
-from toolkit.students import regression
+from toolkit.backends.linear import PAIRS, grams_of
+from toolkit.distillation import regression
 from toolkit.tokens import Ragged
 
 ROWS, OTHERS = corpus(3000), corpus(1000, seed=1)
@@ -83,7 +83,7 @@ def test_the_command_takes_a_stream_and_its_bundle_needs_no_torch(bundle, tmp_pa
     program = (
         "import sys, toolkit;"
         "toolkit.Labeler.from_bundle('student', device='cuda').label_file('in.jsonl');"
-        "from toolkit.students import costs; costs._LINEAR_FIT = costs._LINEAR_ROW = 0;"
+        "from toolkit.distillation import costs; costs._LINEAR_FIT = costs._LINEAR_ROW = 0;"
         f"own = toolkit.Labeler.from_bundle({str(bundle)!r}, agreement=0.6);"
         "assert own.label_file('in.jsonl', 'agreed.jsonl').certificate.student == 'linear';"
         "assert not {'torch', 'onnx', 'toolkit_export'} & sys.modules.keys()"

@@ -6,7 +6,7 @@ from typer.main import get_command
 from tests.manual import PAGES, ROOT, text_of
 from toolkit import Demonstrations, Task
 from toolkit.cli import app
-from toolkit.task.files import read_task
+from toolkit.task.spec import read_task
 
 DOCS = "\n".join(map(text_of, PAGES))
 

@@ -11,8 +11,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from tests.conftest import SENTIMENT, TOPICS, cli, read_output, texts, write_corpus
 from tests.predictions import as_cells, noisy, row
 from toolkit import Filler, Labeler, Task, ToolkitError, UsageError, evaluate, sample
-from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
+from toolkit.config import ModelAssets
 from toolkit.scoring.learned import Learned, fingerprints
 
 
@@ -204,7 +204,9 @@ def test_a_model_and_its_labelled_file_agree(kind, mlm, nli, tmp_path):
 def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path):
     rows = [{"text": text, "label": "positive"} for text in texts(10)]
     seen = fingerprints((item["text"].upper(),) for item in rows[:4])
-    parts = load_bundle(bundle, False)._replace(learned=Learned(method="x", settings={}, source_task="", seen=seen))
+    parts = ModelAssets.from_bundle(bundle)._replace(
+        learned=Learned(method="x", settings={}, source_task="", seen=seen)
+    )
     result = evaluate(rows, Labeler(parts))
     assert (result.rows, result.left_out.trained_on) == (6, 4)
     with pytest.raises(ToolkitError, match="trained on all 4 rows"):

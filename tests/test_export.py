@@ -16,10 +16,9 @@ from tests.conftest import SENTIMENT, TEXTS, cli, texts, write_corpus
 from tests.test_resume import Crash, crash_at, small_windows  # noqa: F401
 from tests.test_tiers import watch
 from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
-from toolkit.runtime import devices
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import INT8_PROBE, Export, Reference, reference_sequences
-from toolkit.runtime.workers import Workers
+from toolkit.backends import devices
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.export import INT8_PROBE, Export, ParityRow, parity_sequences
 from toolkit_export import build, cache, encoder
 from toolkit_export.cache import cached_export
 
@@ -94,15 +93,15 @@ def test_the_last_layer_at_the_picks_alone_is_exact(checkpoint, family, tmp_path
     build.build_export(Path(checkpoint(family)), tmp_path)
     export = Export.open(tmp_path)
     assert any(node.name.startswith("last/") for node in onnx.load(tmp_path / "cpu-int8.onnx", None, False).graph.node)
-    assert Engine.open(export, "cpu").graph("int8").error(export.manifest.replay.rows) < 1e-4
+    assert Engine.open(export, "cpu").graph("int8").error(export.manifest.parity_cases.rows) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v3"])
 def test_fp32_rows_of_all_lengths_share_batches_and_no_rounding(checkpoint, family):
     engine, chance = Engine.open(cached_export(checkpoint(family)), "cpu", threads=2), np.random.default_rng(0)
     lengths = [3, 4, 4, 9, 17, 17, 17, 30, 33, 60]
-    rows = reference_sequences([Reference(chance.integers(5, 50, own).tolist(), own, 1, []) for own in lengths])
-    with Workers(engine) as workers:
+    rows = parity_sequences([ParityRow(chance.integers(5, 50, own).tolist(), own, 1, []) for own in lengths])
+    with OnnxBackend(engine) as workers:
         run, shares = partial(workers.run, words=np.array([7, 8]), precision="fp32"), []
         together = run(rows, on_batch=shares.append)
         assert len(shares) <= 3
@@ -165,7 +164,7 @@ def test_torch_weights_are_read_as_tensors_only(mlm, copy, tmp_path):
         cached_export(str(copy))
     assert not (tmp_path / "ran").exists()
     shutil.copy(tmp_path / "sound.bin", copy / "pytorch_model.bin")
-    assert cached_export(str(copy)).manifest.replay.rows == cached_export(mlm).manifest.replay.rows
+    assert cached_export(str(copy)).manifest.parity_cases.rows == cached_export(mlm).manifest.parity_cases.rows
 
 
 def test_a_graph_that_is_right_only_at_the_traced_shape_is_refused(copy, monkeypatch):

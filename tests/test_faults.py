@@ -17,7 +17,7 @@ from bench import kills
 from tests.conftest import cli, texts, write_corpus
 from tests.interruptions import Crash, crash_at, interruptible, small_shards  # noqa: F401
 from toolkit import Labeler, ToolkitError
-from toolkit.corpus.parts import OutputFile
+from toolkit.corpus.output import OutputFile
 from toolkit.storage import cached, new_folder, sole_writer
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.conftest import read_output, texts, write_corpus
 from toolkit import Labeler, ToolkitError
 from toolkit.corpus import jsonl
-from toolkit.corpus.rows import Row
+from toolkit.corpus.inputs import Row
 
 CLEAN = b'{"text": "good film", "id": 1}\n{"text": "bad film", "id": 2}\n'
 

@@ -10,7 +10,7 @@ from toolkit import Task, ToolkitError, diagnose, evaluate
 from toolkit.api.bundles import demonstration_examples
 from toolkit.cli import app
 from toolkit.task.answers import NONE_OF_THESE
-from toolkit.task.files import task_from
+from toolkit.task.spec import task_from
 
 NUMBERED = [{"text": text, "label": at % 2} for at, text in enumerate(texts(8, longest=8))]
 NAMED = [row | {"label": ["positive", "negative"][row["label"]]} for row in NUMBERED]

@@ -28,6 +28,6 @@ def test_a_failed_step_stops_no_other_and_shows_in_the_table(monkeypatch, capsys
     assert stopped.value.exit_code == 1
     assert "toolkit: 3,000 tokens/s" in printed_before["eager"]
     assert "3.00x eager" in printed_before["compiled"]
-    ending = capsys.readouterr().out
-    assert f"| roberta-base | short | {parity} | 3,000 | {ratio} |" in ending
-    assert f"Unfinished: roberta-base, step {failing}: failed" in ending
+    output_head = capsys.readouterr().out
+    assert f"| roberta-base | short | {parity} | 3,000 | {ratio} |" in output_head
+    assert f"Unfinished: roberta-base, step {failing}: failed" in output_head

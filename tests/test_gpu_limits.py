@@ -11,32 +11,32 @@ from numpy.testing import assert_allclose
 
 from tests import tiny
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
-from toolkit.runtime.batching import GpuLimits, batches
-from toolkit.runtime.budget import TokenBudget
-from toolkit.runtime.devices import DeviceError
-from toolkit.runtime.engine import Engine, Loaded, long_reference
-from toolkit.scoring.fitting import largest_rerun_share
-from toolkit.tokens import Ragged, Sequences
+from toolkit.backends.devices import DeviceError
+from toolkit.backends.engine import Engine, LoadedGraph, TokenBudget, long_reference
+from toolkit.pipeline.predictor import largest_rerun_share
+from toolkit.tokens import GpuLimits, Ragged, Sequences, batches
 from toolkit_export.cache import cached_export
 
 BUDGET = ReferenceGpu.batch_tokens
 QWEN_VOCABULARY = 151_936
 
 
-def graph_of(folder, ending="words", **facts):
+def graph_of(folder, output_head="words", **model_config):
     """A tiny model's fp16 graph, batched as if the model had other sizes."""
     export = cached_export(folder)
-    return Loaded(export.folder, msgspec.structs.replace(export.manifest, **facts), ReferenceGpu((0,)), "fp16", ending)
+    return LoadedGraph(
+        export.folder, msgspec.structs.replace(export.manifest, **model_config), ReferenceGpu((0,)), "fp16", output_head
+    )
 
 
-def rows_of(count, length, picks=1):
+def rows_of(count, length, output_positions=1):
     ids = Ragged.repeat([7] * length, count)
-    return Sequences(ids, ids.lengths, np.tile(np.arange(picks), (count, 1)))
+    return Sequences(ids, ids.lengths, np.tile(np.arange(output_positions), (count, 1)))
 
 
-@pytest.mark.parametrize(("ending", "words"), [("vocabulary", None), ("words", np.arange(QWEN_VOCABULARY))])
-def test_a_batchs_logits_can_be_indexed_in_32_bits(checkpoint, ending, words):
-    graph = graph_of(checkpoint("qwen2"), ending, vocabulary_size=QWEN_VOCABULARY)
+@pytest.mark.parametrize(("output_head", "words"), [("vocabulary", None), ("words", np.arange(QWEN_VOCABULARY))])
+def test_a_batchs_logits_can_be_indexed_in_32_bits(checkpoint, output_head, words):
+    graph = graph_of(checkpoint("qwen2"), output_head, vocabulary_size=QWEN_VOCABULARY)
     picks = 41  # twenty labels of three tokens
     sizes = [len(rows) for rows in graph.batches(rows_of(1000, 56, picks), words, None, BUDGET)]
     assert sum(sizes) == 1000
@@ -109,16 +109,21 @@ def test_the_long_reference_row_has_the_torch_models_logits(checkpoint, family, 
     folder = checkpoint(family, classes)
     export = cached_export(folder)
     row = long_reference(export, "words")
-    short = export.manifest.replay.rows[0]
+    short = export.manifest.parity_cases.rows[0]
     assert len(row.ids) == export.manifest.max_tokens
-    assert (row.ids[row.pick], row.ids[row.second :]) == (short.ids[short.pick], short.ids[short.second :])
+    assert (row.ids[row.output_position], row.ids[row.segment_start :]) == (
+        short.ids[short.output_position],
+        short.ids[short.segment_start :],
+    )
 
     [architecture] = transformers.AutoConfig.from_pretrained(folder).architectures
     inputs = {"input_ids": torch.tensor([row.ids])}
     if classes:
-        inputs["token_type_ids"] = (torch.arange(len(row.ids))[None] >= row.second).long()
+        inputs["token_type_ids"] = (torch.arange(len(row.ids))[None] >= row.segment_start).long()
     logits = getattr(transformers, architecture).from_pretrained(folder)(**inputs).logits[0].detach()
-    assert_allclose(row.logits, logits if classes else logits[row.pick, export.manifest.replay.words], atol=1e-3)
+    assert_allclose(
+        row.logits, logits if classes else logits[row.output_position, export.manifest.parity_cases.words], atol=1e-3
+    )
 
 
 def faulty_gpu(precision, error, from_tokens=0):
@@ -135,19 +140,19 @@ def faulty_gpu(precision, error, from_tokens=0):
     return Gpu((0,))
 
 
-@pytest.mark.parametrize("ending", ["words", "vocabulary"])
-def test_a_kernel_that_is_wrong_only_on_long_rows_is_found_at_load(mlm, ending, caplog):
+@pytest.mark.parametrize("output_head", ["words", "vocabulary"])
+def test_a_kernel_that_is_wrong_only_on_long_rows_is_found_at_load(mlm, output_head, caplog):
     export = cached_export(mlm)
-    assert Engine(export, ReferenceGpu((0,)), ending).fastest == "fp16"
-    assert Engine(export, faulty_gpu("fp16", 1, from_tokens=200), ending).fastest == "fp32"
+    assert Engine(export, ReferenceGpu((0,)), output_head).fastest == "fp16"
+    assert Engine(export, faulty_gpu("fp16", 1, from_tokens=200), output_head).fastest == "fp32"
     assert f"on rows of up to {export.manifest.max_tokens} tokens" in caplog.text
     with pytest.raises(DeviceError, match="fp32 does not reproduce"):
-        Engine(export, faulty_gpu("fp32", 0.01, from_tokens=200), ending)
+        Engine(export, faulty_gpu("fp32", 0.01, from_tokens=200), output_head)
 
 
 def test_fp16_is_not_allowed_the_error_of_int8(mlm):
     export = cached_export(mlm)
-    rough_in_int8 = msgspec.structs.replace(export.manifest.replay, fast_tolerance=1.0)
+    rough_in_int8 = msgspec.structs.replace(export.manifest.parity_cases, fast_tolerance=1.0)
     export = replace(export, manifest=msgspec.structs.replace(export.manifest, replay=rough_in_int8))
     assert Engine(export, faulty_gpu("fp16", 0.02)).fastest == "fp16"
     assert Engine(export, faulty_gpu("fp16", 0.1)).fastest == "fp32"

@@ -14,7 +14,7 @@ import pytest
 
 from tests.conftest import SENTIMENT
 from toolkit import Demonstrations, Task, export
-from toolkit.runtime.bundle import Bundle
+from toolkit.backends.export import Bundle
 from toolkit.task.spec import DEFAULT_MODEL
 from toolkit_export import hub
 from toolkit_export.cache import cached_export

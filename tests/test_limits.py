@@ -11,7 +11,7 @@ import pytest
 
 from toolkit import ToolkitError
 from toolkit.corpus import workbook
-from toolkit.corpus.rows import NESTING, ROW_BYTES
+from toolkit.corpus.inputs import NESTING, ROW_BYTES
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import write_rows
 

@@ -8,7 +8,7 @@ import pytest
 from tests import oracle
 from tests.conftest import read_output, write_corpus
 from toolkit import Labeler, Task, ToolkitError
-from toolkit.task.fields import FieldReader, MissingField, Unusable
+from toolkit.task.template import FieldReader, MissingField, Unusable
 
 CHAT = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "two"}]
 

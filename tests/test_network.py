@@ -10,7 +10,7 @@ from tests import conftest, oracle, tiny
 from tests.conftest import SENTIMENT
 from tests.lessons import examples
 from toolkit import Task, ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.reporting import no_progress
 from toolkit.train import loop, losses
 from toolkit.train.job import load_network

@@ -11,9 +11,8 @@ import transformers
 from tests import oracle, tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from toolkit import Demonstrations, Labeler, Task, ToolkitError, export
-from toolkit.runtime.export import Manifest
-from toolkit.scoring.method import Method
-from toolkit.scoring.registry import SCORERS, get_scorer
+from toolkit.backends.export import Manifest
+from toolkit.scoring.method import SCORERS, Method, get_scorer
 from toolkit_export.cache import cached_export
 
 ROWS = texts(12, longest=8)

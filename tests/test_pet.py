@@ -9,7 +9,7 @@ from tests.conftest import texts, write_corpus
 from tests.lessons import accuracy, examples, train
 from tests.test_training import assert_scores, labelled
 from toolkit import Task, ToolkitError
-from toolkit.students.subject import student_task
+from toolkit.distillation.subject import student_task
 from toolkit.tokens import Ragged, Sequences
 from toolkit.train import auxiliary, ensemble, loop, pet, routes
 
@@ -136,7 +136,7 @@ def test_the_auxiliary_loss_masks_only_ordinary_tokens():
     ids = np.tile([0, *range(10, 110), 4, 1], (200, 1))
     queries = Sequences(Ragged.from_padded(ids), np.full(200, 103), np.full((200, 1), 101))
     corrupted, originals = auxiliary.corrupt(queries, np.arange(5), 4, 1000, np.random.default_rng(0))
-    chosen, after = corrupted.picks >= 0, corrupted.ids.padded(200)
+    chosen, after = corrupted.output_positions >= 0, corrupted.input_ids.padded(200)
     assert not chosen[:, [0, -2, -1]].any()
     assert (after[~chosen] == ids[~chosen]).all()
     assert originals.tolist() == ids[chosen].tolist()

@@ -32,7 +32,7 @@ def relations(count, seed):
 def prompt_of(mlm, row, **keys):
     task = Task(model=mlm, labels=["good", "bad"], spans=SPANS, **keys)
     scorer = Labeler.from_task(task).predictor.method.scorer
-    ids = scorer.render([task.reader()(row)]).sequences.ids.flat().tolist()
+    ids = scorer.render([task.reader()(row)]).sequences.input_ids.flat().tolist()
     return scorer.prompts.tokenizer.decode(ids, skip_special_tokens=False), len(ids)
 
 
@@ -84,7 +84,7 @@ def test_the_loss_is_the_papers(checkpoint, tmp_path, monkeypatch):
         false = torch.tensor(learner._spans(queries, np.random.default_rng(0))[0, 3:]).float()
         assert all(1 <= count <= 5 for count in (false > 0).sum(1))
 
-        (tokenizer, model), ids = oracle.masked(str(tmp_path / "start")), queries.ids.flat().tolist()
+        (tokenizer, model), ids = oracle.masked(str(tmp_path / "start")), queries.input_ids.flat().tolist()
         assert tokenizer.convert_ids_to_tokens(ids[2:7:4]) == ["Ġsports", "Ġbusiness"]
         output = model(torch.tensor([ids]), output_hidden_states=True)
         states, words = (

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from toolkit import ToolkitError
 from toolkit.task.render import Renderer, truncate_longest_first
-from toolkit.task.template import field_names, parse
-from toolkit.task.words import word_ids
+from toolkit.task.template import field_names, parse, word_ids
 from toolkit_export.cache import cached_export
 
 
@@ -21,12 +20,12 @@ class Kit:
             [parse(template)],
             field_names([parse(template)]),
             self.export.tokenizer,
-            self.export.manifest.framing,
+            self.export.manifest.special_tokens,
             limit,
         )
 
     def ids(self, template, *values, limit=250):
-        return self.renderer(template, limit).render([values]).sequences.ids.flat().tolist()
+        return self.renderer(template, limit).render([values]).sequences.input_ids.flat().tolist()
 
     def plain(self, text):
         return self.original.encode(text, add_special_tokens=False)
@@ -42,19 +41,19 @@ def kit(request, checkpoint):
 def test_a_prompt_is_tokenised_as_one_string_would_be(kit, template, text):
     expected = kit.original.encode(template.replace("{label}", kit.mask).replace("{text}", text))
     rendered = kit.renderer(template).render([(text,)])
-    assert rendered.sequences.ids.flat().tolist() == expected
-    assert expected[rendered.sequences.picks[0, 0]] == kit.original.mask_token_id
+    assert rendered.sequences.input_ids.flat().tolist() == expected
+    assert expected[rendered.sequences.output_positions[0, 0]] == kit.original.mask_token_id
 
 
 def test_truncation_keeps_the_template_the_mask_and_the_closing_token(kit):
     rendered = kit.renderer("Category: {text} It was {label}.", 128).render([("slow " * 2000 + "end",), ("ok",)])
-    ids = rendered.sequences.ids.take(np.array([0])).flat().tolist()
+    ids = rendered.sequences.input_ids.take(np.array([0])).flat().tolist()
     whole = kit.original.encode(f"Category: {'slow ' * 2000}It was {kit.mask}.")
-    ending = len(kit.plain(f"slow It was {kit.mask}.")) - len(kit.plain("slow")) + 1
-    assert ids == whole[: 128 - ending] + whole[-ending:]
-    assert ids[rendered.sequences.picks[0, 0]] == kit.original.mask_token_id
+    output_head = len(kit.plain(f"slow It was {kit.mask}.")) - len(kit.plain("slow")) + 1
+    assert ids == whole[: 128 - output_head] + whole[-output_head:]
+    assert ids[rendered.sequences.output_positions[0, 0]] == kit.original.mask_token_id
     assert rendered.shortened.tolist() == [True, False]
-    short = rendered.sequences.ids.take(np.array([1])).flat().tolist()
+    short = rendered.sequences.input_ids.take(np.array([1])).flat().tolist()
     assert short == kit.original.encode(f"Category: ok It was {kit.mask}.")
 
 
@@ -62,8 +61,8 @@ def test_truncation_keeps_the_template_the_mask_and_the_closing_token(kit):
 def test_a_long_premise_leaves_the_hypothesis_whole(kit, premise):
     expected = kit.original(premise, "This is about shipping.", truncation="only_first", max_length=128)
     sequences = kit.renderer("{text}{sep}This is about shipping.", 128).render([(premise,)]).sequences
-    assert sequences.ids.flat().tolist() == expected["input_ids"]
-    assert sequences.second[0] == expected.get("token_type_ids", [0] * 128).count(0)
+    assert sequences.input_ids.flat().tolist() == expected["input_ids"]
+    assert sequences.segment_start[0] == expected.get("token_type_ids", [0] * 128).count(0)
 
 
 def test_the_longest_field_shrinks_first(kit):

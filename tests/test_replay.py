@@ -15,10 +15,10 @@ from msgspec import structs
 from tests.conftest import write_corpus
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler
-from toolkit.runtime import replay
-from toolkit.runtime.workers import Workers
+from toolkit.backends import replay
+from toolkit.backends.engine import OnnxBackend
+from toolkit.distillation import certify, lessons, store
 from toolkit.storage import cache_folder
-from toolkit.students import certify, lessons, store
 from toolkit.tokens import Ragged, Sequences
 
 ROWS = corpus(5000)
@@ -74,8 +74,8 @@ def test_another_jobs_cache_changes_nothing(nli, tmp_path):
 @pytest.mark.usefixtures("passes")
 def test_the_time_saved_counts_kept_answers_at_what_they_took(nli, monkeypatch, tmp_path):
     monkeypatch.setattr(replay, "time", SimpleNamespace(perf_counter=lambda: len(asked)))
-    run, asked = Workers.run, []
-    monkeypatch.setattr(Workers, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
+    run, asked = OnnxBackend.run, []
+    monkeypatch.setattr(OnnxBackend, "run", lambda *a, **k: (asked.append(1), run(*a, **k))[1])
     path, own = write_corpus(tmp_path / "in.jsonl", ROWS), labeler(nli)
     whole = own.label_file(path, tmp_path / "whole.jsonl")
     interrupt(own, path, "teaching")
@@ -120,8 +120,8 @@ def test_only_the_very_same_question_is_answered_from_the_file():
     others = [
         QUESTIONS[1],
         replace(first, ids=Ragged.from_lists([[5, 1], [7, 8]])),
-        replace(first, second=first.second - 1),
-        replace(first, picks=first.picks + 1),
+        replace(first, segment_start=first.segment_start - 1),
+        replace(first, output_positions=first.output_positions + 1),
         replace(first, targets=np.ones((2, 1, 1), int)),
         replace(first, branches=np.ones(4, int)),
     ]

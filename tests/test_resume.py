@@ -19,7 +19,7 @@ from tests.interruptions import (  # noqa: F401
     stopping_after,
 )
 from toolkit import Demonstrations, Filler, Labeler, Task, ToolkitError
-from toolkit.corpus.parts import write_part
+from toolkit.corpus.output import write_part
 from toolkit.storage import sole_writer
 
 

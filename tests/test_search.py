@@ -13,8 +13,8 @@ from tests.lessons import FILLER, examples
 from toolkit import Labeler, Task, ToolkitError
 from toolkit.api import search
 from toolkit.api.search import search_prompts
-from toolkit.jobs.examples import Labelled
-from toolkit.task.files import read_task
+from toolkit.examples.labelled import Labelled
+from toolkit.task.spec import read_task
 from toolkit.train.options import Options
 from toolkit.train.search import assignments, rerank
 from toolkit.train.search.beams import Grammar, shared_beam_search

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.runtime.engine import Engine
+from toolkit.backends.engine import Engine
 from toolkit.scoring.pool import embed
 from toolkit_export.cache import cached_export
 from toolkit_export.sentence import SentenceSettings, read_sentence_settings

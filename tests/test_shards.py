@@ -23,8 +23,8 @@ from toolkit import Labeler, Source, ToolkitError
 from toolkit.corpus import scan
 from toolkit.pipeline import executors, run, workers
 from toolkit.pipeline.checkpoint import Checkpoint
-from toolkit.scoring import plan
-from toolkit.scoring.plan import Audit, AuditedRow, AuditState, Plan
+from toolkit.scoring import tiers
+from toolkit.scoring.tiers import Audit, AuditedRow, AuditState, Plan
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
 LINES = st.lists(
@@ -229,7 +229,7 @@ def test_a_plan_that_keeps_passing_is_audited_less_and_a_failing_one_again_in_fu
 
 @pytest.mark.usefixtures("many_shards")
 def test_auditing_less_begins_at_the_same_row_for_any_workers(bundle, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_ROWS_TO_PASS", 8)
+    monkeypatch.setattr(tiers, "_ROWS_TO_PASS", 8)
     corpus = write_corpus(tmp_path / "in.jsonl", texts(3000))
     for threads in (1, 2):
         summary = Labeler.from_bundle(bundle, threads=threads).label_file(corpus, tmp_path / f"{threads}.jsonl.gz")

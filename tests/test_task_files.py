@@ -2,8 +2,8 @@ import pytest
 from msgspec import json, structs
 
 from toolkit import Task, ToolkitError
-from toolkit.task.files import model_of, read_task
 from toolkit.task.label_files import read_labels
+from toolkit.task.spec import model_of, read_task
 
 CLEAN = 'template = "{text} It was {label}."\n\n[labels]\nnegative = "terrible"\npositive = ["great", "good"]\n'
 

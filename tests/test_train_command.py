@@ -9,7 +9,7 @@ from tests.conftest import SENTIMENT, cli, read_output, write_corpus
 from tests.lessons import CUES, QUICK, examples, train
 from toolkit import Labeler, Task, ToolkitError, export
 from toolkit.api.training import train_bundle
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.task.answers import Answers
 from toolkit.train import finetune
 from toolkit.train.data import Data, split, with_swapped_choices

@@ -13,8 +13,8 @@ from tests import oracle, tiny
 from tests.conftest import SENTIMENT, texts
 from tests.lessons import CUES, QUICK, accuracy, examples, sentence, train
 from toolkit import Demonstrations, Filler, Labeler, Task, diagnose
-from toolkit.api.bundles import load_bundle
 from toolkit.api.training import train_bundle
+from toolkit.config import ModelAssets
 
 FEW, TEST = examples(80), examples(30, seed=1)
 WORDS = [[" terrible"], [" great"]]
@@ -29,7 +29,7 @@ def assert_scores(predictions, expected):
 
 
 def offsets(bundle):
-    return np.array(load_bundle(bundle, False).learned.offsets)
+    return np.array(ModelAssets.from_bundle(bundle).learned.offsets)
 
 
 def sigmoid(logits):
@@ -167,7 +167,7 @@ def test_demonstrations_come_from_the_drawn_split_and_change_with_each_use(mlm, 
     settings = Demonstrations(str(file), sets=2, encoder=checkpoint("bert"))
     bundle, tuned = train(Task(model=mlm, demonstrations=settings, **SENTIMENT), file, tmp_path, shots=6, steps=10)
     assert max(map(len, shown.values())) > 1
-    assert Counter(example.label for example in load_bundle(bundle, False).pool.examples) == {0: 6, 1: 6}
+    assert Counter(example.label for example in ModelAssets.from_bundle(bundle).pool.examples) == {0: 6, 1: 6}
 
     (found,) = Labeler.from_bundle(bundle, exact=True, show_demonstrations=True).label(["slow Yes"])
     prompts = [
@@ -195,7 +195,7 @@ def test_soft_prompts_for_classes(mlm, tmp_path, tune_model):
     prompt = "<soft:0.1.0><soft:0.2.0><soft:0.3.0> _."
     expected = [oracle.softmax(oracle.cloze_logits(tuned, row["text"] + prompt, WORDS)) for row in TEST]
     assert_scores(labelled(bundle, TEST), expected)
-    spelled = Labeler.from_bundle(bundle).predictor.method.scorer.render([("<soft:0.1.0>",)]).sequences.ids.flat()
+    spelled = Labeler.from_bundle(bundle).predictor.method.scorer.render([("<soft:0.1.0>",)]).sequences.input_ids.flat()
     assert (spelled == oracle.token(tuned, "<soft:0.1.0>")).sum() == 1
 
 

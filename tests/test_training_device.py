@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from toolkit import ToolkitError
-from toolkit.runtime import devices, nvidia
+from toolkit.backends import devices
 from toolkit.train.hardware import torch_device
 
 
@@ -28,7 +28,7 @@ def assert_announced(cause, caplog):
 )
 def test_a_torch_that_finds_no_gpu(monkeypatch, caplog, torch_cuda, driver_cuda, cause):
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
-    monkeypatch.setattr(nvidia, "driver_cuda_version", lambda: driver_cuda)
+    monkeypatch.setattr(devices, "driver_cuda_version", lambda: driver_cuda)
     assert_announced(cause, caplog)
 
 

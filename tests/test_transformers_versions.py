@@ -17,7 +17,7 @@ from tokenizers import pre_tokenizers
 
 from tests import oracle, tiny
 from toolkit import Labeler, Task, ToolkitError
-from toolkit.runtime.export import Export
+from toolkit.backends.export import Export
 from toolkit_export import cache, versions
 from toolkit_export.checkpoint import load_checkpoint
 
@@ -126,9 +126,9 @@ def as_version_4(folder, tokenizer_class):
 def test_a_tokenizer_saved_by_version_4_keeps_its_token_types(tmp_path, tokenizer_class):
     as_version_4(tiny.save(tmp_path, "albert", tiny.NLI), tokenizer_class)
     loaded = load_checkpoint(tmp_path)
-    assert loaded.framing.typed
+    assert loaded.special_tokens.typed
     loaded.tokenizer.save_pretrained(tmp_path)
-    assert load_checkpoint(tmp_path).framing.typed
+    assert load_checkpoint(tmp_path).special_tokens.typed
 
 
 def test_a_tokenizer_saved_by_version_4_keeps_its_pre_tokenizer(tmp_path):

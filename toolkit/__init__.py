@@ -31,7 +31,7 @@ _MODULES = {
     "Summary": "toolkit.pipeline.run",
     "Certificate": "toolkit.scoring.certificate",
     "Prediction": "toolkit.scoring.decisions",
-    "Plan": "toolkit.scoring.plan",
+    "Plan": "toolkit.scoring.tiers",
     "Demonstrations": "toolkit.task.spec",
     "Task": "toolkit.task.spec",
 }
@@ -56,7 +56,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from toolkit.pipeline.run import Summary as Summary
     from toolkit.scoring.certificate import Certificate as Certificate
     from toolkit.scoring.decisions import Prediction as Prediction
-    from toolkit.scoring.plan import Plan as Plan
+    from toolkit.scoring.tiers import Plan as Plan
     from toolkit.task.spec import Demonstrations as Demonstrations
     from toolkit.task.spec import Task as Task
 else:

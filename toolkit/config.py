@@ -5,18 +5,17 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from toolkit.errors import UsageError
-from toolkit.runtime.backend import ENCODER, MAIN
-from toolkit.runtime.bundle import local_bundle
-from toolkit.runtime.devices import check_device_name
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import Ending, Export
+from toolkit.backends.base import ENCODER, MAIN
+from toolkit.backends.devices import check_device_name
+from toolkit.backends.engine import Engine
+from toolkit.backends.export import REMEDY, Bundle, Export, OutputHead, local_bundle
+from toolkit.errors import ToolkitError, UsageError
 from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
 from toolkit.scoring.learned import Learned
-from toolkit.scoring.pool import Pool
-from toolkit.storage import digest
-from toolkit.task.files import task_from
-from toolkit.task.spec import Task
+from toolkit.scoring.pool import ExamplePool
+from toolkit.storage import digest, read_record, remote
+from toolkit.task.spec import Task, task_from
 
 
 class ModelAssets(NamedTuple):
@@ -24,11 +23,30 @@ class ModelAssets(NamedTuple):
 
     task: Task
     export: Export
-    pool: Pool | None = None
+    pool: ExamplePool | None = None
     learned: Learned | None = None
     bundled: bool = False  # A run from a bundle opens no connection unasked.
-    engines: dict[tuple[str, Ending], Engine] | None = None  # lets predictors on one device share loaded graphs
+    engines: dict[tuple[str, OutputHead], Engine] | None = None  # lets predictors on one device share loaded graphs
     bundle_url: Path | None = None  # where the models came from, if they are a copy in this machine's cache
+    task_file: Path | None = None  # that a bundle on this machine was made from
+
+    @classmethod
+    def from_bundle(cls, folder: Path) -> "ModelAssets":
+        """Open a bundle, and verify its files. One in object storage is copied to the cache first.
+
+        Raises:
+            ToolkitError: The folder is no bundle, is damaged, or was made by a later release.
+        """
+        bundle = Bundle.open(local_bundle(folder))
+        try:
+            task = task_from(msgspec.json.decode(bundle.task))
+        except ToolkitError as error:
+            raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
+        pool = ExamplePool(bundle.pool_folder, task.demonstrations) if task.demonstrations else None
+        learned = read_record(bundle.learned, Learned, LEARNED_FORMAT, REMEDY) if bundle.learned else None
+        if remote(folder):
+            return cls(task, bundle.export, pool, learned, bundled=True, bundle_url=folder)
+        return cls(task, bundle.export, pool, learned, bundled=True, task_file=bundle.task_file)
 
     @property
     def exports(self) -> dict[str, Export]:
@@ -92,7 +110,11 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
         """Open and verify the models again, as a worker does."""
         task = task_from(msgspec.json.decode(self.task))
         root = local_bundle(self.bundle_url) if self.bundle_url else Path()
-        pool = Pool(root / self.pool_folder, task.demonstrations) if self.pool_folder and task.demonstrations else None
+        pool = (
+            ExamplePool(root / self.pool_folder, task.demonstrations)
+            if self.pool_folder and task.demonstrations
+            else None
+        )
         return ModelAssets(task, Export.open(root / self.export_folder), pool, self.learned)
 
     def identity(self, assets: ModelAssets) -> dict[str, object]:

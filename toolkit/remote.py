@@ -342,7 +342,7 @@ class RemotePath:
     @staticmethod
     def common_folder(folders: Sequence[Any]) -> "RemotePath":
         """Return the deepest folder that holds all of these, which lie in one bucket."""
-        parts = tuple(os.path.commonprefix([folder.parts for folder in folders]))
+        parts = tuple(os.path.commonprefix([folder.parts for folder in folders]))  # noqa: RUF071
         return RemotePath(folders[0].scheme, parts, folders[0]._access)
 
     def _look_up(self) -> _Entry:

@@ -1,9 +1,10 @@
-"""Token ids in bulk: what prompts are rendered to, and what models are run on."""
+"""Token ids in bulk: the ragged arrays that prompts are rendered to, and the batches that a graph takes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -11,9 +12,24 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 Array = NDArray[Any]
+Layout = Literal["equal", "padded", "packed"]
+
+# CUDA's fused attention takes a bias only where the width is a multiple of this.
+_ALIGNMENT = 8
+# A bucket's rows are at least this share of its width, unless the bucket would be too small to fill a GPU.
+_TIGHTNESS = 0.85
+_SMALL_BUCKET = 4096
+
+# ONNX Runtime's CUDA kernels count elements in signed 32 bits, and silently compute wrong values beyond that.
+_INDEX_LIMIT = 2**31 - 1
+_MOST_SCORES = 2**30
+_MOST_LOGITS = 2**28  # They are in fp32, and a graph holds up to three such tensors.
+# A packed batch may have this many times the budget in rows times its longest row. Without flash attention, as on a
+# T4, the kernel's workspace has that size.
+_MOST_PADDING = 2
 
 
-def count_up(starts: Array, lengths: Array) -> Array:
+def concatenated_ranges(starts: Array, lengths: Array) -> Array:
     """Return the concatenation of `arange(start, start + length)` for each start and length."""
     ends = np.cumsum(lengths)
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(lengths.sum())
@@ -61,7 +77,7 @@ class Ragged:
         joined = cls.from_flat(np.empty(lengths.sum(), np.int32), lengths)
         positions = joined.starts
         for piece in pieces:
-            joined.values[count_up(positions, piece.lengths)] = piece.flat()
+            joined.values[concatenated_ranges(positions, piece.lengths)] = piece.flat()
             positions = positions + piece.lengths
         return joined
 
@@ -89,7 +105,7 @@ class Ragged:
 
     def flat(self) -> Array:
         """Return the rows end to end."""
-        return self.values[count_up(self.starts, self.lengths)]
+        return self.values[concatenated_ranges(self.starts, self.lengths)]
 
 
 @dataclass(frozen=True)
@@ -104,36 +120,45 @@ class Sequences:
         branches: For a causal model, the continuation that each of `ids.values` belongs to, or 0 for the prompt.
     """
 
-    ids: Ragged
-    second: Array
-    picks: Array
+    input_ids: Ragged
+    segment_start: Array
+    output_positions: Array
     targets: Array | None = None
     branches: Array | None = None
 
     def __len__(self) -> int:
-        return len(self.picks)
+        return len(self.output_positions)
 
     def take(self, rows: Array) -> "Sequences":
         """Select sequences by their indices or by a mask, without copying the ids."""
         targets = None if self.targets is None else self.targets[rows]
-        return Sequences(self.ids.take(rows), self.second[rows], self.picks[rows], targets, self.branches)
+        return Sequences(
+            self.input_ids.take(rows), self.segment_start[rows], self.output_positions[rows], targets, self.branches
+        )
 
     def compact(self) -> "Sequences":
         """Return a copy that holds only the ids of these sequences, for sending to another process."""
-        branches = None if self.branches is None else replace(self.ids, values=self.branches).flat()
-        return replace(self, ids=Ragged.from_flat(self.ids.flat(), self.ids.lengths), branches=branches)
+        branches = None if self.branches is None else replace(self.input_ids, values=self.branches).flat()
+        return replace(
+            self, input_ids=Ragged.from_flat(self.input_ids.flat(), self.input_ids.lengths), branches=branches
+        )
 
     def begin_with(self, prefix: Sequence[int]) -> Array:
         """Mark the sequences that start with these tokens and have no output position among them: [sequences]."""
-        matches = np.count_nonzero((self.picks >= 0) & (self.picks < len(prefix)), axis=1) == 0
-        first_ids = self.ids.values[self.ids.starts[matches, None] + np.arange(len(prefix))]
+        matches = np.count_nonzero((self.output_positions >= 0) & (self.output_positions < len(prefix)), axis=1) == 0
+        first_ids = self.input_ids.values[self.input_ids.starts[matches, None] + np.arange(len(prefix))]
         matches[matches] = (first_ids == prefix).all(axis=1)
         return matches
 
     def drop(self, count: int) -> "Sequences":
         """Return the sequences without their first `count` tokens."""
-        ids = Ragged(self.ids.values, self.ids.starts + count, self.ids.lengths - count)
-        return replace(self, ids=ids, second=self.second - count, picks=np.maximum(self.picks - count, -1))
+        input_ids = Ragged(self.input_ids.values, self.input_ids.starts + count, self.input_ids.lengths - count)
+        return replace(
+            self,
+            input_ids=input_ids,
+            segment_start=self.segment_start - count,
+            output_positions=np.maximum(self.output_positions - count, -1),
+        )
 
     def splice(self, start: Array, removed: Array | int, inserted: Ragged) -> "Sequences":
         """Replace some tokens of each sequence.
@@ -148,10 +173,10 @@ class Sequences:
         """
         end = start + removed
         growth = inserted.lengths - removed
-        before = Ragged(self.ids.values, self.ids.starts, start)
-        after = Ragged(self.ids.values, self.ids.starts + end, self.ids.lengths - end)
-        segment_start = self.second + growth * (self.second >= end)
-        output_positions = self.picks + growth[:, None] * (self.picks >= end[:, None])
+        before = Ragged(self.input_ids.values, self.input_ids.starts, start)
+        after = Ragged(self.input_ids.values, self.input_ids.starts + end, self.input_ids.lengths - end)
+        segment_start = self.segment_start + growth * (self.segment_start >= end)
+        output_positions = self.output_positions + growth[:, None] * (self.output_positions >= end[:, None])
         return Sequences(Ragged.join([before, inserted, after]), segment_start, output_positions)
 
     @classmethod
@@ -160,13 +185,13 @@ class Sequences:
         if len(groups) == 1:
             return groups[0]
         return cls(
-            Ragged.concatenate([group.ids for group in groups]),
-            np.concatenate([group.second for group in groups]),
-            np.concatenate([group.picks for group in groups]),
+            Ragged.concatenate([group.input_ids for group in groups]),
+            np.concatenate([group.segment_start for group in groups]),
+            np.concatenate([group.output_positions for group in groups]),
         )
 
 
-class Framing(msgspec.Struct, frozen=True):
+class SpecialTokens(msgspec.Struct, frozen=True):
     """A model's special tokens, which are spliced in by id and never read from text."""
 
     opening: list[int]
@@ -191,3 +216,118 @@ def plain_tokenizer(definition: str) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+@dataclass(frozen=True)
+class GpuLimits:
+    """What sets the sizes of a GPU's tensors, besides the number of tokens."""
+
+    scores_per_pair: int  # attention scores for each pair of a query token and a key token
+    prefix_tokens: int  # cached keys, which every token attends to
+    logits_per_row: Array  # [rows]
+
+    def most_rows(self, rows: Array, width: int, budget: int) -> int:
+        """How many of the first `rows` fit in a batch whose longest row has `width` tokens."""
+        by_workspace = _MOST_PADDING * budget // width
+        by_scores = _MOST_SCORES // (self.scores_per_pair * _aligned(width) * (_aligned(width) + self.prefix_tokens))
+        by_logits = int(np.searchsorted(np.cumsum(self.logits_per_row[rows]), _MOST_LOGITS, side="right"))
+        return min(by_workspace, by_scores, by_logits)
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens, after the prefix, of a row whose whole matrix of attention scores can be indexed."""
+        pairs = _INDEX_LIMIT // self.scores_per_pair
+        width = (math.isqrt(self.prefix_tokens**2 + 4 * pairs) - self.prefix_tokens) // 2
+        return width - width % _ALIGNMENT
+
+
+def batches(lengths: Array, layout: Layout, budget: int, limits: GpuLimits | None = None) -> Iterator[Array]:
+    """Group rows into batches, longest first so that the workers finish together.
+
+    Args:
+        lengths: Each row's tokens, [rows].
+        layout: "packed" mixes any lengths, "padded" similar ones, and "equal" none.
+        budget: The most tokens in a batch, padding included. A row that is longer gets a batch to itself.
+        limits: Further bounds, for a GPU.
+
+    Yields:
+        The indices of each batch's rows.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    ordered = lengths[order]
+    negated = -ordered  # ascending, as searchsorted needs
+    ends = np.cumsum(ordered)
+    start = 0
+    while start < len(order):
+        width = int(ordered[start])
+        if layout == "packed":
+            count = int(np.searchsorted(ends, ends[start] - width + budget, side="right")) - start
+        elif layout == "padded":
+            alike = int(np.searchsorted(negated, -width * _TIGHTNESS, side="right")) - start
+            count = min(max(alike, _SMALL_BUCKET // width), budget // _aligned(width))
+        else:
+            alike = int(np.searchsorted(negated, -width, side="right")) - start
+            parts = math.ceil(alike * width / budget)
+            count = alike // parts
+        if limits:
+            count = min(count, limits.most_rows(order[start : start + count], width, budget))
+        count = max(count, 1)
+        yield order[start : start + count]
+        start += count
+
+
+def _aligned(width: int) -> int:
+    return math.ceil(width / _ALIGNMENT) * _ALIGNMENT
+
+
+def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Collection[str]) -> dict[str, Array]:
+    """Lay a batch out as a graph's inputs.
+
+    Args:
+        batch: The rows.
+        layout: A packed batch is one row that holds every token. The others are [rows, width].
+        max_tokens: The model's longest row, which padding does not go beyond.
+        names: The inputs that are wanted.
+
+    Returns:
+        The wanted inputs by name, as int32 arrays.
+    """
+    lengths = batch.input_ids.lengths
+    count = len(batch)
+    width = int(lengths.max())
+    if layout == "padded":
+        width = max(min(_aligned(width), max_tokens), width)
+    row_starts = np.arange(count) * width
+    picked = batch.output_positions >= 0
+    if layout == "packed":
+        ends = np.cumsum(lengths)
+        places = concatenated_ranges(np.zeros_like(lengths), lengths)[None]
+        real = concatenated_ranges(row_starts, lengths)
+        padding = concatenated_ranges(row_starts + lengths, width - lengths)
+        lasts = np.flatnonzero(np.diff(lengths, append=0))  # of each run of equally long rows
+        inputs = {
+            "ids": batch.input_ids.flat()[None],
+            "types": places >= np.repeat(batch.segment_start, lengths),
+            "picks": ((ends - lengths)[:, None] + batch.output_positions)[picked],
+            "token_offset": np.concatenate([real, padding]).reshape(count, width),
+            "cumulative_lengths": np.concatenate([[0], ends]),
+            "groups": np.column_stack([[0, *ends[lasts[:-1]]], ends[lasts], lengths[lasts]]),
+        }
+    else:
+        places = np.broadcast_to(np.arange(width), (count, width))
+        mask = places < lengths[:, None]
+        ids, types = np.zeros((2, count, width), np.int32)
+        ids[mask] = batch.input_ids.flat()
+        if batch.branches is None:
+            types[:] = places >= batch.segment_start[:, None]
+        else:
+            types[mask] = replace(batch.input_ids, values=batch.branches).flat()
+        inputs = {
+            "ids": ids,
+            "types": types,
+            "picks": (row_starts[:, None] + batch.output_positions)[picked],
+            "mask": mask,
+        }
+    inputs["places"] = places
+    inputs["targets"] = np.zeros((picked.sum(), 1)) if batch.targets is None else batch.targets[picked]
+    return {name: np.ascontiguousarray(value, np.int32) for name, value in inputs.items() if name in names}

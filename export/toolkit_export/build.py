@@ -9,23 +9,23 @@ import onnx
 import torch
 from msgspec.structs import asdict, replace
 
-from toolkit.errors import ToolkitError
-from toolkit.runtime.devices import Cpu
-from toolkit.runtime.engine import Loaded
-from toolkit.runtime.export import (
+from toolkit.backends.devices import Cpu
+from toolkit.backends.engine import LoadedGraph
+from toolkit.backends.export import (
     FORMAT,
     INT8_PROBE,
     MANIFEST,
     PREFIX_GRAPH,
     TOKENIZER,
     VECTORS_GRAPH,
-    Ending,
     Manifest,
+    OutputHead,
+    ParityCases,
+    ParityRow,
     Precision,
-    Reference,
-    Replay,
     graph_name,
 )
+from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, write_record
 from toolkit_export import activations, attention, cuda, heads, int8, last_layer
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
@@ -52,31 +52,33 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     layout = _write_graphs(checkpoint, samples, folder)
     (folder / TOKENIZER).write_text(checkpoint.tokenizer_definition(), encoding="utf-8")
 
-    replay = Replay(_TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0)
+    parity_cases = ParityCases(
+        _TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0
+    )
     manifest = Manifest(
-        **asdict(checkpoint.facts),
+        **asdict(checkpoint.model_config),
         format=FORMAT,
         cuda_layout=layout,
         attention_heads=getattr(checkpoint.model.config, "num_attention_heads", 0),
-        replay=replay,
+        parity_cases=parity_cases,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),
     )
 
-    def load(precision: Precision, ending: Ending = "words") -> Loaded:
-        return Loaded(folder, manifest, Cpu(1), precision, ending)
+    def load(precision: Precision, output_head: OutputHead = "words") -> LoadedGraph:
+        return LoadedGraph(folder, manifest, Cpu(1), precision, output_head)
 
     _check_parity(load("fp32"), cases, tolerance)
     if samples.words:
         _check_parity(load("fp32", "vocabulary"), cases[-1:], tolerance)
 
-    def allowed(ending: Ending) -> float:
-        error = 0.0 if encoder else load("int8", ending).error(cases[-1])
+    def allowed(output_head: OutputHead) -> float:
+        error = 0.0 if encoder else load("int8", output_head).error(cases[-1])
         return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
 
-    replay = replace(replay, fast_tolerance=allowed("words"))
+    parity_cases = replace(parity_cases, fast_tolerance=allowed("words"))
     if samples.words:
-        replay = replace(replay, head_tolerance=allowed("vocabulary"))
-    write_record(folder / MANIFEST, replace(manifest, replay=replay))
+        parity_cases = replace(parity_cases, head_tolerance=allowed("vocabulary"))
+    write_record(folder / MANIFEST, replace(manifest, parity_cases=parity_cases))
 
 
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cuda.Layout:
@@ -110,7 +112,7 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     return cuda.layout_of(exact)
 
 
-def _check_parity(graph: Loaded, cases: list[list[Reference]], tolerance: float) -> None:
+def _check_parity(graph: LoadedGraph, cases: list[list[ParityRow]], tolerance: float) -> None:
     """Tracing freezes Python's branches, so a graph may be right only at the shape that it was traced with."""
     for rows in cases:
         errors = [graph.error(rows)]

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from toolkit.backends.export import Export
 from toolkit.extras import require_modules
-from toolkit.runtime.export import Export
 from toolkit.storage import cached, digest
 from toolkit_export import process, source
 from toolkit_export.sentence import read_sentence_settings

@@ -11,9 +11,9 @@ import torch
 import transformers
 from tokenizers import normalizers
 
+from toolkit.backends.export import Head, ModelConfig, Problem
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import Facts, Head, Problem
-from toolkit.tokens import Framing
+from toolkit.tokens import SpecialTokens
 from toolkit_export import decoder, pretrained, source
 from toolkit_export.pretrained import SUITABLE
 from toolkit_export.sentence import SentenceSettings, read_sentence_settings
@@ -44,8 +44,8 @@ class Checkpoint:
     sentence: SentenceSettings
 
     @property
-    def facts(self) -> Facts:
-        return Facts(
+    def model_config(self) -> ModelConfig:
+        return ModelConfig(
             model_type=self.model.config.model_type,
             head=self.head,
             classes=self.classes,
@@ -56,7 +56,7 @@ class Checkpoint:
             max_tokens=self.max_tokens,
             vocabulary_size=self.model.config.vocab_size,
             past_shape=self.past_shape,
-            framing=self.framing,
+            special_tokens=self.special_tokens,
         )
 
     @property
@@ -91,19 +91,19 @@ class Checkpoint:
         return int(min(limits))
 
     @property
-    def framing(self) -> Framing:
+    def special_tokens(self) -> SpecialTokens:
         if self.head == "causal-lm":
             letter = self.tokenizer("a")
             blank_line = self.tokenizer("a\n\nb", add_special_tokens=False)["input_ids"][1:-1]
             opening = letter["input_ids"][: letter.sequence_ids().index(0)]
-            return Framing(opening, blank_line, [], False, None, self.tokenizer.unk_token_id)
+            return SpecialTokens(opening, blank_line, [], False, None, self.tokenizer.unk_token_id)
         pair = self.tokenizer("a", "a", return_token_type_ids=True)
         ids, owners = pair["input_ids"], pair.sequence_ids()
         first, second = ([at for at, owner in enumerate(owners) if owner == segment] for segment in (0, 1))
         # DistilBERT takes no token types, though BERT's tokenizer, which it may have, gives them.
         takes_types = "token_type_ids" in inspect.signature(type(self.model).forward).parameters
         gives_types = "token_type_ids" in self.tokenizer.model_input_names and pair["token_type_ids"][second[0]] == 1
-        return Framing(
+        return SpecialTokens(
             opening=ids[: first[0]],
             separator=ids[first[-1] + 1 : second[0]],
             closing=ids[second[-1] + 1 :],

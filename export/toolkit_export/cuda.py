@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from toolkit.runtime.export import Layout
+from toolkit.tokens import Layout
 from toolkit_export import relative_scores
 from toolkit_export.graph import CONTRIB, Rewrite, attributes
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
-from toolkit.runtime.export import Head
+from toolkit.backends.export import Head
 from toolkit_export.families import Family
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class Embeddings(nn.Module):
         super().__init__()
         base = checkpoint.model.base_model
         self.tables, self.first_position = base.embeddings, checkpoint.first_position
-        self.typed = checkpoint.framing.typed
+        self.typed = checkpoint.special_tokens.typed
         self.projection = dict(base.named_modules()).get(family.projection, nn.Identity())
 
     def forward(self, ids: Tensor, types: Tensor, places: Tensor) -> Tensor:

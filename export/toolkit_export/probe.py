@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from toolkit.runtime.export import PROBE_WIDTH
+from toolkit.backends.export import PROBE_WIDTH
 from toolkit.tokens import Array
 from toolkit_export.graph import CONTRIB
 

@@ -31,7 +31,7 @@ class Exportable(nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         self.model, self.config = checkpoint.model, checkpoint.model.config
-        self.head, self.typed = checkpoint.head, checkpoint.framing.typed
+        self.head, self.typed = checkpoint.head, checkpoint.special_tokens.typed
         self.decoder = Decoder(self.model, checkpoint.max_tokens) if self.head == "causal-lm" else None
         family = family_of(self.config)
         self.encoder = None if family is None else Encoder(checkpoint, family)

@@ -16,9 +16,9 @@ import openpyxl
 import toolkit
 from tests import lessons, tiny
 from tests.conftest import texts, write_corpus
+from toolkit.backends import devices
 from toolkit.corpus import sink
-from toolkit.runtime import devices
-from toolkit.students import cascade, costs
+from toolkit.distillation import cascade, costs
 from toolkit_export import cache
 from toolkit_export.build import build_export
 

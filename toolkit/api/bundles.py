@@ -3,26 +3,20 @@
 import os
 from pathlib import Path
 
-import msgspec
-
 from toolkit.api import examples as reading
 from toolkit.api.rebuild import rebuild_bundle
+from toolkit.backends.export import check_replaceable, write_bundle
 from toolkit.config import ModelAssets
 from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import as_demonstrations, cached_pool
-from toolkit.runtime.bundle import Bundle, check_replaceable, local_bundle, write_bundle
-from toolkit.runtime.export import REMEDY
+from toolkit.examples.labelled import as_demonstrations, cached_pool
 from toolkit.scoring.fill import FillOptions
-from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
-from toolkit.scoring.learned import Learned
 from toolkit.scoring.method import Method
-from toolkit.scoring.pool import INDEX, Example, Pool
-from toolkit.storage import as_path, digest, local_path, read_record, remote
+from toolkit.scoring.pool import INDEX, Example, ExamplePool
+from toolkit.storage import as_path, digest, local_path
 from toolkit.task.answers import Answers
-from toolkit.task.files import given_task, model_of, read_task, task_from
-from toolkit.task.spec import Demonstrations, Task
+from toolkit.task.spec import Demonstrations, Task, given_task, model_of, read_task
 
 
 def examples_path(settings: Demonstrations, task_file: Path | None) -> Path:
@@ -37,7 +31,7 @@ def demonstration_examples(task: Task, task_file: Path | None) -> list[Example]:
     return as_demonstrations(labelled, task, source.name)
 
 
-def pool_of(task: Task, task_file: Path | None, examples: list[Example], device: str) -> Pool | None:
+def pool_of(task: Task, task_file: Path | None, examples: list[Example], device: str) -> ExamplePool | None:
     from toolkit_export.cache import cached_export
 
     if (settings := task.demonstrations) is None:
@@ -57,25 +51,26 @@ def load_task(source: Task | StrPath, device: str = "auto") -> ModelAssets:
     return ModelAssets(task, exported, pool_of(task, task_file, examples, device))
 
 
-def load_bundle(folder: Path, check_task_file: bool) -> ModelAssets:
-    bundle = Bundle.open(local_bundle(folder))
-    try:
-        task = task_from(msgspec.json.decode(bundle.task))
-    except ToolkitError as error:
-        raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
-    pool = Pool(bundle.pool_folder, task.demonstrations) if task.demonstrations else None
-    learned = read_record(bundle.learned, Learned, LEARNED_FORMAT, REMEDY) if bundle.learned else None
-    if check_task_file and not remote(folder) and (task_file := bundle.task_file) and task_file.is_file():
-        # Digests, because the order of the labels counts and equality ignores it.
-        same = digest(read_task(task_file)) == (learned.source_task if learned else digest(task))
-        if not same or (pool and not learned and demonstration_examples(task, task_file) != pool.examples):
-            changed = task.demonstrations.examples if same and task.demonstrations else os.path.relpath(task_file)
-            raise ToolkitError(
-                f"{changed} has changed since {folder} was made from it. Run `toolkit "
-                f"{'train' if learned else 'export'}` again, or choose with `--bundle {folder}` or "
-                f"`--task {os.path.relpath(task_file)}`."
-            )
-    return ModelAssets(task, bundle.export, pool, learned, bundled=True, bundle_url=folder if remote(folder) else None)
+def check_task_file(folder: Path, assets: ModelAssets) -> None:
+    """Raise ToolkitError if the task file that a bundle was made from has changed since, or its demonstrations have."""
+    task_file = assets.task_file
+    if task_file is None or not task_file.is_file():
+        return
+    task, learned = assets.task, assets.learned
+    # Digests are compared, because the order of the labels counts and equality ignores it.
+    if digest(read_task(task_file)) != (learned.source_task if learned else digest(task)):
+        changed = os.path.relpath(task_file)
+    elif task.demonstrations and assets.pool and not learned:
+        if demonstration_examples(task, task_file) == assets.pool.examples:
+            return
+        changed = task.demonstrations.examples
+    else:
+        return
+    raise ToolkitError(
+        f"{changed} has changed since {folder} was made from it. Run `toolkit "
+        f"{'train' if learned else 'export'}` again, or choose with `--bundle {folder}` or "
+        f"`--task {os.path.relpath(task_file)}`."
+    )
 
 
 def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *, overwrite: bool = False) -> Path:
@@ -102,11 +97,11 @@ def export(task: Task | StrPath = "task.toml", output: StrPath | None = None, *,
         return folder
     folder = as_path("bundle" if output is None else output)
     check_replaceable(folder, overwrite)
-    parts = load_task(task)
-    if parts.fills:
-        Method.filling(parts.task, parts.export, FillOptions())
+    assets = load_task(task)
+    if assets.fills:
+        Method.filling(assets.task, assets.export, FillOptions())
     else:
-        Method.of(parts.task, parts.export, pool=parts.pool)
-    pool_index = parts.pool.folder / INDEX if parts.pool else None
-    write_bundle(folder, parts.export, parts.task, task_path, pool_index, overwrite=overwrite)
+        Method.of(assets.task, assets.export, pool=assets.pool)
+    pool_index = assets.pool.folder / INDEX if assets.pool else None
+    write_bundle(folder, assets.export, assets.task, task_path, pool_index, overwrite=overwrite)
     return folder

@@ -8,7 +8,7 @@ from toolkit.api.evaluation_jobs import DiagnosisJob, EvaluationJob
 from toolkit.api.evaluation_models import EvaluatedModel
 from toolkit.api.examples import Rows
 from toolkit.api.labeler import Runner, RunOptions
-from toolkit.corpus.formats import Name
+from toolkit.corpus.inputs import FileName
 from toolkit.corpus.source import Source
 from toolkit.errors import UsageError
 from toolkit.evaluation.diagnosis import Diagnosis
@@ -54,7 +54,7 @@ def sample(
     """
     source = labelled if isinstance(labelled, Source) else Source(labelled)
     path = source.root or source.files[0].path
-    target = default_output(path, f"{Name.of(path).stem}.sample.jsonl") if output is None else as_path(output)
+    target = default_output(path, f"{FileName.of(path).stem}.sample.jsonl") if output is None else as_path(output)
     return write_sample(source, target, n, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress)
 
 

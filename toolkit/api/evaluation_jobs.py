@@ -14,9 +14,9 @@ from functools import partial
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import EvaluatedModel, TrainingRows
 from toolkit.api.examples import Rows, opened
-from toolkit.corpus.rows import Row, numbered
+from toolkit.corpus.inputs import Row, numbered
 from toolkit.corpus.scan import sample_rows
-from toolkit.corpus.source import Source
+from toolkit.corpus.source import Source, find_text_field
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cases import Case, GoldRows, excerpt, text_fields, value_in, without_errors
@@ -26,7 +26,6 @@ from toolkit.evaluation.results import Evaluation, LeftOut
 from toolkit.evaluation.selection import GoldReader, Selection, WasTrainedOn, all_trained_on
 from toolkit.evaluation.temporary import TemporaryList
 from toolkit.evaluation.variants import FACTORS, Rewriter
-from toolkit.jobs.text_field import find_text_field
 from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.storage import as_path

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from msgspec import structs
 
-from toolkit.api.bundles import StrPath, load_bundle, load_task
+from toolkit.api.bundles import StrPath, load_task
 from toolkit.api.labeler import Filler, Labeler, Runner
 from toolkit.config import ModelAssets
-from toolkit.corpus.rows import Row
+from toolkit.corpus.inputs import Row
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, flag
 from toolkit.evaluation.cases import text_fields, value_in
@@ -24,8 +24,8 @@ from toolkit.scoring.learned import fingerprint, fingerprints
 from toolkit.scoring.scorer import Scorer
 from toolkit.storage import as_path, remote
 from toolkit.task.answers import Answers
-from toolkit.task.fields import FieldReader, Unusable, Values
 from toolkit.task.spec import Task
+from toolkit.task.template import FieldReader, Unusable, Values
 
 _FILL_OPTIONS = {"top_k": 10, "max_length": 1, "words": None}
 _STUDENT_METHODS = ("distill", "pet", "ipet")  # Their classes are in the order of the labels that someone typed.
@@ -59,7 +59,7 @@ class EvaluatedModel:
         if isinstance(source, Runner):
             return cls(source.predictor.assets, source)
         if not isinstance(source, Task) and (remote(as_path(source)) or as_path(source).is_dir()):
-            return cls(load_bundle(as_path(source), False), **options)
+            return cls(ModelAssets.from_bundle(as_path(source)), **options)
         return cls(load_task(source, options.get("device", "auto")), **options)
 
     @cached_property
@@ -148,7 +148,7 @@ class TrainingRows:
             ToolkitError: The bundle was not trained, or the two sets of rows have no text field in common.
         """
         if path.is_dir():
-            parts = load_bundle(path, False)
+            parts = ModelAssets.from_bundle(path)
             if parts.learned is None:
                 raise UsageError(f"--trained-on names {path}, which was not trained. Leave the option out.")
             found = cls(parts.task.reader(text_field), parts.learned.seen)

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any, TypeGuard, cast
 
-from toolkit.corpus.rows import numbered
+from toolkit.corpus.inputs import numbered
 from toolkit.corpus.scan import sample_rows
-from toolkit.corpus.source import Source, StrPath
+from toolkit.corpus.source import Source, StrPath, find_text_field
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.jobs.examples import Examples, Labelled, read_examples
-from toolkit.jobs.gold import GoldColumn
-from toolkit.jobs.text_field import find_text_field
+from toolkit.examples.gold import GoldColumn
+from toolkit.examples.labelled import Examples, Labelled, read_examples
 from toolkit.task.answers import Answers, ClassNames
-from toolkit.task.fields import Unusable, Values
 from toolkit.task.spec import Task
+from toolkit.task.template import Unusable, Values
 
 Rows = StrPath | Source | Iterable[str | Mapping[str, Any]]
 _FEWEST_UNLABELLED = 32

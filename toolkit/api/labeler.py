@@ -9,30 +9,28 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-from toolkit.api.bundles import load_bundle, load_task
+from toolkit.api import bundles
+from toolkit.backends.export import LINEAR
 from toolkit.config import ModelAssets, RunConfig
 from toolkit.corpus.inputs import ReadOptions
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import UsageError
 from toolkit.pipeline.executors import audited_in_order, held_shards, thread_executor
-from toolkit.pipeline.predictor import Predicted, Predictor, Texts
+from toolkit.pipeline.predictor import Predicted, Predictor, Texts, largest_sample
 from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_file
 from toolkit.pipeline.shard import Shard
 from toolkit.reporting import Advance, format_summary, no_progress
-from toolkit.runtime.export import LINEAR
-from toolkit.scoring import fitting
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
-from toolkit.scoring.plan import AuditState, Plan
+from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path
-from toolkit.task.files import task_from
-from toolkit.task.spec import DEFAULT_MODEL, Task
+from toolkit.task.spec import DEFAULT_MODEL, Task, task_from
 
 if TYPE_CHECKING:
     from toolkit.api.examples import Rows
     from toolkit.api.students import Distillation
+    from toolkit.distillation.models import Tutor
     from toolkit.pipeline.bench import Benchmark
-    from toolkit.students.models import Tutor
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +157,7 @@ class Runner:
         if by_position is None:
             sample, has_more = self.predictor.take_sample(every_row, _characters)
             return sample, has_more, chain(sample, every_row)
-        size = min(fitting.largest_sample(self.predictor.method), len(rows))
+        size = min(largest_sample(self.predictor.method), len(rows))
         chosen = (read(by_position[at]) for at in random.Random(0).sample(range(len(rows)), size))
         sample, has_more = self.predictor.take_sample(chosen, _characters)
         return sample, has_more, every_row
@@ -186,7 +184,7 @@ class Runner:
             else:
                 plan = predictor.fit(sample, has_more, plan)
             cascade = predictor.cascade(plan)
-            shards = held_shards(predictor, every_row, 0, executor.shard_tokens * cascade.thrift, _texts_and_size)
+            shards = held_shards(predictor, every_row, 0, executor.shard_tokens * cascade.speedup, _texts_and_size)
             for _, predicted, _ in audited_in_order(executor, _predict_shard, shards, AuditState(plan)):
                 yield from predicted.predictions
 
@@ -252,7 +250,7 @@ class Labeler(Runner):
     @classmethod
     def from_task(cls, task: Task | StrPath, **options: Unpack[LabelOptions]) -> Self:
         """Make a labeler from a task or its file, exporting its model on first use. See `Labeler` for the options."""
-        return cls(load_task(task, options.get("device", "auto")), **options)
+        return cls(bundles.load_task(task, options.get("device", "auto")), **options)
 
     @classmethod
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[LabelOptions]) -> Self:
@@ -263,7 +261,10 @@ class Labeler(Runner):
             check_task_file: Whether to refuse a bundle whose task file has changed since it was made.
             **options: See `Labeler`.
         """
-        return cls(load_bundle(as_path(bundle), check_task_file), **options)
+        assets = ModelAssets.from_bundle(as_path(bundle))
+        if check_task_file:
+            bundles.check_task_file(as_path(bundle), assets)
+        return cls(assets, **options)
 
     @property
     def labels(self) -> list[str]:
@@ -369,12 +370,15 @@ class Filler(Runner):
     @classmethod
     def from_task(cls, task: Task | StrPath, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a task or its file, exporting its model on first use."""
-        return cls(load_task(task), **options)
+        return cls(bundles.load_task(task), **options)
 
     @classmethod
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a bundle. The arguments are those of `Labeler.from_bundle`."""
-        return cls(load_bundle(as_path(bundle), check_task_file), **options)
+        assets = ModelAssets.from_bundle(as_path(bundle))
+        if check_task_file:
+            bundles.check_task_file(as_path(bundle), assets)
+        return cls(assets, **options)
 
     def fill(
         self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None

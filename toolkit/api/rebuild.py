@@ -8,15 +8,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.backends.export import Export, Manifest, TrainedParts, check_replaceable, write_bundle
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import cached_pool
-from toolkit.runtime.bundle import TrainedParts, check_replaceable, write_bundle
-from toolkit.runtime.export import Export, Manifest
+from toolkit.examples.labelled import cached_pool
 from toolkit.scoring.learned import FORMAT, Learned
-from toolkit.scoring.pool import INDEX, Example, Pool
+from toolkit.scoring.pool import INDEX, Example, ExamplePool
 from toolkit.storage import local_folder, local_stand_in, read_record, remote
-from toolkit.task.files import model_of, task_from
-from toolkit.task.spec import Demonstrations
+from toolkit.task.spec import Demonstrations, model_of, task_from
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +23,7 @@ class _StoredExamples(msgspec.Struct):
     examples: list[Example]
 
 
-def _pool(parts: TrainedParts, settings: Demonstrations) -> Pool:
+def _pool(parts: TrainedParts, settings: Demonstrations) -> ExamplePool:
     """The bundle's demonstrations. If their vectors or their encoder are damaged, they are embedded again."""
     from toolkit_export.cache import cached_export
 
@@ -33,7 +31,7 @@ def _pool(parts: TrainedParts, settings: Demonstrations) -> Pool:
     if parts.checksums and not parts.is_intact(index):
         raise ToolkitError(f"{index} is damaged or missing, and it held the demonstrations. Copy the bundle again.")
     try:
-        return Pool(parts.pool_folder, settings)
+        return ExamplePool(parts.pool_folder, settings)
     except ToolkitError:
         if not parts.is_intact(index):
             raise
@@ -46,8 +44,8 @@ def _check_same_model(parts: TrainedParts, export: Export) -> None:
     """Refuse weights that no longer give the logits that the old export recorded for its reference rows."""
     if not parts.is_intact(parts.manifest):
         return
-    old = msgspec.json.decode(parts.manifest.read_bytes(), type=Manifest).replay
-    new_logits = {tuple(row.ids): row.logits for row in export.manifest.replay.rows}
+    old = msgspec.json.decode(parts.manifest.read_bytes(), type=Manifest).parity_cases
+    new_logits = {tuple(row.ids): row.logits for row in export.manifest.parity_cases.rows}
     for row in old.rows:
         logits = new_logits.get(tuple(row.ids), row.logits)
         if len(logits) != len(row.logits) or not np.allclose(logits, row.logits, atol=old.exact_tolerance):

@@ -14,13 +14,12 @@ from msgspec import structs
 from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath, examples_path
 from toolkit.api.examples import Rows
+from toolkit.backends.devices import check_device_name
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.jobs.examples import Labelled
-from toolkit.runtime.devices import check_device_name
+from toolkit.examples.labelled import Labelled
 from toolkit.storage import local_path
 from toolkit.task.answers import Answers, ClassNames
-from toolkit.task.files import given_task, model_of
-from toolkit.task.spec import Task
+from toolkit.task.spec import Task, given_task, model_of
 from toolkit.train import measure
 from toolkit.train.data import Data, split
 from toolkit.train.options import Options, Preset

@@ -13,20 +13,18 @@ from msgspec import structs
 
 from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath
+from toolkit.backends.export import LEARNED, LINEAR, Export, check_replaceable, write_bundle
+from toolkit.backends.replay import replaying
+from toolkit.distillation.alone import teach_alone
+from toolkit.distillation.models import Subject, Tutor
 from toolkit.errors import UsageError
-from toolkit.pipeline.predictor import Predictor
+from toolkit.pipeline.predictor import Predictor, sample_size
 from toolkit.reporting import Progress, format_summary
-from toolkit.runtime.bundle import LEARNED, check_replaceable, write_bundle
-from toolkit.runtime.export import LINEAR, Export
-from toolkit.runtime.replay import replaying
-from toolkit.scoring import fitting
 from toolkit.scoring.certificate import Share, by_class, worst_classes
-from toolkit.scoring.decisions import Number
+from toolkit.scoring.decisions import Regression
 from toolkit.scoring.learned import Learned
 from toolkit.storage import as_path, digest, write_record
-from toolkit.students.alone import teach_alone
-from toolkit.students.models import Subject, Tutor
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 from toolkit.tokens import Array
 
 DEFAULT_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
@@ -103,8 +101,8 @@ def distill(
         backend = stack.enter_context(predictor.running()).backend
         teacher = predictor.on(stack.enter_context(replaying(backend, job_digest)))
         with Progress(min(rows, len(pool)), 0, progress) as bar:
-            sample_size = min(rows, fitting.sample_size(predictor.method))
-            sample, has_more = teacher.take_sample(pool[:sample_size], lambda texts: sum(map(len, texts)))
+            sampled = min(rows, sample_size(predictor.method))
+            sample, has_more = teacher.take_sample(pool[:sampled], lambda texts: sum(map(len, texts)))
             cascade = teacher.cascade(teacher.fit(sample, has_more, advance=bar.advance))
             made = teach_alone(cascade, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
         same = made.differences == 0
@@ -112,7 +110,7 @@ def distill(
             folder,
             tutor.model if tutor else LINEAR,
             made.taught,
-            None if isinstance(decision, Number) else Share.of(same),
+            None if isinstance(decision, Regression) else Share.of(same),
             by_class(same, made.classes, decision.names),
             float(made.differences.mean()),
         )

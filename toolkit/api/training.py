@@ -14,20 +14,18 @@ from msgspec import structs
 from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, pool_of
 from toolkit.api.examples import Rows
+from toolkit.backends.devices import check_device_name
+from toolkit.backends.export import CHECKPOINT, LEARNED, Export, check_replaceable, write_bundle
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.jobs.examples import as_demonstrations
+from toolkit.examples.labelled import as_demonstrations
 from toolkit.reporting import format_summary
-from toolkit.runtime.bundle import CHECKPOINT, LEARNED, check_replaceable, write_bundle
-from toolkit.runtime.devices import check_device_name
-from toolkit.runtime.export import Export
 from toolkit.scoring.learned import Learned, fingerprints
-from toolkit.scoring.pool import INDEX, Pool
+from toolkit.scoring.pool import INDEX, ExamplePool
 from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_writer, write_record
 from toolkit.task.answers import Answers, ClassNames
-from toolkit.task.fields import Values
-from toolkit.task.files import given_task, model_of
-from toolkit.task.spec import Demonstrations, Task
+from toolkit.task.spec import Demonstrations, Task, given_task, model_of
+from toolkit.task.template import Values
 from toolkit.train.data import Data, split, with_swapped_choices
 from toolkit.train.measure import NAMES
 from toolkit.train.options import Options
@@ -73,7 +71,7 @@ def _unlabelled_rows(options: Options, labels: int) -> int:
     return options.unlabeled_rows or (10_000 * labels if options.published else max(2000, 100 * labels))
 
 
-def _pool(task: Task, task_file: Path | None, examples: object, data: Data, device: str) -> Pool | None:
+def _pool(task: Task, task_file: Path | None, examples: object, data: Data, device: str) -> ExamplePool | None:
     """Demonstrations that come from the examples' own file are the drawn ones alone, so that none leaks in."""
     if task.demonstrations is None:
         return None

@@ -1,11 +1,16 @@
-"""The command line's entry point. It imports almost nothing, so that it is in charge before the slow imports begin."""
+"""The command line's entry point, with its logging and its last handler of errors.
 
+It imports almost nothing, so that it is in charge before the slow imports begin.
+"""
+
+import logging
 import os
 import signal
 import sys
 import threading
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any, NoReturn, TextIO, cast
 
 from toolkit.errors import ToolkitError, printable
 
@@ -20,6 +25,43 @@ _OUT_OF_MEMORY_SIGNS = (
     "can't start new thread",
 )
 _OUT_OF_MEMORY = "There is not enough memory. Free some or lower --threads, and run the same command again."
+
+
+class _PrintableStream:
+    """A text stream that spells out control characters. Rows of data go to its `buffer`, and stay as they are."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _printable_stream(stream: TextIO | None) -> TextIO | None:
+    """Wrap a standard stream. Python sets one to None if the process was started with it closed."""
+    return None if stream is None else cast(TextIO, _PrintableStream(stream))
+
+
+@contextmanager
+def terminal_output() -> Iterator[None]:
+    """Within this block, log to standard error, and make all that is logged or printed safe for a terminal."""
+    log = logging.getLogger("toolkit")
+    handler = logging.StreamHandler(_printable_stream(sys.stderr))
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        with redirect_stdout(_printable_stream(sys.stdout)):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
 def main() -> None:
@@ -38,7 +80,6 @@ def main() -> None:
         threading.excepthook = _report_thread_error
 
         from toolkit.cli.commands import app
-        from toolkit.cli.terminal import terminal_output
 
         with terminal_output():
             app(prog_name="toolkit")

@@ -6,20 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit.cli import loading, options
+from toolkit.cli import options
 
 
 def bench(
     corpus: options.Corpora,
     *,
-    chosen: loading.LabelTask,
+    chosen: options.LabelTask,
     text_field: options.TextField = None,
     limit: Annotated[int | None, Option(min=1, help="Rows to time.  [default: enough to fill the device]")] = None,
     min_score: options.MinScore = None,
     hardware: options.Hardware,
     as_json: options.AsJson = False,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Measure throughput on this machine.
 

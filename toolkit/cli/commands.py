@@ -2,9 +2,8 @@
 
 import typer
 
-from toolkit.cli import bench, diagnose, distill, evaluate, export, fill, label, sample, search, train
-from toolkit.cli.groups import flattened
-from toolkit.cli.parsing import Command, Group
+from toolkit.cli import bench, diagnose, distill, evaluate, export, label, sample, search, train
+from toolkit.cli.options import Command, Group, flattened
 
 app = typer.Typer(
     cls=Group,
@@ -16,7 +15,7 @@ app = typer.Typer(
 )
 for command in (
     label.label,
-    fill.fill,
+    label.fill,
     export.export,
     train.train,
     search.search,

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit.cli import evaluating, loading, options
+from toolkit.cli import evaluating, options
 from toolkit.cli.gold import ClassNames
 
 
 def diagnose(
     corpus: options.Corpora,
     *,
-    chosen: loading.LabelTask,
+    chosen: options.LabelTask,
     vary: Annotated[str, Option(help="The factors, with commas between.")] = "template,position,words,form,classes",
     try_template: Annotated[list[str] | None, Option(help="A template of your own to try too. Repeat it.")] = None,
     try_words: Annotated[
@@ -26,7 +26,7 @@ def diagnose(
     as_json: options.AsJson = False,
     reporting: evaluating.Reporting,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Measure how much the wording decides.
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from toolkit.cli import loading, options
+from toolkit.cli import options
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def distill(
     corpus: options.Corpora,
     *,
-    chosen: loading.LabelTask,
+    chosen: options.LabelTask,
     output: options.BundleOutput = Path("student"),
     rows: Annotated[int, Option(min=100, help="How many rows the teacher labels.")] = 8000,
     student: Annotated[
@@ -24,7 +24,7 @@ def distill(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a trained bundle.")] = False,
     hardware: options.Hardware,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Teach a very fast student on a model's own answers, and write it as a bundle.
 
@@ -32,7 +32,7 @@ def distill(
     `toolkit label --agreement`.
     """
     from toolkit import Labeler
-    from toolkit.runtime.bundle import check_replaceable
+    from toolkit.backends.export import check_replaceable
 
     source = reading.source(corpus)  # A wrong path should not wait for a model to download.
     check_replaceable(output, overwrite)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from toolkit.cli import evaluating, loading, options
+from toolkit.cli import evaluating, options
 from toolkit.cli.gold import ClassNames
 from toolkit.errors import UsageError, flag
 
@@ -14,7 +14,7 @@ from toolkit.errors import UsageError, flag
 def evaluate(
     corpus: options.Corpora,
     *,
-    chosen: loading.LabelTask,
+    chosen: options.LabelTask,
     gold: Annotated[str, Option(help="The field that holds the right answers.")] = "label",
     class_names: ClassNames = None,
     text_field: options.TextField = None,
@@ -32,7 +32,7 @@ def evaluate(
     as_json: options.AsJson = False,
     reporting: evaluating.Reporting,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Compare a model's answers, or a labelled file's, with gold labels.
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from toolkit.cli import loading, options
+from toolkit.cli import options
 
 if TYPE_CHECKING:
     from toolkit import Diagnosis, Evaluation
@@ -36,7 +36,7 @@ class Reporting:
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the report.")] = False
 
 
-def load(chosen: loading.LabelTask, *, words: str | None, **run: Any) -> "EvaluatedModel":
+def load(chosen: options.LabelTask, *, words: str | None, **run: Any) -> "EvaluatedModel":
     """Load the chosen task, whether it has labels or is one to fill."""
     from toolkit.api.evaluation_models import EvaluatedModel
 

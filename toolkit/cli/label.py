@@ -1,16 +1,75 @@
-"""`toolkit label`."""
+"""`toolkit label` and `toolkit fill`: their options, and the way from a corpus to a finished file."""
 
-from typing import Annotated
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
-from toolkit.cli import loading, options, running
+from toolkit.cli import options
+
+if TYPE_CHECKING:
+    from toolkit.api.labeler import Runner
+    from toolkit.pipeline.run import LabelJob
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunFlags(options.Hardware):
+    exact: options.Exact = False
+    min_score: options.MinScore = None
+    ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address; `local` starts one.")] = None
+
+
+@dataclass(frozen=True)
+class Files:
+    corpus: options.Corpora
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A file, a folder, or - for standard output.  [default: NAME.labeled.EXT]"),
+    ] = None
+    output_format: Annotated[
+        str | None, Option(help="Such as parquet or jsonl.gz, for a folder.  [default: the input's]")
+    ] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished output.")] = False
+    restart: Annotated[bool, Option("--restart", help="Discard an unfinished run's rows, and start again.")] = False
+    text_field: options.TextField = None
+    limit: Annotated[
+        int | None, Option(min=1, help="A trial: label a random sample of this many rows, as NAME.trial.EXT.")
+    ] = None
+    keep: Annotated[str | None, Option(help="Copy only these fields, with commas between.")] = None
+    prefix: Annotated[str, Option(help="What the new fields' names begin with.")] = "pred"
+
+    def job(self, reading: options.ReadFlags) -> "LabelJob":
+        """Check the input and the output, so that a wrong path does not wait for a model to download."""
+        from toolkit.pipeline.run import LabelJob
+
+        settings = vars(self) | vars(reading)
+        settings["keep"] = None if self.keep is None else options.split_commas(self.keep)
+        return LabelJob(**settings)
+
+
+def run_job(load: Callable[[], "Runner"], job: "LabelJob", quiet: bool) -> None:
+    """Load the model, run the job, and print its summary."""
+    on_screen = str(job.output.path) == "-" and sys.stdout.isatty()
+    try:
+        summary = load().run_job(job, progress=not (quiet or on_screen))
+    except KeyboardInterrupt:
+        log.error("Interrupted. Run the same command %sto go on.", "without --restart " if job.restart else "")
+        raise Exit(130) from None
+    log.log(logging.WARNING if summary.tally.errors else logging.INFO, "%s", summary)
+    if summary.tally.errors:
+        raise Exit(3)
 
 
 def label(
     *,
-    chosen: loading.LabelTask,
-    files: running.Files,
+    chosen: options.LabelTask,
+    files: Files,
     show_demonstrations: Annotated[
         bool, Option("--show-demonstrations", help="Add the examples that each row got.")
     ] = False,
@@ -21,9 +80,9 @@ def label(
     student: Annotated[
         str | None, Option(help="With --agreement: `linear`, or a small model to try too.  [default: by the work]")
     ] = None,
-    run: running.Run,
+    run: RunFlags,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Put a label on every row of a corpus.
 
@@ -38,4 +97,27 @@ def label(
     if agreement:
         job.check_sampleable()
     settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
-    running.run_job(lambda: chosen.load(Labeler, **settings), job, quiet)
+    run_job(lambda: chosen.load(Labeler, **settings), job, quiet)
+
+
+def fill(
+    *,
+    chosen: options.FillTask,
+    top_k: Annotated[int, Option(min=1, max=100, help="Answers for each row.")] = 5,
+    max_length: Annotated[int, Option(min=1, max=10, help="The most tokens in an answer.")] = 1,
+    words: Annotated[
+        str | None, Option(help="The only answers allowed: a file with one a line, or words with commas between.")
+    ] = None,
+    files: Files,
+    run: RunFlags,
+    quiet: options.Quiet = False,
+    reading: options.ReadFlags,
+) -> None:
+    """Fill a template's {label} with a masked LM's likeliest words.
+
+    Output, resuming and exit status are those of `toolkit label`.
+    """
+    from toolkit import Filler
+
+    settings = vars(run) | {"top_k": top_k, "max_length": max_length, "words": options.allowed_words(words)}
+    run_job(lambda: chosen.load(Filler, **settings), files.job(reading), quiet)

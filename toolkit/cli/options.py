@@ -1,18 +1,35 @@
-"""The options that several commands share. Each dataclass is a group of them: see `groups.py`."""
+"""The options that commands share, and how Typer is made to parse them.
+
+A command's parameter whose type is a dataclass is an option group: it stands for one option for each of its fields.
+"""
 
 import csv
+import functools
 import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, is_dataclass
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 
 from typer import Argument, Option
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, flag, printable, without_credentials
 
 if TYPE_CHECKING:
-    from toolkit import Source
+    from toolkit import Filler, Labeler, Source
+    from toolkit.api.evaluation_models import EvaluatedModel
+
+log = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", "Labeler", "Filler", "EvaluatedModel")
+
+# Typer turns an argument into a `Path` unless its type is another, and that would take a slash out of a URL.
+_TEXT_TYPES: dict[Any, Any] = {Path: str, Path | None: str | None, list[Path]: list[str]}
 
 
 def _be_quiet(quiet: bool) -> bool:
@@ -43,7 +60,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadFlags:
     """How to read a corpus whose form is ambiguous."""
 
     format: Annotated[
@@ -75,7 +92,7 @@ class Reading:
 def allowed_words(given: str | None) -> list[str] | None:
     """From a file with one a line, or from words with commas between."""
     from toolkit.storage import local_path
-    from toolkit.task.files import read_words
+    from toolkit.task.spec import read_words
 
     if given is None:
         return None
@@ -108,3 +125,210 @@ def split_commas(text: str) -> list[str]:
             '"arts, culture",sports, and double any quote inside it.'
         ) from None
     return [name.strip() for name in names if name.strip()]
+
+
+@dataclass(frozen=True)
+class TaskKeys:
+    """The options that stand in for a task file."""
+
+    labels: Annotated[
+        list[str] | None, Option(help="Label names with commas between, or @FILE with one name a line.")
+    ] = None
+    label: Annotated[list[str] | None, Option(help="One label name, commas and all. Repeat it for each.")] = None
+    model: Annotated[
+        str | None, Option(help="A Hugging Face model or a folder. Without labels, a tuned classifier.")
+    ] = None
+    template: Annotated[list[str] | None, Option(help="The prompt, such as '{text}{sep}It is about {label}.'")] = None
+    multi_label: Annotated[bool, Option("--multi-label", help="Give every label that applies.")] = False
+    none_label: Annotated[str | None, Option(help="The name to give where no label applies.")] = None
+
+    def keys(self) -> dict[str, Any]:
+        """Return the options that were given, as the keys of a task file. An empty value counts as given."""
+        keys = {
+            "labels": self._label_words(),
+            "model": self.model,
+            "template": self.template or None,
+            "multi_label": self.multi_label or None,
+            "none_label": self.none_label,
+        }
+        return {key: value for key, value in keys.items() if value is not None}
+
+    def _label_words(self) -> Any:
+        from toolkit.storage import local_path
+        from toolkit.task.label_files import log_label_names, read_labels
+
+        if not self.labels:
+            return self.label or None
+        if any(entry.startswith("@") for entry in self.labels):
+            if len(self.labels) > 1 or self.label:
+                raise UsageError("--labels @FILE stands alone. Put the other labels in that file.")
+            return read_labels(local_path(self.labels[0][1:]).expanduser())
+        names = [name for entry in self.labels for name in split_commas(entry)]
+        if not names:
+            raise UsageError("--labels holds no names. Write them as in --labels sports,business.")
+        names += self.label or []
+        log_label_names(names)
+        return names
+
+
+@dataclass(frozen=True)
+class StoredTask:
+    """A task file or a bundle. A subclass adds the options that can stand in for them."""
+
+    task: Annotated[Path | None, Option(help="A task file. Its model is exported once, then cached.")] = None
+    bundle: Annotated[Path | None, Option(help="A folder made by `toolkit export`.")] = None
+
+    def _load(self, kind: type[Kind], keys: dict[str, Any], needed: str, options: dict[str, Any]) -> Kind:
+        from toolkit.api.bundles import check_task_file, load_task
+        from toolkit.backends.devices import check_device_name
+        from toolkit.config import ModelAssets
+        from toolkit.task.spec import task_from
+
+        check_device_name(device := options["device"])
+        task, bundle = self.task, self.bundle
+        flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value is not None]
+        if (bundle or task) and len(flags) > 1:
+            raise conflict(*flags[:2])
+        if keys and not keys.keys() & {"labels", "model"}:
+            raise UsageError(f"{flags[0]} is not enough: give {needed}. With a task file, set it there.")
+
+        if keys:
+            assets = load_task(task_from(keys), device)
+        elif bundle:
+            assets = ModelAssets.from_bundle(bundle)
+        elif not task and Path("bundle").is_dir():
+            assets = ModelAssets.from_bundle(Path("bundle"))
+            check_task_file(Path("bundle"), assets)
+        elif task or Path("task.toml").is_file():
+            assets = load_task(task or "task.toml", device)
+        else:
+            raise UsageError(
+                f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}."
+            )
+        loaded = kind(assets, **options)
+        log.info("Running %s on %s.", loaded.task.model, loaded.device)
+        return loaded
+
+
+@dataclass(frozen=True)
+class LabelTask(StoredTask, TaskKeys):
+    """The options that choose a task with labels."""
+
+    @property
+    def is_given(self) -> bool:
+        """Whether any of these options was given."""
+        return any(value or value == "" for value in vars(self).values())
+
+    def load(self, kind: type[Kind], **options: Any) -> Kind:
+        return self._load(kind, self.keys(), "--labels or --model", options)
+
+
+@dataclass(frozen=True)
+class FillTask(StoredTask):
+    """The options that choose a task to fill."""
+
+    model: Annotated[str | None, Option(help="A masked LM: a Hugging Face model or a folder.")] = None
+    template: Annotated[str | None, Option(help="The prompt, such as '{subject} was born in {label}.'")] = None
+
+    def load(self, kind: type[Kind], **options: Any) -> Kind:
+        keys = {"model": self.model, "template": self.template}
+        keys = {key: value for key, value in keys.items() if value is not None}
+        return self._load(kind, keys, "--model and --template", options)
+
+
+def conflict(stored: object, other: str) -> UsageError:
+    """Return the error for a task file or bundle that was given together with another choice of task."""
+    return UsageError(f"{stored} brings its own model, labels and template, so it cannot be combined with {other}.")
+
+
+def path(given: Any) -> Path:
+    """Parse a file's name or URL. The help shows this function's name as the option's type."""
+    from toolkit.storage import as_path
+
+    return as_path(given)
+
+
+def _taking_urls(parameter: Parameter) -> Parameter:
+    value_type, *settings = get_args(parameter.annotation) or [None]
+    if value_type not in _TEXT_TYPES:
+        return parameter
+    setting: Any = copy(settings[0])
+    setting.parser = path
+    return parameter.replace(annotation=Annotated[_TEXT_TYPES[value_type], setting])
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flat signature that Typer needs.
+
+    Args:
+        command: A function, some of whose parameters may be option groups.
+
+    Returns:
+        A function that takes each group's options in the group's place, and calls the command with the groups.
+    """
+    parameters: list[Parameter] = []
+    group_types: dict[str, Any] = {}
+    for name, parameter in signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            group_types[name] = parameter.annotation
+            parameters += signature(group_types[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flat_command(**options: Any) -> None:
+        groups = {
+            name: group_type(**{option: options.pop(option) for option in signature(group_type).parameters})
+            for name, group_type in group_types.items()
+        }
+        command(**groups, **options)
+
+    keywords = [_taking_urls(parameter).replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat_command.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
+    flat_command.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return flat_command
+
+
+class Command(TyperCommand):
+    """A command that refuses an option given twice with different values. Typer would silently take the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:  # Shell completion parses unfinished lines.
+            self._refuse_repeats(ctx, args)
+        return super().parse_args(ctx, args)
+
+    def _refuse_repeats(self, ctx: Any, args: list[str]) -> None:
+        """Parse the arguments once with every option repeatable, which shows all the values that were given."""
+        parameters = [copy(parameter) for parameter in self.params]
+        single_valued = [option for option in parameters if isinstance(option, TyperOption) and not option.multiple]
+        for option in single_valued:
+            option.multiple = True
+        given, _, _ = TyperCommand(self.name, params=parameters).make_parser(ctx).parse_args(list(args))
+        for option in single_valued:
+            values = list(dict.fromkeys(given.get(option.name or "", ())))
+            if len(values) > 1:
+                ctx.fail(f"{option.opts[0]} is given as {values[0]!r} and as {values[1]!r}, but takes one. Remove one.")
+
+
+class Group(TyperGroup):
+    """The group of commands. Typer prints usage errors itself, and they may quote arguments such as file names."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The class of these errors is click's or Typer's private copy of it, depending on Typer's version.
+        usage_error: Any = error
+        if hasattr(usage_error, "format_message"):
+            usage_error.message = printable(without_credentials(usage_error.message))
+        raise

@@ -28,7 +28,7 @@ def sample(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output, and any labels typed into it.")] = False,
     quiet: options.Quiet = False,
     *,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Draw rows for a person to check, across the predicted classes.
 

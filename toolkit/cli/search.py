@@ -32,7 +32,7 @@ def search(
     hardware: options.Hardware,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output.")] = False,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Find better label words or a better template for a masked LM, from a few examples.
 

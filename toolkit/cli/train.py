@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from toolkit.cli import loading, options
+from toolkit.cli import options
 from toolkit.cli.gold import ClassNames
 from toolkit.errors import UsageError, flag
 
@@ -43,7 +43,7 @@ class Tuning:
     generations: Annotated[int | None, Option(min=1, max=8, help="ipet: generations, the first included.")] = None
 
 
-def with_sources(settings: dict[str, Any], reading: options.Reading) -> dict[str, Any]:
+def with_sources(settings: dict[str, Any], reading: options.ReadFlags) -> dict[str, Any]:
     """The same settings, with the files of rows among them opened."""
     return settings | {
         name: reading.source(settings[name]) for name in ("dev", "unlabeled", "examples") if settings.get(name)
@@ -56,23 +56,23 @@ def train(
     examples: Annotated[Path | None, Option(help="Labelled rows.")] = None,
     output: options.BundleOutput = Path("bundle"),
     method: Annotated[str, Option(help="finetune, soft, pet, ipet or knowprompt.")] = "finetune",
-    given: loading.TaskKeys,
+    given: options.TaskKeys,
     learning: Learning,
     tuning: Tuning,
     hardware: options.Hardware,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a trained bundle.")] = False,
     quiet: options.Quiet = False,
-    reading: options.Reading,
+    reading: options.ReadFlags,
 ) -> None:
     """Learn from a few examples, and write a bundle for `toolkit label`.
 
     Give a task file, or --labels as for `toolkit label`.
     """
     from toolkit import train_bundle
-    from toolkit.task.files import task_from
+    from toolkit.task.spec import task_from
 
     if (keys := given.keys()) and task:
-        raise loading.conflict(task, flag(next(iter(keys))))
+        raise options.conflict(task, flag(next(iter(keys))))
     if not keys.keys() & {"labels", "model"} and (keys or not (task or Path("task.toml").is_file())):
         raise UsageError("Say what to train: give a task file, or --labels.")
     source = task_from(keys) if keys else task or "task.toml"

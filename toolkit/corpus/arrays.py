@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from toolkit.corpus.inputs import Input
+from toolkit.corpus.inputs import BLOCK_BYTES, ROW_BYTES, Input, Row, too_large
 from toolkit.corpus.jsonl import TOO_DEEP
-from toolkit.corpus.rows import BLOCK_BYTES, ROW_BYTES, Row, too_large
 from toolkit.errors import ToolkitError
 
 # Only a value's end is wanted, so numbers and objects are not built.

@@ -10,10 +10,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from toolkit.corpus import tables
-from toolkit.corpus.formats import Name, write_pieces
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import ROW_BYTES, Row, as_text, in_groups, to_json, too_large
-from toolkit.corpus.spool import Spool
+from toolkit.corpus.inputs import ROW_BYTES, FileName, Input, Row, as_text, in_groups, to_json, too_large, write_pieces
+from toolkit.corpus.spool import TemporaryRows
 from toolkit.errors import ToolkitError
 
 _NO_DELIMITER = "\uffff"  # for a single column, whose commas a spreadsheet may have left unquoted
@@ -208,7 +206,7 @@ def write(path: Path, rows: Iterable[Iterable[object]], delimiter: str, ending: 
     write_pieces(path, chain([BOM_UTF8] if marked else [], lines))
 
 
-def extend(file: Input, answers: Spool, path: Path) -> None:
+def extend(file: Input, answers: TemporaryRows, path: Path) -> None:
     """Write the file's cells unchanged to `path`, with the answers beside them. No answer is a formula."""
     with file.open() as binary:
         marked = binary.peek(3).startswith(BOM_UTF8) or bool(file.reading.encoding)
@@ -223,6 +221,6 @@ def extend(file: Input, answers: Spool, path: Path) -> None:
                 yield [*copied, *(escape_formula(added.get(name)) for name in answers.columns)]
 
         delimiter = dialect.delimiter
-        if Name.of(path).format != file.format or delimiter == _NO_DELIMITER:
-            delimiter = "\t" if Name.of(path).format == "tsv" else ","
+        if FileName.of(path).format != file.format or delimiter == _NO_DELIMITER:
+            delimiter = "\t" if FileName.of(path).format == "tsv" else ","
         write(path, rows(), delimiter, ending, marked)

@@ -1,23 +1,45 @@
-"""One input file, as bytes or as lines of text, and how the user said to read it."""
+"""One input file, whatever its format: what its name says, how to read it, and the rows that it gives."""
 
+import importlib
 import io
+import json
 import logging
 import re
 import sys
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, BinaryIO, NamedTuple, TypedDict, TypeVar, cast
 
-from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name
-from toolkit.corpus.rows import ROW_BYTES, too_large
+import msgspec
+
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.storage import file_state, remote
 
 log = logging.getLogger(__name__)
+
+ROW_BYTES = 16 << 20
+NESTING = 500
+BLOCK_BYTES = 1 << 20
+SAMPLE_BYTES = 24_000_000  # the most JSON that a sample holds in memory; its parsed fields take several times that
+
+Fields = dict[str, Any]
+Item = TypeVar("Item")
+
+to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
+
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx", "txt")
+BINARY, TABLES = ("parquet", "xlsx"), ("csv", "tsv")
+_EXTENSIONS = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".pq": "parquet", ".xlsm": "xlsx"}
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_CODECS = {".gz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}
+_UNSUPPORTED = {
+    **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Use .xlsx or .csv."),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".bz2", ".xz"), "Use the plain files, or gzip or zstd."),
+}
 
 _JSON_VALUES = re.compile(
     r'\s*(\[\s*\{\s*["}]|\[\s*\]\s*$|\{\s*\n\s*")'
@@ -25,6 +47,130 @@ _JSON_VALUES = re.compile(
 _JSON_LINES = re.compile(r'\s*\{\s*"')
 _HEADER = re.compile(r'(?=.*[\t,;])(\S*[,;]|.*\t)?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
 _DELIMITER_NAMES: dict[str | None, str] = {"tab": "\t", r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}  # Hive's is 1.
+
+
+class Row(msgspec.Struct, gc=False):  # Millions pass through, and the collector would walk each several times.
+    line: int  # where it starts; in Parquet and xlsx, the row's number
+    raw: bytes  # as JSON, on one line
+    fields: Fields | None = None
+    problem: str = ""  # why there are no fields. With neither, `raw` is still to be parsed.
+    file: str = ""  # where the corpus has several
+
+    @classmethod
+    def of(cls, line: int, fields: Fields) -> "Row":
+        return cls(line, to_json(fields), fields)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}" if self.file else f"line {self.line}"
+
+
+class Block(NamedTuple):
+    """Consecutive rows, with the bytes that they came from."""
+
+    content: bytes
+    rows: list[Row]
+
+
+def too_large(name: str, line: int) -> ToolkitError:
+    return ToolkitError(
+        f"{name}, line {line}: the row is over the limit of {ROW_BYTES >> 20} MiB. Shorten or split it. If it is many "
+        "rows, look for an unclosed quote or for missing line breaks, or name their list in JSON with --rows-field."
+    )
+
+
+def in_groups(
+    items: Iterable[Item], size_of: Callable[[Item], float], most: float = BLOCK_BYTES
+) -> Iterator[list[Item]]:
+    """Consecutive items, about `most` in size. There is always a last group, even if it is empty."""
+    held: list[Item] = []
+    size: float = 0
+    for item in items:
+        held.append(item)
+        if (size := size + size_of(item)) >= most:
+            yield held
+            held, size = [], 0
+    yield held
+
+
+def in_blocks(rows: Iterable[Row], name: str) -> Iterator[Block]:
+    for group in in_groups(rows, lambda row: len(row.raw)):
+        if group and len(group[-1].raw) > ROW_BYTES:
+            raise too_large(name, group[-1].line)
+        yield Block(b"".join([row.raw for row in group]), group)
+
+
+def as_text(value: object) -> str:
+    """A value as a table's cell holds it: a list or an object becomes JSON."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()  # for lone surrogates
+    try:
+        return "" if value is None else to_json(value).decode().strip('"')
+    except UnicodeEncodeError:
+        return as_text(json.dumps(value, ensure_ascii=False))
+
+
+def numbered(rows: Iterable[object], text_field: str) -> Iterator[Row]:
+    """Rows that were given in Python."""
+    for line, row in enumerate(rows, 1):
+        fields = {text_field: row} if isinstance(row, str) else dict(row) if isinstance(row, Mapping) else None
+        yield Row(line, b"", fields, f"the row is of type {type(row).__name__}, and must be text or a mapping")
+
+
+class FileName(NamedTuple):
+    stem: str
+    extension: str
+    compression: str  # its extension
+
+    @classmethod
+    def of(cls, path: Path) -> "FileName":
+        if path.suffix.lower() in _CODECS:
+            return cls(Path(path.stem).stem, Path(path.stem).suffix, path.suffix)
+        return cls(path.stem, path.suffix, "")
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+    @property
+    def format(self) -> str | None:
+        return _EXTENSIONS.get(self.extension.lower())
+
+    @property
+    def codec(self) -> Any:
+        """The module that compresses it, if any."""
+        return importlib.import_module(_CODECS[self.compression.lower()]) if self.compression else None
+
+    def compress(self, content: bytes) -> bytes:
+        """A piece of the file. Both codecs read joined pieces as one, so a compressed file can be resumed too."""
+        if not self.compression:
+            return content
+        return self.codec.compress(content, **{"compresslevel": 4, "mtime": 0} if self.codec.__name__ == "gzip" else {})
+
+    def check(self) -> None:
+        if remedy := _UNSUPPORTED.get(self.extension.lower()):
+            raise ToolkitError(f"{self}: {self.extension} files are not supported. {remedy}")
+        if self.compression and self.format in BINARY:
+            raise ToolkitError(f"{self}: {self.format} is compressed already. Use it without {self.compression}.")
+
+
+def zstd() -> Any:
+    """Return the Zstandard module, which is imported on first use."""
+    return importlib.import_module(_ZSTD)
+
+
+def is_stream(path: Path) -> bool:
+    return str(path) == "-" or str(path).startswith(("/dev/std", "/dev/fd/")) or path.is_fifo() or path.is_char_device()
+
+
+def open_stream(path: Path) -> AbstractContextManager[BinaryIO]:
+    """Open standard output, a pipe or a device for writing."""
+    return nullcontext(sys.stdout.buffer) if str(path) == "-" else path.open("ab")
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write a file, compressed as its name says."""
+    with path.open("wb") as file:
+        file.writelines(FileName.of(path).compress(b"".join(group)) for group in in_groups(pieces, len))
 
 
 class ReadOptions(TypedDict, total=False):
@@ -76,7 +222,7 @@ class Reading:
 class Input:
     def __init__(self, path: Path, reading: Reading) -> None:
         path = cast(Path, url.pinned()) if (url := remote(path)) else path
-        self.path, self.reading, self.parts = path, reading, Name.of(path)
+        self.path, self.reading, self.parts = path, reading, FileName.of(path)
         self._piped = str(path) == "-"
         self.name = "standard input" if self._piped else str(path)
         if not self._piped and not path.exists():

@@ -10,9 +10,7 @@ from typing import Any
 
 import msgspec
 
-from toolkit.corpus.formats import write_pieces
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import NESTING, ROW_BYTES, Block, Row, to_json, too_large
+from toolkit.corpus.inputs import NESTING, ROW_BYTES, Block, Input, Row, to_json, too_large, write_pieces
 from toolkit.storage import will_read
 
 _decode = msgspec.json.Decoder().decode

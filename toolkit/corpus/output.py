@@ -1,30 +1,40 @@
-"""Which files a run makes, where, and in which formats."""
+"""A run's output: where it goes, the part files that workers write, and the files that are made from them."""
 
+import io
 import os
+import re
 import stat
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from toolkit.corpus.formats import BINARY, FORMATS, TABLES, Name, is_stream
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.source import Source
+from toolkit.corpus import jsonl
+from toolkit.corpus.inputs import BINARY, FORMATS, TABLES, Fields, FileName, Input, Row, is_stream, zstd
+from toolkit.corpus.source import Source, module_for, rows_of
+from toolkit.corpus.spool import TemporaryRows
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.storage import check_parent, default_output, lies_in, listed, remote
+from toolkit.storage import atomic_file, check_parent, default_output, lies_in, listed, remote, write_bytes
 
 _FULL_RUN, _TRIAL = "labeled", "trial"  # the words in a default output's name
 _ANY_INPUT = ("jsonl", "json", "parquet")
 
+_PART_NAME = re.compile(r"(\d+)-(\d+)-([0-9a-f]{8})\.part(\.zst)?")  # its rows, and the CRC-32 of its bytes
 
-def _format(name: Name, file: Input) -> str:
+
+def _format(name: FileName, file: Input) -> str:
     if name.format in (None, "txt") or (name.format, file.format) == ("json", "jsonl"):
         return "jsonl"
     return str(name.format)
 
 
-def _name_like(file: Input, extension: str | None) -> Name:
+def _name_like(file: Input, extension: str | None) -> FileName:
     """What a file's output is called, but for its stem. Plain text has no room for answers."""
     if extension:
-        name = Name.of(Path(f"stem.{extension.lstrip('.')}"))
+        name = FileName.of(Path(f"stem.{extension.lstrip('.')}"))
         if name.stem != "stem" or name.format in (None, "txt"):
             choices = ", ".join(FORMATS[:-1])
             raise UsageError(f"Unknown output format {extension!r}. Use {choices}; for text, .gz or .zst may follow.")
@@ -50,7 +60,7 @@ def without_earlier_output(source: Source) -> Source:
     """Return the corpus less its default output folders, which a pattern such as `**` matches once they are written."""
 
     def without_extension(path: Path) -> Path:
-        return path.parent.resolve() / Name.of(path).stem
+        return path.parent.resolve() / FileName.of(path).stem
 
     for word in (_FULL_RUN, _TRIAL):
         if not source.root or not (folder := _default_path(source, None, word)).is_dir():
@@ -86,14 +96,14 @@ class Output:
         self.path = _default_path(source, extension, _TRIAL if is_trial else _FULL_RUN) if path is None else path
         self.is_stream = is_stream(self.path)
         self._files = source.files
-        name = Name.of(self.path)
+        name = FileName.of(self.path)
         names_file = name.format or name.compression
         self.is_folder = bool(source.root) and not self.is_stream and (self.path.is_dir() or not names_file)
         self.resolved_path = self.path.resolve() if self.path.is_symlink() or self.is_folder else self.path
         self.names = [Path(self.path.name)]
         if self.is_folder:
             self.names = [Path(source.relative(f)).with_name(str(_name_like(f, extension))) for f in source.files]
-        pairs = list(zip(map(Name.of, self.names), source.files, strict=False))
+        pairs = list(zip(map(FileName.of, self.names), source.files, strict=False))
         self.formats = ["jsonl"] if self.is_stream else [_format(name, file) for name, file in pairs]
         self.is_compressed = any(name.compression for name, _ in pairs)
         self.is_joined = not self.is_folder and self.formats == ["jsonl"]
@@ -129,7 +139,7 @@ class Output:
             raise UsageError(
                 f"Several files are joined only as JSON Lines. Name a folder with -o, and add --output-format {format}."
             )
-        for file, name in zip(self._files, map(Name.of, self.names), strict=False):
+        for file, name in zip(self._files, map(FileName.of, self.names), strict=False):
             name.check()
             wanted = _format(name, file)
             if wanted not in (*_ANY_INPUT, file.format) and not (wanted in TABLES and file.format in TABLES):
@@ -173,3 +183,105 @@ def _file_id(path: Path, standard_stream: int) -> object:
         if stat.S_ISREG(status.st_mode):
             return status.st_dev, status.st_ino
     return None
+
+
+class PartFile(NamedTuple):
+    """A file with a line of JSON for each of some consecutive rows."""
+
+    path: Path
+    rows: range
+    checksum: int
+
+    def read(self) -> bytes:
+        """Return the lines.
+
+        Raises:
+            ToolkitError: The file is not as it was written.
+        """
+        stored = self.path.read_bytes()
+        if zlib.crc32(stored) != self.checksum:
+            raise ToolkitError(f"{self.path} is damaged. To discard the run's rows and start again, add --restart.")
+        return zstd().decompress(stored) if self.path.suffix == ".zst" else stored
+
+
+def write_part(folder: Path, rows: range, lines: bytes, compress: bool) -> None:
+    """Store the lines of these rows in a folder, in one step."""
+    stored = zstd().compress(lines, level=1) if compress else lines
+    extension = "part.zst" if compress else "part"
+    write_bytes(folder / f"{rows.start:012}-{rows.stop:012}-{zlib.crc32(stored):08x}.{extension}", stored)
+
+
+def list_parts(folder: Path) -> list[PartFile]:
+    """Return the parts in a folder, in no order."""
+    matches = (_PART_NAME.fullmatch(path.name) for path in folder.iterdir()) if folder.is_dir() else ()
+    return [
+        PartFile(folder / match[0], range(int(match[1]), int(match[2])), int(match[3], 16))
+        for match in matches
+        if match
+    ]
+
+
+def read_lines(parts: Iterable[PartFile]) -> Iterator[bytes]:
+    """Yield the parts' lines, with their endings."""
+    return chain.from_iterable(io.BytesIO(part.read()) for part in parts)
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """All that a worker needs to write one of the output's files."""
+
+    path: Path
+    format: str
+    parts: Sequence[PartFile]  # that hold its rows, and maybe a few before and after
+    rows: range  # in the run
+    columns: Fields  # the added ones, each with an example of its values
+    keep: Sequence[str] | None
+    input: Input | None  # to take the rows' own values from, where the parts hold the answers alone
+    chosen: set[int] | None  # in a trial, the positions in that input of the labelled rows
+    scratch: Path  # for the file while it is being written
+
+    def write(self) -> None:
+        """Write the file in one step."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(self.path, self.scratch) as path:
+            if self.input is not None:
+                self._write_beside_input(path, self.input)
+            elif self.format == "parquet":
+                self._write_parquet(path, self._split_lines(), self._split_lines())
+            elif self.format == "jsonl" and not FileName.of(path).compression and self._fills_its_parts():
+                with path.open("wb") as file:
+                    file.writelines(part.read() for part in self.parts)
+            else:
+                jsonl.write(path, self.format == "json", self._lines())
+
+    def _fills_its_parts(self) -> bool:
+        return sum(len(part.rows) for part in self.parts) == len(self.rows)
+
+    def _lines(self) -> Iterator[bytes]:
+        skipped = self.rows.start - self.parts[0].rows.start if self.parts else 0
+        return islice(read_lines(self.parts), skipped, skipped + len(self.rows))
+
+    def _split_lines(self) -> Iterator[tuple[Row, Fields]]:
+        """Take each whole line apart again, into the input's row and the added fields."""
+        for line in self._lines():
+            row = jsonl.parse(Row(0, line))
+            fields = row.fields or {}
+            yield row, {name: fields.pop(name) for name in self.columns if name in fields}
+
+    def _write_beside_input(self, path: Path, file: Input) -> None:
+        answers = TemporaryRows(self._lines(), self.columns, self.keep, self.chosen)
+        if self.format in ("jsonl", "json"):
+            lines = (jsonl.extend_all([row], [added], answers.keep) for row, added in answers.beside(rows_of(file)))
+            jsonl.write(path, self.format == "json", lines)
+        elif self.format == "parquet" and file.format != "parquet":
+            self._write_parquet(path, ((row, {}) for row in rows_of(file)), answers.beside(rows_of(file)))
+        else:
+            module_for(self.format).extend(file, answers, path)
+
+    def _write_parquet(
+        self, path: Path, typed_by: Iterable[tuple[Row, Fields]], answered: Iterable[tuple[Row, Fields]]
+    ) -> None:
+        from toolkit.corpus import schema
+
+        keep = self.keep and list(dict.fromkeys(self.keep))
+        schema.write(path, (row.fields or {} for row, _ in typed_by), answered, keep, self.columns)

@@ -12,9 +12,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import BLOCK_BYTES, ROW_BYTES, Fields, Row, as_text, in_groups, too_large
-from toolkit.corpus.spool import Spool
+from toolkit.corpus.inputs import BLOCK_BYTES, ROW_BYTES, Fields, Input, Row, as_text, in_groups, too_large
+from toolkit.corpus.spool import TemporaryRows
 from toolkit.errors import ToolkitError
 from toolkit.storage import will_read
 
@@ -236,7 +235,7 @@ def _metadata(opened: Any, schema: Any) -> dict[bytes, Any]:
     return metadata
 
 
-def extend(file: Input, answers: Spool, path: Path) -> None:
+def extend(file: Input, answers: TemporaryRows, path: Path) -> None:
     """Write the file's columns to `path` with their types and metadata, and the answers beside them."""
 
     def extended(table: Any) -> Any:

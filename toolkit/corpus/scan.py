@@ -20,9 +20,7 @@ import msgspec
 import numpy as np
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.formats import zstd
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import BLOCK_BYTES, SAMPLE_BYTES, Row, in_groups
+from toolkit.corpus.inputs import BLOCK_BYTES, SAMPLE_BYTES, Input, Row, in_groups, zstd
 from toolkit.corpus.source import Source, blocks_of, module_for
 from toolkit.errors import ToolkitError
 from toolkit.storage import digest, open_new, will_read

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from toolkit.corpus.inputs import Fields, Row, as_text, in_groups
 from toolkit.corpus.parquet import with_answers, write_batches
-from toolkit.corpus.rows import Fields, Row, as_text, in_groups
 
 log = logging.getLogger(__name__)
 

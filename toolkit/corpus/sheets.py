@@ -15,7 +15,7 @@ from openpyxl.utils.cell import coordinate_to_tuple
 from openpyxl.utils.datetime import from_ISO8601
 from openpyxl.utils.escape import unescape
 
-from toolkit.corpus.rows import NESTING, ROW_BYTES
+from toolkit.corpus.inputs import NESTING, ROW_BYTES
 from toolkit.corpus.tables import MOST_COLUMNS
 
 MOST_ROWS = 1 << 20

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import msgspec
 
-from toolkit.corpus.rows import Fields
+from toolkit.corpus.inputs import Fields
 
 InputRow = TypeVar("InputRow")
 
 
-class Spool:
+class TemporaryRows:
     """Pairs a file's rows with their answers.
 
     Args:

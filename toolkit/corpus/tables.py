@@ -6,8 +6,7 @@ from itertools import chain, groupby
 from statistics import median_low
 from typing import Any
 
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import Fields, in_groups
+from toolkit.corpus.inputs import Fields, Input, in_groups
 from toolkit.errors import ToolkitError
 
 MOST_COLUMNS = 16_384  # a spreadsheet's limit

@@ -19,10 +19,9 @@ import xlsxwriter
 from openpyxl.styles import numbers
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
-from toolkit.corpus.inputs import Input
-from toolkit.corpus.rows import Row, as_text
+from toolkit.corpus.inputs import Input, Row, as_text
 from toolkit.corpus.sheets import MOST_ROWS, Cell, Workbook
-from toolkit.corpus.spool import Spool
+from toolkit.corpus.spool import TemporaryRows
 from toolkit.corpus.tables import MOST_COLUMNS, MOST_TITLES, Table, names_text
 from toolkit.errors import ToolkitError, suggest
 
@@ -206,7 +205,7 @@ def write(
         log.warning("%s: %s cells were cut to xlsx's %s characters.", path.name, cut, f"{_CELL_CHARACTERS:,}")
 
 
-def extend(file: Input, answers: Spool, path: Path) -> None:
+def extend(file: Input, answers: TemporaryRows, path: Path) -> None:
     """Write the sheet's stored values and number formats to `path`, with the answers beside them."""
     with file.open() as binary, _open(file, binary) as (table, book, sheet):
         kept = table.kept(answers.keep, max((len(cells) for _, cells in book.rows(sheet)), default=0))

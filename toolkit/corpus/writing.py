@@ -5,8 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from toolkit.corpus import delimited, jsonl
-from toolkit.corpus.formats import TABLES, Name, is_stream, open_stream
-from toolkit.corpus.rows import Fields, Row, as_text
+from toolkit.corpus.inputs import TABLES, Fields, FileName, Row, as_text, is_stream, open_stream
 from toolkit.corpus.source import Source, module_for
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import atomic_file, check_free, check_parent, lies_in, write_bytes
@@ -50,7 +49,7 @@ def write_rows(
         with open_stream(path) as file:
             file.writelines(lines)
         return
-    (name := Name.of(path)).check()
+    (name := FileName.of(path)).check()
     header = list(dict.fromkeys(chain(*rows, choices or ())))
     table: list[Sequence[object]] = [[row.get(column) for column in header] for row in rows]
     check_free([] if overwrite else [path])

@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from toolkit.corpus.rows import Row
+from toolkit.corpus.inputs import Row
 from toolkit.errors import ToolkitError, suggest
 from toolkit.evaluation.cells import Fields, has_prediction, key_of, one_line, stored_prediction
 from toolkit.evaluation.check_file import SAMPLE_FIELDS, StrataCheck, Stratum, order_of, stratum_of
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import LeftOut
 from toolkit.scoring.decisions import Prediction
-from toolkit.task.fields import MissingField, filled, find_field
+from toolkit.task.template import MissingField, filled, find_field
 
 _LONGEST_EXCERPT = 400
 _ROWS_FOR_FIELD_NAMES = 1000

@@ -12,7 +12,7 @@ from toolkit.errors import printable
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import plain
 from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number
-from toolkit.task.fields import filled
+from toolkit.task.template import filled
 
 Fields = Mapping[str, Any]
 

@@ -128,11 +128,11 @@ class LabelComparison:
         row_denominators *= design.weights
         least_variance = row_denominators @ row_denominators / denominator**2
         slopes = (_F1_NUMERATOR - value * np.array(_F1_DENOMINATOR)) / denominator
-        allowance = 0.0
+        error_budget = 0.0
         if self.ignored:
             squared_total = squared_totals[counted].sum(axis=0) @ _F1_DENOMINATOR
-            allowance = float(design.missed_row_allowance(value, denominator, squared_total))
-        return design.estimate(float(value), self._row_sums(np.outer(counted, slopes)), least_variance, allowance)
+            error_budget = float(design.missed_row_allowance(value, denominator, squared_total))
+        return design.estimate(float(value), self._row_sums(np.outer(counted, slopes)), least_variance, error_budget)
 
     def classes(self, design: Design) -> dict[str, Breakdown]:
         """Return each label's precision, recall, F1 and shares, where it has them."""

@@ -99,7 +99,7 @@ class Design:
         influence /= total
         return self.estimate(value, influence, weighted_trials @ weighted_trials / total**2)
 
-    def estimate(self, value: float, influence: Array, least_variance: float, allowance: float = 0.0) -> Estimate:
+    def estimate(self, value: float, influence: Array, least_variance: float, error_budget: float = 0.0) -> Estimate:
         """Give a figure from 0 to 1 its interval, by linearisation.
 
         Args:
@@ -112,7 +112,7 @@ class Design:
         sums = np.bincount(self.strata, terms, len(self.sizes))
         squares = np.bincount(self.strata, np.square(terms, out=terms), len(self.sizes))
         variance = self._variance(sums, squares)
-        return self._intervals(np.array([value]), variance, least_variance, allowance)[0]
+        return self._intervals(np.array([value]), variance, least_variance, error_budget)[0]
 
     def ratios(
         self, counts: Array, numerator: Sequence[int], denominator: Sequence[int], *, can_miss: bool = False

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.corpus.formats import Name
-from toolkit.corpus.rows import Row
+from toolkit.corpus.inputs import FileName, Row
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output, write_rows
 from toolkit.errors import ToolkitError, UsageError
@@ -23,7 +22,7 @@ from toolkit.evaluation.check_file import ORDER_FIELD, SAMPLE_FIELDS, STRATUM_FI
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import TextTable, as_text
-from toolkit.jobs.gold import stored_class_names
+from toolkit.examples.gold import stored_class_names
 from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, plain
@@ -246,7 +245,7 @@ def write_sample(
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
     check_output(output, source, overwrite, "-o")
-    Name.of(output).check()
+    FileName.of(output).check()
     progress = progress and source.size > _QUICK_BYTES
 
     with Progress(None, 0, progress) as bar:

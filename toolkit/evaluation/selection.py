@@ -11,7 +11,7 @@ from toolkit.evaluation.cases import Case, GoldRows, error_at
 from toolkit.evaluation.cells import Fields, one_line
 from toolkit.evaluation.label_space import LabelSpace
 from toolkit.evaluation.results import LeftOut
-from toolkit.jobs.gold import GoldColumn, stored_class_names
+from toolkit.examples.gold import GoldColumn, stored_class_names
 from toolkit.task.answers import NONE_OF_THESE, ClassNames, UnknownLabel, class_codes
 from toolkit.task.cell_values import as_list
 

@@ -7,16 +7,16 @@ from itertools import compress, count, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from toolkit.backends.replay import replaying
+from toolkit.distillation import store
+from toolkit.distillation.agreement import Certifier, why_exact
+from toolkit.distillation.models import Tutor
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.reporting import Advance
-from toolkit.runtime.replay import replaying
 from toolkit.scoring.certificate import Certificate
-from toolkit.scoring.plan import Plan
-from toolkit.students import store
-from toolkit.students.agreement import Certifier, why_exact
-from toolkit.students.models import Tutor
-from toolkit.task.fields import Unusable
+from toolkit.scoring.tiers import Plan
+from toolkit.task.template import Unusable
 
 Item = TypeVar("Item")
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.pipeline.predictor import Predictor
+from toolkit.pipeline.predictor import Predictor, sample_size
 from toolkit.pipeline.run import LabelJob, label_file
 from toolkit.reporting import format_duration, format_summary
-from toolkit.scoring import fitting
 
 _USUAL_ROW_TOKENS = 32
 
@@ -54,7 +53,7 @@ def benchmark(
         raise UsageError("A benchmark reads its input twice, so it needs a file.")
     if rows is None:  # With fewer, a GPU would be timed mostly idle.
         filling_rows = predictor.device.window_tokens / _USUAL_ROW_TOKENS / predictor.method.scorer.cost
-        rows = max(fitting.sample_size(predictor.method), int(filling_rows))
+        rows = max(sample_size(predictor.method), int(filling_rows))
     for engine in predictor.engines.values():
         engine.graph(engine.device.fast if engine.export.has(engine.device.kind, engine.device.fast) else "fp32")
     summaries = []

@@ -12,11 +12,10 @@ from typing import Any
 
 import msgspec
 
-from toolkit.corpus.output import Output
-from toolkit.corpus.parts import Part, list_parts
+from toolkit.corpus.output import Output, PartFile, list_parts
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.shard import Tally
-from toolkit.scoring.plan import AuditState
+from toolkit.scoring.tiers import AuditState
 from toolkit.storage import (
     INCOMPLETE,
     check_free,
@@ -157,14 +156,14 @@ class Checkpoint:
             if part.rows.start >= row:
                 part.path.unlink()
 
-    def finished_parts(self, rows: int) -> list[Part]:
+    def finished_parts(self, rows: int) -> list[PartFile]:
         """Return the parts of the first rows, in order.
 
         Raises:
             ToolkitError: One is missing.
         """
         by_start = {part.rows.start: part for part in list_parts(self.parts_folder)}
-        parts: list[Part] = []
+        parts: list[PartFile] = []
         reached = 0
         while reached < rows and reached in by_start:
             parts.append(by_start[reached])

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from toolkit.backends.devices import Cuda, Device
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor
 from toolkit.pipeline.ray_setup import connection
@@ -18,7 +19,6 @@ from toolkit.pipeline.workers import (
     WorkerLostError,
     WorkerPool,
 )
-from toolkit.runtime.devices import Cuda, Device
 from toolkit.storage import digest
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, Protocol, TypeVar
 
-from toolkit.corpus.rows import in_groups
+from toolkit.backends.devices import Cuda, Device
+from toolkit.corpus.inputs import in_groups
 from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.pipeline.shard import Shard
 from toolkit.reporting import Advance, no_progress
-from toolkit.runtime.devices import Cuda, Device
-from toolkit.scoring.plan import AuditedRow, AuditState
+from toolkit.scoring.tiers import AuditedRow, AuditState
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ def audited_in_order(
         on_redo: Called when nothing is running and every result not yet yielded is to be thrown away.
     """
     submit = partial(executor.submit, function, advance=advance)
-    allowance = executor.predictor.cascade(state.plan).allowance
+    error_budget = executor.predictor.cascade(state.plan).error_budget
     pending: deque[tuple[Shard, Future[Result]]] = deque()
     while True:
         # A finished result goes out first, since a pipe's next rows may be slow to come.
@@ -167,7 +167,7 @@ def audited_in_order(
         shard, future = pending.popleft()
         result = future.result()
         plan = state.plan
-        state, changed_after = state.review(result.audited, allowance)
+        state, changed_after = state.review(result.audited, error_budget)
         if changed_after is not None:
             if state.plan.tightened > plan.tightened:
                 log.warning(

@@ -12,15 +12,14 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.formats import Name
-from toolkit.corpus.parts import write_part
-from toolkit.corpus.rows import Row, in_groups
+from toolkit.corpus.inputs import FileName, Row, in_groups
+from toolkit.corpus.output import write_part
 from toolkit.corpus.scan import read_blocks
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.checkpoint import START_OVER, Checkpoint, CheckpointRecord, RunState
 from toolkit.pipeline.shard import Tally, checksum_of
 from toolkit.reporting import no_progress
-from toolkit.scoring.plan import Audit, AuditState, Plan
+from toolkit.scoring.tiers import Audit, AuditState, Plan
 from toolkit.storage import digest, write_record
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
 
 
 def _lines(checkpoint: Checkpoint, answers_alone: bool) -> Iterator[bytes]:
-    codec = None if answers_alone else Name.of(checkpoint.path).codec
+    codec = None if answers_alone else FileName.of(checkpoint.path).codec
     path = checkpoint.beside("partial")
     with codec.open(path) if codec else path.open("rb") as file:
         yield from file

@@ -23,28 +23,23 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
 import msgspec
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.formats import open_stream
-from toolkit.corpus.inputs import ReadOptions
-from toolkit.corpus.output import Output, without_earlier_output
-from toolkit.corpus.parts import OutputFile, read_lines
-from toolkit.corpus.rows import BLOCK_BYTES, Row
+from toolkit.corpus.inputs import BLOCK_BYTES, ReadOptions, Row, open_stream
+from toolkit.corpus.output import Output, OutputFile, read_lines, without_earlier_output
 from toolkit.corpus.scan import Reservoir, Scan, ScanSettings, StoredBlock, read_blocks, scan_corpus
-from toolkit.corpus.source import Source, StrPath
+from toolkit.corpus.source import Source, StrPath, find_text_field
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.jobs.text_field import find_text_field
 from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, has_checkpoint, open_checkpoint
 from toolkit.pipeline.executors import MOST_SHARD_BYTES, Executor, audited_in_order, held_shards, open_executor
-from toolkit.pipeline.predictor import Predictor, Texts
+from toolkit.pipeline.predictor import Predictor, Texts, largest_sample
 from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, checksum_of, label_shard
 from toolkit.reporting import Progress, format_duration, format_summary, no_progress
-from toolkit.scoring import fitting
 from toolkit.scoring.certificate import Certificate
-from toolkit.scoring.plan import AuditState, Plan
+from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path, check_free, digest, local_folder, remove_folder
-from toolkit.task.fields import MissingField
+from toolkit.task.template import MissingField
 
 if TYPE_CHECKING:
-    from toolkit.students.models import Tutor
+    from toolkit.distillation.models import Tutor
 
 log = logging.getLogger(__name__)
 
@@ -233,7 +228,7 @@ class Run:
         self.total: int | None = None
         if source.is_file:
             settings = ScanSettings(
-                sample_size=job.limit or fitting.largest_sample(self.predictor.method),
+                sample_size=job.limit or largest_sample(self.predictor.method),
                 block_bytes=BLOCK_BYTES if job.limit else self._block_bytes(),
                 temporary_folder=None if job.limit else self.folder / "input",
                 copy_all=job.output.needs_input,
@@ -300,8 +295,8 @@ class Run:
 
     def certify(self, tutor: "Tutor | None", show_progress: bool) -> None:
         """Under `--agreement`, teach and test a student, unless an earlier run has."""
+        from toolkit.distillation import store
         from toolkit.pipeline.agreement import RowPopulation, certify, items_at
-        from toolkit.students import store
 
         tally = self.state.tally
 
@@ -352,7 +347,7 @@ class Run:
             if self.checkpoint:
                 self.checkpoint.drop_parts_from(self.state.tally.rows)
 
-        shards = self._shards(self.executor.shard_tokens * cascade.thrift)
+        shards = self._shards(self.executor.shard_tokens * cascade.speedup)
         label = partial(label_shard, self.settings)
         results = audited_in_order(self.executor, label, shards, self.state.audit, progress.advance, on_redo)
         suggests_student = self.predictor.could_use_student and not self.certificate and bool(self.total and not stream)

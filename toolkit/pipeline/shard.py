@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.parts import write_part
-from toolkit.corpus.rows import Fields, Row, as_text
+from toolkit.corpus.inputs import Fields, Row, as_text
+from toolkit.corpus.output import write_part
 from toolkit.corpus.scan import StoredBlock, read_blocks
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.pipeline.predictor import Predicted, Predictor, Texts
 from toolkit.reporting import Advance, no_progress
-from toolkit.scoring.decisions import Number, Prediction, Several
+from toolkit.scoring.decisions import MultiLabel, Prediction, Regression
 from toolkit.scoring.learned import fingerprint
-from toolkit.scoring.plan import Audit, AuditedRow, Plan
-from toolkit.task.fields import FieldReader, Unusable
+from toolkit.scoring.tiers import Audit, AuditedRow, Plan
+from toolkit.task.template import FieldReader, Unusable
 
 _LABELS_COUNTED = 20_000  # Open-vocabulary answers have no bound, so beyond this the rarest are forgotten.
 
@@ -118,7 +118,7 @@ class Columns:
         self.keep = keep
         self._source_name = source_name
         decision = predictor.method.decision
-        label = [""] if isinstance(decision, Several) else 0.0 if isinstance(decision, Number) else ""
+        label = [""] if isinstance(decision, MultiLabel) else 0.0 if isinstance(decision, Regression) else ""
         self._examples: Fields = {"label": label, "score": 0.0, "scores": "", "error": ""}
         if predictor.config.agreement:
             self._examples["by"] = ""

@@ -17,15 +17,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from joblib.externals.loky.backend.process import LokyProcess
 
+from toolkit.backends.base import MAIN
+from toolkit.backends.devices import Device, allowed_cores
+from toolkit.backends.engine import OnnxBackend
+from toolkit.backends.export import Precision
 from toolkit.config import RunConfig
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor
 from toolkit.reporting import Advance, no_progress
-from toolkit.runtime.backend import MAIN
-from toolkit.runtime.devices import Device, allowed_cores
-from toolkit.runtime.export import Precision
-from toolkit.runtime.workers import Workers
 from toolkit.storage import digest
 from toolkit.tokens import Array, Sequences
 
@@ -33,6 +34,9 @@ log = logging.getLogger(__name__)
 
 CALLS_PER_WORKER = 2  # so that a worker tokenises one shard while its model runs the other
 _MOST_ATTEMPTS = 5
+_STARTING = (
+    threading.Lock()
+)  # loky imports its modules as the first process starts, which fails in two threads at once.
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _QUICK_SHARD_TOKENS = 524_288  # Where the model is very quick, smaller shards would cost the driver too much.
 
@@ -72,7 +76,7 @@ class Worker:
                     raise ToolkitError(
                         "A worker's model or task differs from the driver's. Install one release everywhere."
                     )
-                self._predictor = predictor.on(Workers(predictor.engines[MAIN], predictor.engines))
+                self._predictor = predictor.on(OnnxBackend(predictor.engines[MAIN], predictor.engines))
             return self._predictor
 
     def call(self, function: Callable[..., Any], arguments: Sequence[object]) -> Reply:
@@ -270,15 +274,14 @@ class _WorkerProcess:
         self._closed = False
 
     def connect(self, slot: int) -> Call:
-        # Unlike a process from `multiprocessing`, this one does not run the user's script again.
-        from joblib.externals.loky.backend.process import LokyProcess
-
         with self._lock:
             if self._process is None and not self._closed:
                 pipes = [multiprocessing.Pipe() for _ in range(CALLS_PER_WORKER + 1)]
                 self._connections, theirs = zip(*pipes, strict=True)
+                # Unlike a process from `multiprocessing`, this one does not run the user's script again.
                 process = LokyProcess(target=_serve_connections, args=(theirs, *self._arguments), env=_ONE_BLAS_THREAD)
-                process.start()
+                with _STARTING:
+                    process.start()
                 self._process = process
                 for connection in theirs:
                     connection.close()

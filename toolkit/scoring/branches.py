@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from toolkit.scoring.scorer import Run
+from toolkit.scoring.scorer import RunModel
 from toolkit.tokens import Array, Ragged, Sequences
 
 
-def score_continuations(queries: Sequences, tokens: Array, run: Run) -> Array:
+def score_continuations(queries: Sequences, tokens: Array, run: RunModel) -> Array:
     """Sum the log-probabilities of each answer's tokens.
 
     The query's last token predicts every answer's first. After the query comes one branch for each answer, which holds
@@ -27,9 +27,9 @@ def score_continuations(queries: Sequences, tokens: Array, run: Run) -> Array:
     answer, depth = np.divmod(flat_index, max(longest - 1, 1))
     offset = in_branch.cumsum(axis=1)[query, flat_index]
     added_lengths = in_branch.sum(axis=1)
-    last_positions = queries.ids.lengths - 1
+    last_positions = queries.input_ids.lengths - 1
 
-    input_ids = Ragged.join([queries.ids, Ragged.from_flat(tokens[query, answer, depth], added_lengths)])
+    input_ids = Ragged.join([queries.input_ids, Ragged.from_flat(tokens[query, answer, depth], added_lengths)])
     branches = np.zeros_like(input_ids.values)
     branches[(input_ids.starts + last_positions)[query] + offset] = answer + 1
     offsets = np.arange(added_lengths.max() + 1)

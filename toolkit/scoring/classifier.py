@@ -1,9 +1,8 @@
 """Scoring by a tuned sequence classifier, which brings its labels."""
 
+from toolkit.backends.export import ModelDescription
 from toolkit.errors import ToolkitError
-from toolkit.runtime.export import Described
-from toolkit.scoring.prompts import Prompts
-from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
+from toolkit.scoring.scorer import Logits, Prompts, RunModel, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
 from toolkit.task.template import Slot
@@ -23,7 +22,7 @@ class Classifier(Scorer):
         ToolkitError: If the template has a slot, two classes share a name, or an NLI model is given single texts.
     """
 
-    def __init__(self, task: Task, export: Described) -> None:
+    def __init__(self, task: Task, export: ModelDescription) -> None:
         patterns = task.patterns(DEFAULT_TEMPLATE)
         if any(Slot.LABEL in pattern.parts for group in patterns for pattern in group):
             raise ToolkitError("The template has a {label}, but the task has no `labels`. Add them.")
@@ -40,5 +39,5 @@ class Classifier(Scorer):
                 "'{premise}{sep}{hypothesis}'."
             )
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
+    def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         return Logits(mean_of(self._run_rows(rendered, wanted, run)))

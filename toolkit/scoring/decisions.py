@@ -61,7 +61,7 @@ class Decision:
         UsageError: If the minimum score is no probability.
     """
 
-    allowance = 0.005  # the mean `difference` from fp32 that the default settings promise to stay within
+    error_budget = 0.005  # the mean `difference` from fp32 that the default settings promise to stay within
     tolerates_tiers = True  # whether a faster precision's error can be judged against the allowance
 
     def __init__(self, names: list[str], min_score: float | None = None) -> None:
@@ -115,7 +115,7 @@ class Decision:
         return list(map(Prediction, self._labels(self.answers(logits)), self._top_scores(scores), tables))
 
 
-class Best(Decision):
+class SingleLabel(Decision):
     """Single-label classification: the likeliest label."""
 
     def _best(self, logits: Array) -> Array:
@@ -153,7 +153,7 @@ class Best(Decision):
         return labels
 
 
-class SingleOutput(Best):
+class SingleOutput(SingleLabel):
     """A classifier's only label, scored by the sigmoid of its logit, wherever that reaches the minimum score."""
 
     def scores(self, logits: Array) -> Array:
@@ -168,7 +168,7 @@ def with_none(logits: Array) -> Array:
     return np.column_stack([logits, -logits.max(axis=1)])
 
 
-class BestOrNone(Best):
+class SingleLabelOrNone(SingleLabel):
     """The likeliest of independent labels if it is above one half, and else the last name, which means none."""
 
     def scores(self, logits: Array) -> Array:
@@ -186,7 +186,7 @@ class BestOrNone(Best):
         return np.where(has_label, np.where(np.isinf(gaps), logits, gaps), -logits)
 
 
-class Several(Decision):
+class MultiLabel(Decision):
     """Multi-label classification: every label above the minimum score, or above one half if none is given.
 
     A name after the labels stands for "none".
@@ -220,7 +220,7 @@ class Several(Decision):
         return signed_like(self._distances(logits), self._distances(like))
 
 
-class Number(Decision):
+class Regression(Decision):
     """Regression. Two logits are the poles of the range; a single one is the value itself.
 
     Args:
@@ -228,7 +228,7 @@ class Number(Decision):
         bounds: The lowest and the highest value, if they are known.
     """
 
-    allowance = 0.01
+    error_budget = 0.01
 
     def __init__(self, names: list[str], bounds: tuple[float, float] | None) -> None:
         super().__init__(names)

@@ -10,11 +10,11 @@ from msgspec import structs
 from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
-from toolkit.scoring.pool import Pool
-from toolkit.task.fields import Values, row_key
+from toolkit.scoring.pool import ExamplePool
 from toolkit.task.render import Rendered, Renderer
 from toolkit.task.spec import Pattern, fields_of
-from toolkit.tokens import Array, Framing, Ragged, Sequences
+from toolkit.task.template import Values, row_key
+from toolkit.tokens import Array, Ragged, Sequences, SpecialTokens
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,18 @@ class Demonstrator:
 
     salt = 0
 
-    def __init__(self, pool: Pool, patterns: list[Pattern], tokenizer: Tokenizer, framing: Framing, limit: int) -> None:
+    def __init__(
+        self,
+        pool: ExamplePool,
+        patterns: list[Pattern],
+        tokenizer: Tokenizer,
+        special_tokens: SpecialTokens,
+        limit: int,
+    ) -> None:
         self._pool = pool
-        self._framing = framing
+        self._framing = special_tokens
         self._limit = limit
-        self._causal = framing.mask is None
+        self._causal = special_tokens.mask is None
         self._template_count = len(patterns)
         self.fixed = pool.settings.select == "fixed"
         self.sets = pool.settings.set_count
@@ -75,7 +82,9 @@ class Demonstrator:
         self._example_texts = np.array([self._text_numbers.setdefault(text, len(self._text_numbers)) for text in texts])
 
         # A masked LM's demonstration ends with the closing token, and a causal model's with a blank line.
-        example_framing = structs.replace(framing, opening=[], closing=framing.closing or framing.separator)
+        example_framing = structs.replace(
+            special_tokens, opening=[], closing=special_tokens.closing or special_tokens.separator
+        )
         fields = fields_of(patterns)
         self._renderers = []  # one for each label
         for name in patterns[0].words:
@@ -182,7 +191,7 @@ class Demonstrator:
             values = [self._pool.examples[index].values for index in examples[members]]
             by_label.append(self._renderers[label].render(values, self._example_reserve).sequences)
             positions.append((template_starts + members).ravel())
-        return Sequences.concatenate(by_label).ids.take(np.argsort(np.concatenate(positions)))
+        return Sequences.concatenate(by_label).input_ids.take(np.argsort(np.concatenate(positions)))
 
     def add(self, rendered: Rendered, rows: Sequence[Values], reserve: Array) -> Rendered:
         """Add demonstrations to every prompt. Where room is short, demonstrations are dropped and the query stays.
@@ -204,7 +213,7 @@ class Demonstrator:
         lengths = np.where(chosen >= 0, example_ids.lengths[positions], 0)
 
         queries = rendered.sequences.take(np.tile(np.arange(len(rendered.sequences)), self.sets))
-        room = self._limit - queries.ids.lengths - np.resize(reserve, len(chosen))
+        room = self._limit - queries.input_ids.lengths - np.resize(reserve, len(chosen))
         if (lengths.sum(axis=1) > room).any():
             priority = self._slot_priority(rows)
             ordered = np.take_along_axis(lengths, priority, axis=1)
@@ -215,6 +224,8 @@ class Demonstrator:
         if self._causal:
             sequences = queries.splice(np.full(len(chosen), len(self._framing.opening)), 0, added)
         else:  # The demonstrations follow the query, and belong to the second segment.
-            sequences = replace(queries.splice(queries.ids.lengths, 0, added), second=queries.second)
+            sequences = replace(
+                queries.splice(queries.input_ids.lengths, 0, added), segment_start=queries.segment_start
+            )
         shown = np.where(lengths > 0, chosen, -1).reshape(-1, len(rows), self.slots).transpose(1, 0, 2)
         return replace(rendered, sequences=sequences, demonstrations=shown)

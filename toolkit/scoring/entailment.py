@@ -4,11 +4,10 @@ import re
 
 import numpy as np
 
+from toolkit.backends.export import ModelDescription
 from toolkit.errors import ToolkitError, suggest
-from toolkit.runtime.export import Described
-from toolkit.scoring.label_words import check_label_words
-from toolkit.scoring.prompts import Prompts
-from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
+from toolkit.scoring.cloze import check_label_words
+from toolkit.scoring.scorer import Logits, Prompts, RunModel, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Part, Slot
@@ -62,7 +61,7 @@ class Entailment(Scorer):
     separable = True
     reads_pairs = True
 
-    def __init__(self, task: Task, export: Described) -> None:
+    def __init__(self, task: Task, export: ModelDescription) -> None:
         self.names = list(task.labels)
         self.independent = task.multi_label or task.none_label is not None
         self.yes, self.no = self._find_classes(task, export.manifest.classes)
@@ -93,7 +92,7 @@ class Entailment(Scorer):
             )
         return entailment, (entailment + 1) % len(classes)
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
+    def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         class_logits = self._run_passes(rendered, wanted.T[self._label_of_pass], run)  # [passes, rows, classes]
         support = class_logits[..., self.yes] - (class_logits[..., self.no] if self.independent else 0)
         best_words = np.maximum.reduceat(support, self.first_words, axis=0)  # [templates * labels, rows]

@@ -8,16 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from toolkit.backends.export import ModelDescription
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.runtime.export import Described
 from toolkit.scoring.decisions import ABSENT
 from toolkit.scoring.masks import ask, most_confident, score_answers
-from toolkit.scoring.prompts import Prompts, up_to_label
-from toolkit.scoring.scorer import ORDER_JUMP, Logits, Run, Scorer
-from toolkit.task.fields import Values
+from toolkit.scoring.scorer import ORDER_JUMP, Logits, Prompts, RunModel, Scorer, up_to_label
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
-from toolkit.task.words import word_ids
+from toolkit.task.template import Values, word_ids
 from toolkit.tokens import Array, Ragged, Sequences
 
 DEFAULT_TEMPLATE = "{text} {label}."
@@ -88,10 +86,10 @@ class Fill(Scorer):
         ToolkitError: If the model, the task or an allowed word does not suit filling.
     """
 
-    ending = "vocabulary"
+    output_head = "vocabulary"
 
-    def __init__(self, task: Task, export: Described, options: FillOptions) -> None:
-        mask_id = export.manifest.framing.mask
+    def __init__(self, task: Task, export: ModelDescription, options: FillOptions) -> None:
+        mask_id = export.manifest.special_tokens.mask
         if export.manifest.head != "masked-lm" or mask_id is None:
             raise ToolkitError(
                 f"Filling needs a masked LM, such as google-bert/bert-base-cased; {task.model} is not one."
@@ -122,7 +120,7 @@ class Fill(Scorer):
         by_choice = [word_ids(group[0].parts, words, self.prompts.tokenizer) for group in self.prompts.patterns]
         for tokenised in by_choice:
             for word, ids in zip(words, tokenised, strict=True):
-                if not ids or self.prompts.framing.unknown in ids:
+                if not ids or self.prompts.special_tokens.unknown in ids:
                     raise ToolkitError(f"The word {word!r} has characters that the tokenizer does not know. Remove it.")
                 self.spellings.setdefault(tuple(ids), word.strip())
         self._allowed = [np.unique(Ragged.from_lists(ids).padded(self.prompts.limit), axis=0) for ids in by_choice]
@@ -138,7 +136,7 @@ class Fill(Scorer):
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         return self.prompts.render(rows, self.longest - 1)
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
+    def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         rows = np.flatnonzero(wanted.any(axis=1))
         search = self._score_allowed if self._allowed else self._beam_search
         found = _Beams.concatenate(list(search(rendered, rows, run)))
@@ -160,7 +158,7 @@ class Fill(Scorer):
         masks = np.where(np.arange(self.longest) < lengths[:, None], self._mask_id, -1)
         return _Beams(rows, masks, np.zeros(len(rows)), np.full(len(rows), np.inf))
 
-    def _extend(self, queries: Sequences, beams: _Beams, words: Array, run: Run) -> _Beams:
+    def _extend(self, queries: Sequences, beams: _Beams, words: Array, run: RunModel) -> _Beams:
         """Fill each beam's most confident mask with each of its likeliest words."""
         top = min(self.kept, len(words))
         is_mask = beams.tokens == self._mask_id
@@ -176,7 +174,7 @@ class Fill(Scorer):
         order_margins = np.minimum(copies.order_margins, np.repeat(lead, top))
         return _Beams(copies.rows, copies.tokens, copies.log_probabilities + word_logs.ravel(), order_margins)
 
-    def _beam_search(self, rendered: Rendered, rows: Array, run: Run) -> Iterator[_Beams]:
+    def _beam_search(self, rendered: Rendered, rows: Array, run: RunModel) -> Iterator[_Beams]:
         """Search the vocabulary with a beam for each row and length, and yield the answers as they are finished."""
         lengths = np.tile(np.arange(1, self.longest + 1), len(rows))
         beams = self._start_beams(np.repeat(rows, self.longest), lengths)
@@ -188,7 +186,7 @@ class Fill(Scorer):
             row_and_length = unfinished.rows * (self.longest + 1) + (unfinished.tokens >= 0).sum(axis=1)
             beams, _ = unfinished.best(row_and_length, self._beam_width)
 
-    def _score_allowed(self, rendered: Rendered, rows: Array, run: Run) -> Iterator[_Beams]:
+    def _score_allowed(self, rendered: Rendered, rows: Array, run: RunModel) -> Iterator[_Beams]:
         """Yield the allowed words as answers. Choices that tokenise the words alike are scored together."""
         keys = [tokens.tobytes() for tokens in self._allowed]
         for key, tokens in dict(zip(keys, self._allowed, strict=True)).items():
@@ -197,7 +195,7 @@ class Fill(Scorer):
                 padded = np.pad(tokens, ((0, 0), (0, self.longest - tokens.shape[1])), constant_values=-1)
                 yield from self._score_words(rendered.sequences, group, padded, run)
 
-    def _score_words(self, queries: Sequences, rows: Array, tokens: Array, run: Run) -> Iterator[_Beams]:
+    def _score_words(self, queries: Sequences, rows: Array, tokens: Array, run: RunModel) -> Iterator[_Beams]:
         """Score words, [words, tokens], for each of the rows. Those of one token share a pass."""
         is_phrase = (tokens >= 0).sum(axis=1) > 1
         if not is_phrase.all():

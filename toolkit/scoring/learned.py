@@ -7,7 +7,7 @@ import msgspec
 
 from toolkit.scoring.demonstrations import same_text
 from toolkit.storage import digest
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 
 FORMAT = 1
 

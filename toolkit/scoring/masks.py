@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from toolkit.scoring.scorer import Logits, Run
+from toolkit.scoring.scorer import Logits, RunModel
 from toolkit.task.spec import Decoding
 from toolkit.tokens import Array, Ragged, Sequences
 
@@ -20,9 +20,9 @@ def ask(queries: Sequences, states: Array, asked: Array) -> Sequences:
     Returns:
         The sequences to run.
     """
-    slots = queries.picks[:, 0]
+    slots = queries.output_positions[:, 0]
     output_positions = np.where(asked, slots[:, None] + np.arange(states.shape[1]), -1)
-    return replace(queries.splice(slots, 1, Ragged.from_padded(states)), picks=output_positions)
+    return replace(queries.splice(slots, 1, Ragged.from_padded(states)), output_positions=output_positions)
 
 
 def most_confident(log_probabilities: Array) -> tuple[Array, Array]:
@@ -46,7 +46,7 @@ def score_answers(
     mask_counts: Array,
     mask_id: int,
     decoding: Decoding,
-    run: Run,
+    run: RunModel,
 ) -> Logits:
     """Sum the log-probabilities of each answer's tokens, filling one mask at each step.
 
@@ -85,7 +85,7 @@ def score_answers(
 
 
 def _token_log_probabilities(
-    queries: Sequences, query_indices: Array, states: Array, tokens: Array, asked: Array, run: Run
+    queries: Sequences, query_indices: Array, states: Array, tokens: Array, asked: Array, run: RunModel
 ) -> Array:
     """Return the log-probability of each asked token as [answers, tokens], with minus infinity for the others.
 

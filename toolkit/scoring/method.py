@@ -1,23 +1,198 @@
-"""Match a task with a model: the model decides how `{label}` is scored, and the task how to decide."""
+"""The registry of scoring methods, and how one is matched with a task and a model.
 
-from collections.abc import Sequence
+The model decides how `{label}` is scored, and the task how to decide.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from msgspec import structs
 
+from toolkit.backends.export import Head, ModelConfig, ModelDescription
 from toolkit.errors import ToolkitError, UsageError, suggest
-from toolkit.runtime.export import Described, Facts
-from toolkit.scoring.decisions import Best, BestOrNone, Decision, Number, Several, SingleOutput
+from toolkit.scoring import classifier, entailment, fill
+from toolkit.scoring.cloze import Cloze, Verbalizer
+from toolkit.scoring.decisions import Decision, MultiLabel, Regression, SingleLabel, SingleLabelOrNone, SingleOutput
 from toolkit.scoring.fill import Fill, FillOptions
-from toolkit.scoring.pool import Pool
-from toolkit.scoring.registry import find_scorer, get_scorer
-from toolkit.scoring.scorer import Run, Scorer
-from toolkit.scoring.task_keys import check_calibration, check_task_keys
+from toolkit.scoring.phrases import Phrases
+from toolkit.scoring.pool import ExamplePool
+from toolkit.scoring.scorer import Prompts, RunModel, Scorer, up_to_label
 from toolkit.scoring.top_answers import TopAnswers
 from toolkit.task.render import Rendered
-from toolkit.task.spec import Calibration, Task
+from toolkit.task.spec import Calibration, Demonstrations, Task
 from toolkit.tokens import Array
+
+log = logging.getLogger(__name__)
+
+_LANGUAGE_MODEL_TEMPLATES = {"masked-lm": "{text} Category: {label}.", "causal-lm": "Text: {text}\nCategory: {label}"}
+
+# These keys only describe a model, so the answers are what the task asks for whether or not they are read.
+_DESCRIPTIVE_KEYS = ("entailment", "contradiction")
+_MODEL_KINDS = {"masked-lm": "masked language models", "causal-lm": "causal models", "classifier": "NLI models"}
+# The keys of [demonstrations] that each `select` does not read.
+_UNREAD_BY_SELECT = {"nearest": ("candidates",), "random": ("encoder",), "fixed": ("candidates", "encoder")}
+
+
+@dataclass(frozen=True)
+class ScorerSpec:
+    """A scoring method: the tasks and models that it suits, and how to build its scorer."""
+
+    name: str
+    head: Head  # the kind of model that it runs
+    takes_labels: bool  # whether the task names the labels
+    default_template: str
+    build: Callable[[Task, ModelDescription, ExamplePool | None], Scorer]
+    task_keys: tuple[str, ...] = ()  # The keys that it reads, of those that only some methods do.
+
+
+def _build_language_model_scorer(task: Task, export: ModelDescription, pool: ExamplePool | None) -> Scorer:
+    """Where every label word is one token, a single pass scores them all without the vocabulary's softmax."""
+    patterns = task.patterns(_LANGUAGE_MODEL_TEMPLATES[export.manifest.head])
+    prompts = Prompts(task, export, patterns, up_to_label(export), pool)
+    verbalizer = Verbalizer(prompts, task.has_row_words)
+    if verbalizer.longest > 1 or verbalizer.per_row:
+        return Phrases(prompts, verbalizer, task)
+    return Cloze(prompts, verbalizer, export.manifest.vocabulary_size)
+
+
+SCORERS = {
+    spec.name: spec
+    for spec in (
+        ScorerSpec(
+            name="entailment",
+            head="classifier",
+            takes_labels=True,
+            default_template=entailment.DEFAULT_TEMPLATE,
+            build=lambda task, export, pool: entailment.Entailment(task, export),
+            task_keys=("entailment", "contradiction"),
+        ),
+        ScorerSpec(
+            name="classifier",
+            head="classifier",
+            takes_labels=False,
+            default_template=classifier.DEFAULT_TEMPLATE,
+            build=lambda task, export, pool: classifier.Classifier(task, export),
+        ),
+        ScorerSpec(
+            name="cloze",
+            head="masked-lm",
+            takes_labels=True,
+            default_template=_LANGUAGE_MODEL_TEMPLATES["masked-lm"],
+            build=_build_language_model_scorer,
+            task_keys=("decoding", "masks", "demonstrations"),
+        ),
+        ScorerSpec(
+            name="in-context",
+            head="causal-lm",
+            takes_labels=True,
+            default_template=_LANGUAGE_MODEL_TEMPLATES["causal-lm"],
+            build=_build_language_model_scorer,
+            task_keys=("instruction", "demonstrations"),
+        ),
+        ScorerSpec(
+            name="fill",
+            head="masked-lm",
+            takes_labels=False,
+            default_template=fill.DEFAULT_TEMPLATE,
+            build=lambda task, export, pool: fill.Fill(task, export, fill.FillOptions()),
+        ),
+    )
+}
+
+
+def get_scorer(name: str) -> ScorerSpec:
+    """Look up a scoring method.
+
+    Args:
+        name: A key of `SCORERS`, such as "entailment".
+
+    Returns:
+        The method of that name.
+
+    Raises:
+        ToolkitError: If there is none.
+    """
+    if name not in SCORERS:
+        raise ToolkitError(f"There is no scoring method {name!r}. {suggest(name, SCORERS)}")
+    return SCORERS[name]
+
+
+def find_scorer(task: Task, model_config: ModelConfig) -> ScorerSpec:
+    """Find the scoring method for a task and a model.
+
+    Args:
+        task: The task, with or without labels.
+        facts: The model's configuration.
+
+    Returns:
+        The first method in `SCORERS` that suits both.
+
+    Raises:
+        ToolkitError: If none does.
+    """
+    suited = [spec for spec in SCORERS.values() if spec.head == model_config.head]
+    for spec in suited:
+        if spec.takes_labels == bool(task.labels):
+            return spec
+    if suited:
+        raise ToolkitError(f"{task.model} is a language model with no labels of its own. Give it labels.")
+    raise ToolkitError(f"{task.model} cannot score labels. Use an NLI model, a language model or a tuned classifier.")
+
+
+def check_task_keys(task: Task, spec: ScorerSpec) -> None:
+    """Refuse the keys that ask for what the method cannot do, and warn of those that merely have no effect.
+
+    Args:
+        task: The task.
+        spec: The method that will score it.
+
+    Raises:
+        ToolkitError: If the task has a key that only other methods can follow.
+    """
+    for key in task.given:
+        heads = [other.head for other in SCORERS.values() if key in other.task_keys]
+        if not heads or key in spec.task_keys or getattr(task, key) == "":
+            continue
+        kinds = " and ".join(_MODEL_KINDS[head] for head in heads)
+        message = f"`{key}` does not apply to {task.model} here: it is for {kinds} with `labels`. Remove it."
+        if key not in _DESCRIPTIVE_KEYS:
+            raise ToolkitError(message)
+        log.warning("%s", message)
+    if task.demonstrations:
+        _warn_of_unread_keys(task.demonstrations)
+
+
+def _warn_of_unread_keys(settings: Demonstrations) -> None:
+    for key in structs.fields(settings):
+        if key.name in _UNREAD_BY_SELECT.get(settings.select, ()) and getattr(settings, key.name) != key.default:
+            log.warning('With select = "%s", `%s` does not apply. Remove it.', settings.select, key.name)
+
+
+def check_calibration(task: Task, scorer: Scorer, calibration: Calibration) -> None:
+    """Refuse a calibration or a prior that cannot be applied.
+
+    Args:
+        task: The task.
+        scorer: Its scorer.
+        calibration: The task's calibration, or else the scorer's default.
+
+    Raises:
+        ToolkitError: If the labels have no fixed bias, or do not compete with each other.
+    """
+    if calibration != "none" and task.has_row_words:
+        raise ToolkitError(
+            "The labels' words come from each row, so they have no bias to calibrate. Remove `calibration`."
+        )
+    if calibration == "batch" and task.template_by:
+        raise ToolkitError('Batch calibration cannot tell templates apart. With `template_by`, use "content-free".')
+    if (scorer.independent or len(scorer.names) == 1) and (calibration != "none" or task.prior):
+        raise ToolkitError(
+            "`calibration` and `prior` weigh labels against each other, and here each is judged on its own. "
+            "Remove them."
+        )
 
 
 @dataclass(frozen=True)
@@ -32,7 +207,9 @@ class Method:
     shows_demonstrations: bool = False
 
     @classmethod
-    def filling(cls, task: Task, export: Described, options: FillOptions, min_score: float | None = None) -> Self:
+    def filling(
+        cls, task: Task, export: ModelDescription, options: FillOptions, min_score: float | None = None
+    ) -> Self:
         """Build the method that fills a template's slot from a masked LM's vocabulary.
 
         Args:
@@ -54,9 +231,9 @@ class Method:
     def of(
         cls,
         task: Task,
-        export: Described,
+        export: ModelDescription,
         min_score: float | None = None,
-        pool: Pool | None = None,
+        pool: ExamplePool | None = None,
         offsets: Sequence[float] | None = None,
     ) -> Self:
         """Build the method that labels rows with this task and model.
@@ -88,7 +265,7 @@ class Method:
         log_prior = _log_prior(task, scorer.names) + np.array(offsets or 0)
         return cls(scorer, decision, calibration, log_prior, windows=task.long_text != "truncate" and not task.spans)
 
-    def calibration_shift(self, rendered: Rendered, run: Run) -> Array | float:
+    def calibration_shift(self, rendered: Rendered, run: RunModel) -> Array | float:
         """Return what to add to the logits of rows that have no room for demonstrations.
 
         A plan's offsets subtract the content-free bias of prompts with demonstrations. Adding the demonstrations' part
@@ -107,9 +284,9 @@ class Method:
         return np.outer(is_bare, self.scorer.demonstration_bias(run)) if is_bare.any() else 0.0
 
 
-def default_template(task: Task, facts: Facts) -> str:
+def default_template(task: Task, model_config: ModelConfig) -> str:
     """Return the template that this model uses for the task if the task gives none."""
-    return find_scorer(task, facts).default_template
+    return find_scorer(task, model_config).default_template
 
 
 def _takes_sigmoid(task: Task, scorer: Scorer, min_score: float | None, *, has_offsets: bool) -> bool:
@@ -135,8 +312,8 @@ def _build_decision(task: Task, scorer: Scorer, min_score: float | None) -> Deci
         raise ToolkitError(f"{task.none_label!r} is both a class of {task.model} and `none_label`. Give another name.")
     names = [*scorer.names, task.none_label] if task.none_label else scorer.names
     if task.multi_label or scorer.problem == "multi-label":
-        return Several(names, min_score)
-    return BestOrNone(names, min_score) if task.none_label else SingleOutput(names, min_score)
+        return MultiLabel(names, min_score)
+    return SingleLabelOrNone(names, min_score) if task.none_label else SingleOutput(names, min_score)
 
 
 def _regression_decision(task: Task, scorer: Scorer, min_score: float | None) -> Decision:
@@ -146,7 +323,7 @@ def _regression_decision(task: Task, scorer: Scorer, min_score: float | None) ->
         raise ToolkitError(
             f"`range` needs two labels, the low pole and then the high one; there are {len(scorer.names)}."
         )
-    return Number(scorer.names, task.range)
+    return Regression(scorer.names, task.range)
 
 
 def _ranking_decision(task: Task, names: list[str], min_score: float | None) -> Decision:
@@ -160,7 +337,7 @@ def _ranking_decision(task: Task, names: list[str], min_score: float | None) -> 
             f"With {names[0]!r} as the only label, every row would get it. Add a second label, or name the "
             "alternative with --none-label (`none_label` in a task)."
         )
-    return Best(names, min_score)
+    return SingleLabel(names, min_score)
 
 
 def _log_prior(task: Task, names: list[str]) -> Array:

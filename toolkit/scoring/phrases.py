@@ -7,13 +7,12 @@ import numpy as np
 
 from toolkit.errors import ToolkitError
 from toolkit.scoring.branches import score_continuations
+from toolkit.scoring.cloze import Verbalizer
 from toolkit.scoring.masks import score_answers
-from toolkit.scoring.prompts import Prompts
-from toolkit.scoring.scorer import Logits, Run, Scorer, mean_of
-from toolkit.scoring.verbalizer import Verbalizer
-from toolkit.task.fields import Values
+from toolkit.scoring.scorer import Logits, Prompts, RunModel, Scorer, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Task
+from toolkit.task.template import Values
 from toolkit.tokens import Array
 
 _MOST_BRANCH_TOKENS = 1024  # All branches share one pass, whose memory grows with the square of its length.
@@ -32,7 +31,7 @@ class Phrases(Scorer):
         ToolkitError: If the words have too many tokens for a causal model's one pass.
     """
 
-    ending = "vocabulary"
+    output_head = "vocabulary"
     logit_kind = "phrase"
 
     def __init__(self, prompts: Prompts, verbalizer: Verbalizer, task: Task) -> None:
@@ -65,17 +64,17 @@ class Phrases(Scorer):
         candidates = self.verbalizer.candidates(rows)
         lengths = np.hstack([(tokens >= 0).sum(axis=2) for tokens in candidates])  # [rows, all candidates]
         rendered = self.prompts.render(rows, np.maximum(lengths.max(axis=1) - 1, 0), like)
-        return replace(rendered, candidates=candidates, unfit=rendered.unfit | (lengths.min(axis=1) == 0))
+        return replace(rendered, candidates=candidates, too_long=rendered.too_long | (lengths.min(axis=1) == 0))
 
     def room(self, row: Values) -> int:
         return super().room(row) + 1 - max(tokens.shape[2] for tokens in self.verbalizer.candidates([row]))
 
-    def logits(self, rendered: Rendered, wanted: Array, run: Run) -> Logits:
+    def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         by_pass, order_margins = self._score(rendered, wanted, run)
         return Logits(mean_of(by_pass), order_margins)
 
-    def _log_probabilities(self, rendered: Rendered, run: Run) -> Array:
-        everything = np.ones((len(rendered.unfit), len(self.names)), bool)
+    def _log_probabilities(self, rendered: Rendered, run: RunModel) -> Array:
+        everything = np.ones((len(rendered.too_long), len(self.names)), bool)
         return self._score(rendered, everything, run)[0]
 
     def _stack_candidates(self, rendered: Rendered, templates: list[int]) -> tuple[Array, Array]:
@@ -93,7 +92,7 @@ class Phrases(Scorer):
             labels[number, : tokens.shape[1]] = self.verbalizer.candidate_labels[template]
         return stacked.reshape(-1, candidates, longest), labels
 
-    def _score(self, rendered: Rendered, wanted: Array, run: Run) -> tuple[Array, Array]:
+    def _score(self, rendered: Rendered, wanted: Array, run: RunModel) -> tuple[Array, Array]:
         """Return the log-probabilities as [passes, rows, labels], and the order margins as [rows, labels]."""
         rows = len(wanted)
         passes = self.prompts.passes
@@ -104,7 +103,7 @@ class Phrases(Scorer):
 
         scores = np.full(needed.shape, np.nan)
         order_margins = np.full(wanted.shape, np.inf)
-        if (mask_id := self.prompts.framing.mask) is None:
+        if (mask_id := self.prompts.special_tokens.mask) is None:
             queries = np.flatnonzero(needed.any(axis=1))
             scores[queries] = score_continuations(rendered.sequences.take(queries), tokens[queries], run)
         else:

@@ -9,17 +9,15 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.backends.devices import Cpu
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.export import MANIFEST, REMEDY, Export
 from toolkit.extras import install_command
-from toolkit.runtime.devices import Cpu
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import MANIFEST, REMEDY, Export
-from toolkit.runtime.workers import Workers
 from toolkit.scoring import neighbours
 from toolkit.storage import checksums, read_record, verify, write_record
-from toolkit.task.fields import Values
 from toolkit.task.render import Renderer
 from toolkit.task.spec import Demonstrations
-from toolkit.task.template import Field
+from toolkit.task.template import Field, Values
 from toolkit.tokens import Array, Sequences
 
 log = logging.getLogger(__name__)
@@ -59,25 +57,25 @@ def embed(engine: Engine, rows: Sequence[Values]) -> Array:
     """
     manifest = engine.export.manifest
     limit = min(manifest.max_tokens, _ENCODER_TOKENS)
-    renderer = Renderer([(Field("text"),)], ("text",), engine.export.tokenizer, manifest.framing, limit)
+    renderer = Renderer([(Field("text"),)], ("text",), engine.export.tokenizer, manifest.special_tokens, limit)
     sequences = renderer.render([(manifest.prompt + " ".join(row),) for row in rows]).sequences
-    lengths = sequences.ids.lengths
+    lengths = sequences.input_ids.lengths
     order = np.argsort(lengths, kind="stable")
     group_count = min(int(np.ceil(lengths.sum() / _TOKENS_AT_ONCE)), len(order))
     vectors = []
-    with Workers(engine) as workers:
+    with OnnxBackend(engine) as workers:
         for group in np.array_split(order, group_count):
             pooled_lengths = lengths[group] if manifest.pooling == "mean" else np.ones(len(group), int)
             positions = np.arange(pooled_lengths.max())
             output_positions = np.where(positions < pooled_lengths[:, None], positions, -1)
             inputs = sequences.take(group)
-            states = workers.run(Sequences(inputs.ids, inputs.second, output_positions), precision="fp32")
+            states = workers.run(Sequences(inputs.input_ids, inputs.segment_start, output_positions), precision="fp32")
             vectors.append(neighbours.rounded(np.add.reduceat(states, np.cumsum(pooled_lengths) - pooled_lengths)))
     return np.concatenate(vectors)[np.argsort(order)]
 
 
 def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) -> None:
-    """Store examples in the form that `Pool` reads.
+    """Store examples in the form that `ExamplePool` reads.
 
     Args:
         folder: An empty folder.
@@ -96,7 +94,7 @@ def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) ->
     write_record(folder / INDEX, _Index(FORMAT, examples, neighbours.EF, checksums(folder, names)))
 
 
-class Pool:
+class ExamplePool:
     """The stored examples of a task with demonstrations, and the search among them."""
 
     def __init__(self, folder: Path, settings: Demonstrations) -> None:

@@ -1,25 +1,238 @@
-"""The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls."""
+"""Answer rows under a plan: a run's frozen choices, which only its audit changes.
 
-from collections.abc import Callable, Iterable, Sequence
+The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls.
+Under one plan, a row's answer depends on the row alone.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
-from itertools import islice
-from typing import Self
+from itertools import islice, pairwise
+from typing import NamedTuple, Self
 
+import msgspec
 import numpy as np
+from msgspec import structs
 
-from toolkit.runtime.backend import Backend
-from toolkit.runtime.export import Precision
+from toolkit.backends.base import Backend
+from toolkit.backends.export import Precision
 from toolkit.scoring.decisions import ABSENT, Decision
 from toolkit.scoring.method import Method
-from toolkit.scoring.plan import Plan
-from toolkit.scoring.scorer import ORDER_JUMP, Logits
-from toolkit.scoring.windows import Windowed
-from toolkit.task.fields import Values, row_key
+from toolkit.scoring.scorer import NO_DEMONSTRATIONS, ORDER_JUMP, Logits, RunModel, Scorer
+from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
 
+_TIGHTENINGS = 2
+_FALSE_ALARM = 1e-3
+_FIRST_AUDIT_SHARE = 0.01
+_AUDIT_SHARE_STEP = 4  # The share is divided by this after each test that the plan passes, down to the least.
+_LEAST_AUDIT_SHARE = _FIRST_AUDIT_SHARE / _AUDIT_SHARE_STEP**2
+_ROWS_TO_PASS = 2000
+_REMEMBERED_TEXTS = 2000
+
+_BLOCK_CHARACTERS = 200_000  # tokenised at once
+_SEQUENCES_AT_ONCE = 1024
+_SPARE_TOKENS = 4  # A window's first and last words may split into more tokens once it stands alone.
+
 _MEMO_BYTES = 4_000_000
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """What was fitted to a corpus before any row was labelled. `Labeler.fit` gives one."""
+
+    offsets: list[float]  # added to the labels' logits: calibration and prior (for each template of `template_by`)
+    precision: Precision = "fp32"  # of the first tier
+    threshold: float = 0.0  # A row with a margin below this is run again in fp32.
+    reason: str = ""  # why there is no fast tier
+    tightened: int = 0  # how often the audit has failed
+    made_for: str = ""  # a digest of the model, task and minimum score
+    audit_share: float = _FIRST_AUDIT_SHARE  # of the texts, which are run in fp32 too
+
+    def exact(self, reason: str) -> "Plan":
+        """Return the plan with fp32 as its only tier."""
+        return structs.replace(self, precision="fp32", threshold=0.0, reason=reason)
+
+    def stricter(self) -> "Plan":
+        """Return the plan that follows a failed audit: with a higher threshold, and at last in fp32."""
+        plan = structs.replace(
+            self, threshold=3 * self.threshold, tightened=self.tightened + 1, audit_share=_FIRST_AUDIT_SHARE
+        )
+        hopeless = self.tightened >= _TIGHTENINGS or not self.threshold
+        return plan.exact(f"{self.precision} fell short in the audit") if hopeless else plan
+
+
+class Audit(msgspec.Struct, frozen=True):
+    """How the texts that were run both by the plan and in fp32 compare."""
+
+    rows: int = 0
+    difference: float = 0.0  # summed over those rows
+
+    def add(self, difference: float) -> "Audit":
+        """Return the audit with one more row."""
+        return Audit(self.rows + 1, self.difference + difference)
+
+    def falls_short(self, error_budget: float) -> bool:
+        """Whether a mean this far above the allowance is no longer bad luck, by the Chernoff bound."""
+        mean = min(self.difference / max(self.rows, 1), 1 - 1e-9)
+        if mean <= error_budget:
+            return False
+        divergence = mean * math.log(mean / error_budget) + (1 - mean) * math.log((1 - mean) / (1 - error_budget))
+        return self.rows * divergence > -math.log(_FALSE_ALARM)
+
+
+class AuditedRow(NamedTuple):
+    """A row that was run both by the plan and in fp32."""
+
+    position: int  # among the rows that were predicted together
+    key: str  # a hash of its texts
+    difference: float
+
+
+class AuditState(msgspec.Struct, frozen=True):
+    """The plan in force, and the evidence about it. It depends on the rows' order, and not on how they are grouped."""
+
+    plan: Plan
+    test: Audit = Audit()  # since the plan last passed or failed
+    total: Audit = Audit()
+    seen: tuple[str, ...] = ()  # the keys of the latest audited texts, whose repeats are no new evidence
+
+    def review(self, audited: Iterable[AuditedRow], error_budget: float) -> tuple["AuditState", int | None]:
+        """Take audited rows into account in order, up to the first one that changes the plan.
+
+        A plan that fails becomes stricter. One that passes is audited on fewer rows, and a new test begins.
+
+        Args:
+            audited: Rows that were predicted together under `plan`.
+            allowance: The mean difference from fp32 that is promised.
+
+        Returns:
+            The new state, and after how many of the rows its plan applies. That is None if the plan is the same.
+        """
+        plan, test, total = self.plan, self.test, self.total
+        seen = dict.fromkeys(self.seen)
+        changed_after = None
+        for position, key, difference in audited:
+            if key in seen:
+                continue
+            seen[key] = None
+            if len(seen) > _REMEMBERED_TEXTS:
+                del seen[next(iter(seen))]
+            test = test.add(difference)
+            total = total.add(difference)
+            if difference and test.falls_short(error_budget):
+                plan = plan.stricter()
+                test = Audit()
+                seen = {}
+            elif test.rows >= _ROWS_TO_PASS and test.difference <= error_budget * test.rows:
+                plan = structs.replace(plan, audit_share=max(plan.audit_share / _AUDIT_SHARE_STEP, _LEAST_AUDIT_SHARE))
+                test = Audit()
+            if plan is not self.plan and plan != self.plan:
+                changed_after = position + 1
+                break
+        return AuditState(plan, test, total, tuple(seen)), changed_after
+
+
+def split(scorer: Scorer, row: Values) -> Iterator[tuple[Values, int]]:
+    """Split a row's longest field into even windows that fit the prompt.
+
+    Args:
+        scorer: The scorer whose prompts must hold each window.
+        row: The row's field values.
+
+    Yields:
+        The row with one window in place of that field, and the window's number of tokens.
+    """
+    prompts = scorer.prompts
+    occurrences = prompts.truncatable_fields(row)
+    column = max(occurrences, key=lambda index: len(row[index]))
+
+    def with_text(text: str) -> Values:
+        return (*row[:column], text, *row[column + 1 :])
+
+    # Where the other fields leave little room, a window still gets half of it, and they are truncated.
+    room = max(scorer.room(with_text("")), prompts.limit // 2 - prompts.template_tokens // 2) // occurrences[column]
+    for start in range(0, len(row[column]), _BLOCK_CHARACTERS):
+        block = row[column][start : start + _BLOCK_CHARACTERS]
+        offsets = prompts.tokenizer.encode(block, add_special_tokens=False).offsets
+        count = math.ceil(len(offsets) / max(room - _SPARE_TOKENS, 1))
+        first_tokens = [len(offsets) * number // count for number in range(count)]
+        token_counts = np.diff([*first_tokens, len(offsets)]).tolist()
+        cuts = [0, *(offsets[token][0] for token in first_tokens[1:]), len(block)]
+        for (begin, end), tokens in zip(pairwise(cuts), token_counts, strict=False):
+            yield with_text(block[begin:end].strip()), tokens
+
+
+class Windowed:
+    """Rendered rows, of which those that do not fit are scored in windows.
+
+    Args:
+        scorer: The scorer.
+        rows: Each row's field values.
+        enabled: If false, rows that do not fit are truncated instead.
+
+    Attributes:
+        rendered: The rows as the scorer renders them. A row counts as shortened only if it loses text.
+    """
+
+    def __init__(self, scorer: Scorer, rows: Sequence[Values], enabled: bool) -> None:
+        self._scorer = scorer
+        self.rendered = scorer.render(rows)
+        long_rows = np.flatnonzero(self.rendered.shortened & self.rendered.scorable & enabled).tolist()
+        self._windows = {row: windows for row in long_rows if (windows := list(split(scorer, rows[row])))}
+        if self._windows:
+            self.rendered = replace(self.rendered, shortened=self.rendered.shortened.copy())
+            self.rendered.shortened[list(self._windows)] = False
+            if self.rendered.demonstrations is not None:
+                self.rendered.demonstrations[list(self._windows)] = -1
+
+    def logits(self, wanted: Array, run: RunModel) -> Logits:
+        """Score the rows.
+
+        An independent label gets its best window's logit. Other logits are averaged, weighted by the windows' tokens.
+
+        Args:
+            wanted: Marks the logits that are needed: [rows, labels].
+            run: Runs sequences through the model.
+
+        Returns:
+            A logit for each row and label. Those that are not wanted are undefined.
+        """
+        scorer = self._scorer
+        long_rows = [row for row in self._windows if wanted[row].any()]
+        if not long_rows:
+            return scorer.logits(self.rendered, wanted, run)
+        values = np.zeros(wanted.shape)
+        order_margins = np.full(wanted.shape, np.inf)
+        wanted_short = wanted.copy()
+        wanted_short[long_rows] = False
+        if wanted_short.any():
+            values[:], order_margins[:] = scorer.logits(self.rendered, wanted_short, run)
+        values[long_rows] = -np.inf if scorer.independent else 0
+        order_margins[long_rows] = np.inf
+
+        windows = self._weighted_windows(long_rows)
+        while batch := list(islice(windows, int(_SEQUENCES_AT_ONCE / scorer.cost) + 1)):
+            rows, texts, weights = map(list, zip(*batch, strict=True))
+            # A window fills its prompt, and a demonstration chosen for it might be the very row that it came from.
+            rendered = scorer.render(texts, NO_DEMONSTRATIONS)
+            found = scorer.logits(rendered, wanted[rows], run)
+            np.logical_or.at(self.rendered.shortened, rows, rendered.shortened)
+            np.minimum.at(order_margins, rows, found.order_margins)
+            if scorer.independent:
+                np.maximum.at(values, rows, found.values)
+            else:
+                np.add.at(values, rows, found.values * np.array(weights)[:, None])
+        return Logits(values, order_margins)
+
+    def _weighted_windows(self, rows: list[int]) -> Iterator[tuple[int, Values, float]]:
+        """Yield each window's row, its field values, and its share of the row's tokens."""
+        for row in rows:
+            total = sum(tokens for _, tokens in self._windows[row])
+            for values, tokens in self._windows[row]:
+                yield row, values, tokens / total
 
 
 class Outcome(IntEnum):
@@ -52,7 +265,7 @@ def close_calls(decision: Decision, logits: Array, order_margins: Array, thresho
     return close | shaky & decision.involved(margins < threshold + ORDER_JUMP, logits) if shaky.any() else close
 
 
-class Evidence:
+class LogitCache:
     """Distinct rows and their raw logits at each precision, each worked out only once."""
 
     def __init__(self, method: Method, rows: dict[bytes, Values], backend: Backend, rank: int = 0) -> None:
@@ -112,8 +325,8 @@ class Cascade:
     """Scores rows under one plan, and remembers recent ones so that a repeated text is scored once."""
 
     names_tiers = False  # in the output
-    thrift = 1.0  # how many rows it answers for the model's work on one
-    referred = 1.0  # the share of rows that reach the model
+    speedup = 1.0  # how many rows it answers for the model's work on one
+    deferral_rate = 1.0  # the share of rows that reach the model
 
     def __init__(self, method: Method, plan: Plan, backend: Backend) -> None:
         self.plan, self.backend = plan, backend
@@ -137,9 +350,9 @@ class Cascade:
         self._reported: set[bytes] = set()
 
     @property
-    def allowance(self) -> float:
+    def error_budget(self) -> float:
         """For the audit, which sees only the rows that reach the model. Those hold all the corpus's close calls."""
-        return self.method.decision.allowance / self.referred
+        return self.method.decision.error_budget / self.deferral_rate
 
     def under(self, plan: Plan) -> Self:
         """The same cascade with other tiers."""
@@ -157,16 +370,16 @@ class Cascade:
         """Of each row's labels, by the model."""
         return (records["logits"] != ABSENT).mean(axis=1) * (records["outcome"] != Outcome.STUDENT)
 
-    def evidence(self, rows: dict[bytes, Values], rank: int = 0) -> Evidence:
-        return Evidence(self.method, rows, self.backend, rank)
+    def logit_cache(self, rows: dict[bytes, Values], rank: int = 0) -> LogitCache:
+        return LogitCache(self.method, rows, self.backend, rank)
 
     def remembered(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         return {key: record for key in keys if (record := self._recent.get(key) or self._older.get(key))}
 
-    def adopt(self, evidence: Evidence) -> None:
+    def adopt(self, logit_cache: LogitCache) -> None:
         """Finish the rows that fitting began, whose progress is already reported."""
-        self._remember(self.by_key(evidence.keys, self.settle(evidence, None)))
-        self._reported.update(evidence.keys)
+        self._remember(self.by_key(logit_cache.keys, self.resolve(logit_cache, None)))
+        self._reported.update(logit_cache.keys)
 
     def score(self, rows: Sequence[Values | str], rank: int, advance: Callable[[float], object]) -> Array:
         """A record for each row. A plain string stands for a row that cannot be scored."""
@@ -177,51 +390,51 @@ class Cascade:
         reported = self._reported.intersection(records)
         self._reported -= reported
         if fresh:
-            settled = self.by_key(list(fresh), self.answer(fresh, rank, lambda share: advance(share * len(fresh))))
-            records.update(settled)
-            self._remember(settled)
+            resolved = self.by_key(list(fresh), self.answer(fresh, rank, lambda share: advance(share * len(fresh))))
+            records.update(resolved)
+            self._remember(resolved)
         advance(len(rows) - len(fresh) - len(reported))
         return np.frombuffer(b"".join([records[key] or b"" for key in keys]), self.record)
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
-        return self.settle(self.evidence(rows, rank), on_batch)
+        return self.resolve(self.logit_cache(rows, rank), on_batch)
 
     def _remember(self, records: dict[bytes, bytes]) -> None:
         if len(self._recent) * (self.record.itemsize + 200) > _MEMO_BYTES:
             self._older, self._recent = self._recent, {}
         self._recent.update(records)
 
-    def settle(
-        self, evidence: Evidence, on_batch: Callable[[float], object] | None, scored: Array | None = None
+    def resolve(
+        self, logit_cache: LogitCache, on_batch: Callable[[float], object] | None, scored: Array | None = None
     ) -> Array:
         """The model's records, from all labels or from those that are to be `scored`."""
-        scored = evidence.everything if scored is None else scored
-        records, offsets = self.blank(len(evidence.keys), Outcome.EXACT), evidence.offsets(self.plan.offsets)
+        scored = logit_cache.everything if scored is None else scored
+        records, offsets = self.blank(len(logit_cache.keys), Outcome.EXACT), logit_cache.offsets(self.plan.offsets)
         if self.method.shows_demonstrations:
-            records["demonstrations"] = evidence.rendered.demonstrations
-        logits = evidence.logits(self.plan.precision, scored, on_batch) + offsets
-        logits[evidence.everything & ~scored] = ABSENT
+            records["demonstrations"] = logit_cache.rendered.demonstrations
+        logits = logit_cache.logits(self.plan.precision, scored, on_batch) + offsets
+        logits[logit_cache.everything & ~scored] = ABSENT
         if self.plan.precision != "fp32":
-            self._rerun_close_calls(evidence, scored, logits, records)
-        records["shortened"] = evidence.rendered.shortened
+            self._rerun_close_calls(logit_cache, scored, logits, records)
+        records["shortened"] = logit_cache.rendered.shortened
         broken = np.isnan(logits.sum(axis=1))
         records["outcome"][broken], records["audit"][broken] = Outcome.NOT_FINITE, np.nan
-        records["outcome"][evidence.rendered.unreadable] = Outcome.UNREADABLE
-        records["outcome"][evidence.rendered.unfit] = Outcome.TOO_LONG
+        records["outcome"][logit_cache.rendered.unreadable] = Outcome.UNREADABLE
+        records["outcome"][logit_cache.rendered.too_long] = Outcome.TOO_LONG
         records["logits"] = np.where(broken[:, None], 0, logits)
         return records
 
-    def _rerun_close_calls(self, evidence: Evidence, scored: Array, logits: Array, records: Array) -> None:
-        decision, threshold, offsets = self.method.decision, self.plan.threshold, evidence.offsets(self.plan.offsets)
+    def _rerun_close_calls(self, logit_cache: LogitCache, scored: Array, logits: Array, records: Array) -> None:
+        decision, threshold, offsets = self.method.decision, self.plan.threshold, logit_cache.offsets(self.plan.offsets)
         audit_below = int(2**16 * self.plan.audit_share).to_bytes(2)  # A key is a uniform hash of the row's texts.
-        audited = np.array([key < audit_below for key in evidence.keys])
+        audited = np.array([key < audit_below for key in logit_cache.keys])
         exact, done = np.empty_like(logits), np.zeros(logits.shape, bool)
         # Only the labels in contention are rerun, which can bring another into contention.
         while True:
             sound = np.nan_to_num(logits)
-            close = close_calls(decision, sound, evidence.order_margins, threshold)
-            wanted = evidence.widen(close | np.isnan(logits)) & scored & ~done
-            exact = evidence.logits("fp32", evidence.widen(wanted | audited[:, None]) & scored) + offsets
+            close = close_calls(decision, sound, logit_cache.order_margins, threshold)
+            wanted = logit_cache.widen(close | np.isnan(logits)) & scored & ~done
+            exact = logit_cache.logits("fp32", logit_cache.widen(wanted | audited[:, None]) & scored) + offsets
             if not wanted.any():
                 break
             logits[wanted] = exact[wanted]

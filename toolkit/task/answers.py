@@ -10,8 +10,8 @@ from typing import Any, Literal, Self
 
 from toolkit.errors import UsageError, suggest
 from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number
-from toolkit.task.fields import filled
 from toolkit.task.spec import Task
+from toolkit.task.template import filled
 
 TaskKind = Literal["single-label", "multi-label", "regression", "fill"]
 ClassNames = Sequence[str] | Mapping[Any, str]

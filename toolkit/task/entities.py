@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from toolkit.errors import ToolkitError
-from toolkit.task.fields import FieldReader, MissingField, Unusable, Values, find_field
-from toolkit.task.template import Field, Part
+from toolkit.task.template import Field, FieldReader, MissingField, Part, Unusable, Values, find_field
 
 _TEXT_FIELDS = (
     Field("text/before", keeps_end=True),

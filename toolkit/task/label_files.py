@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from toolkit.errors import ToolkitError
-from toolkit.task.files import read_text
-from toolkit.task.spec import Words, as_word
+from toolkit.task.spec import Words, as_word, read_text
 from toolkit.task.template import escape
 
 log = logging.getLogger(__name__)

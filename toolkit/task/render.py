@@ -2,8 +2,7 @@
 
 A prompt is special tokens, spliced in by id, around spans of text. Each span is tokenised whole, as the model would see
 it in one string, and once for all the prompts that share it. A prompt that is too long loses the ends of its longest
-fields.
-"""
+fields."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,13 +15,73 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
-from toolkit.task.fields import Values
-from toolkit.task.template import Field, Part, Slot, Soft
-from toolkit.task.words import absorbed_blanks, soft_ids
-from toolkit.tokens import Array, Framing, Ragged, Sequences
+from toolkit.task.template import Field, Part, Slot, Soft, Values, absorbed_blanks, soft_ids
+from toolkit.tokens import Array, Ragged, Sequences, SpecialTokens
+
+_BLOCK_CHARACTERS = 20_000  # A long text is tokenised a block at a time, until one block is readable.
+_WORD_START = "\u2581"  # SentencePiece writes this token before an unknown word.
+# Sentence punctuation and the entity markers. Beside unknown tokens they say nothing about what the text means.
+_PUNCTUATION = (*".,!?@#\"'\u2026\u3001\u3002\uff01\uff0c\uff1f", "..", "...", "!!", "!!!", "??", "???")
 
 _CHARACTERS_PER_TOKEN = 12  # A generous guess, which only decides where to try cutting a huge text before tokenising.
 _SPARE_TOKENS = 64  # Such a cut keeps so many tokens beyond the limit, so that it changes none of those that stay.
+
+
+class Readability:
+    """Tells which texts a tokenizer can read.
+
+    A text is unreadable if the tokenizer's normaliser leaves nothing of it, or if it becomes unknown tokens with
+    nothing but sentence punctuation beside them.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        unknown_id: The id of its unknown token, or None if it has none.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, unknown_id: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._unknown_id = unknown_id
+        self._word_start_id = tokenizer.token_to_id(_WORD_START)
+        spellings = [prefix + mark for mark in _PUNCTUATION for prefix in ("", _WORD_START, "##")]
+        candidates = (unknown_id, self._word_start_id, *map(tokenizer.token_to_id, spellings))
+        empty_ids = [token_id for token_id in candidates if token_id is not None]
+        # Indexed by token id. The last entry stands for every higher id.
+        self._is_content = np.ones(max(empty_ids, default=0) + 2, bool)
+        self._is_content[empty_ids] = False
+
+    def count_tokens(self, sequences: Ragged) -> tuple[Array, Array]:
+        """Count each sequence's content tokens and unknown tokens.
+
+        Args:
+            sequences: Token ids.
+
+        Returns:
+            The number of tokens that are neither unknown nor punctuation, and the number of unknown tokens, each
+            of shape [sequences].
+        """
+        token_ids = sequences.flat()
+        ends = np.cumsum(sequences.lengths)
+
+        def count_marked(marked: Array) -> Array:
+            # Searching the few marked positions is cheaper than summing over all tokens.
+            return np.diff(np.searchsorted(np.flatnonzero(marked), ends), prepend=0)
+
+        content = sequences.lengths - count_marked(~self._is_content.take(token_ids, mode="clip"))
+        if self._unknown_id is None:
+            return content, np.zeros_like(content)
+        return content, count_marked(token_ids == self._unknown_id)
+
+    def can_read(self, texts: Sequence[str]) -> bool:
+        """Return whether the tokenizer reads anything of these texts, taken together."""
+        seen: set[int | None] = set()
+        for text in texts:
+            for start in range(0, len(text), _BLOCK_CHARACTERS):
+                block = text[start : start + _BLOCK_CHARACTERS].strip()
+                token_ids = self._tokenizer.encode(block, add_special_tokens=False).ids
+                if token_ids and self._is_content.take(token_ids, mode="clip").any():
+                    return True
+                seen.update(token_ids)
+        return self._unknown_id not in seen and bool(seen - {self._word_start_id})
 
 
 @dataclass(frozen=True)
@@ -43,7 +102,7 @@ class Rendered:
     Attributes:
         sequences: The token ids. The sequence for prompt p of row r is number `p * rows + r`.
         shortened: Marks the rows that lost text: [rows].
-        unfit: Marks the rows that are too long even with their text gone: [rows].
+        too_long: Marks the rows that are too long even with their text gone: [rows].
         choice: The number of the template that `template_by` picked: [rows].
         candidates: For each template, the label words' token ids: [rows, candidates, tokens].
         demonstrations: The examples that were shown: [rows, passes, slots], with -1 for an empty slot.
@@ -52,7 +111,7 @@ class Rendered:
 
     sequences: Sequences
     shortened: Array
-    unfit: Array
+    too_long: Array
     choice: Array = field(default_factory=partial(np.zeros, 0, int))
     candidates: Sequence[Array] = ()
     demonstrations: Array | None = None
@@ -61,7 +120,7 @@ class Rendered:
     @property
     def scorable(self) -> Array:
         """Marks the rows that a model can score: [rows]."""
-        return ~(self.unfit | self.unreadable)
+        return ~(self.too_long | self.unreadable)
 
 
 def _split_at_special_tokens(parts: Sequence[Part]) -> list[_Piece]:
@@ -99,25 +158,27 @@ class _TokenisedSpan:
         lengths = np.fromiter(map(len, encodings), np.int64, count)
         # Each list of ids is dropped as soon as it is read, which spares the garbage collector.
         ids = np.fromiter(chain.from_iterable(map(attrgetter("ids"), encodings)), np.int32, lengths.sum())
-        self.ids = Ragged.from_flat(ids, lengths).take(np.arange(rows) % count)
+        self.input_ids = Ragged.from_flat(ids, lengths).take(np.arange(rows) % count)
 
     @cached_property
     def _field_bounds(self) -> Array:
         """Where each truncatable field's tokens start and end: [rows, 2 * fields], with -1 until looked up."""
-        return np.full((len(self.ids.lengths), 2 * len(self._truncatable)), -1)
+        return np.full((len(self.input_ids.lengths), 2 * len(self._truncatable)), -1)
 
     def split_at_fields(self, rows: Array) -> list[Ragged]:
         """Split the tokens into alternating slices: fixed ones, a truncatable field's, fixed ones and so on.
 
         The borders are looked up only for the given rows. Every other row has all its tokens in one slice.
         """
-        zeros = np.zeros_like(self.ids.lengths)
+        zeros = np.zeros_like(self.input_ids.lengths)
         if self._truncatable and len(self._part_texts) == 1:
-            self._field_bounds[:] = np.stack([zeros, self.ids.lengths], axis=1)
+            self._field_bounds[:] = np.stack([zeros, self.input_ids.lengths], axis=1)
         elif self._truncatable:
             self._look_up_bounds(rows[self._field_bounds[rows, 0] < 0])
-        cuts = [zeros, *np.maximum(self._field_bounds, 0).T, self.ids.lengths]
-        return [Ragged(self.ids.values, self.ids.starts + start, end - start) for start, end in pairwise(cuts)]
+        cuts = [zeros, *np.maximum(self._field_bounds, 0).T, self.input_ids.lengths]
+        return [
+            Ragged(self.input_ids.values, self.input_ids.starts + start, end - start) for start, end in pairwise(cuts)
+        ]
 
     def _look_up_bounds(self, rows: Array) -> None:
         """Tokenise the rows again with character offsets, which are too slow to compute for every row."""
@@ -177,11 +238,11 @@ class Renderer:
         prompts: Sequence[Sequence[Part]],
         fields: Sequence[str],
         tokenizer: Tokenizer,
-        framing: Framing,
+        special_tokens: SpecialTokens,
         limit: int,
     ) -> None:
         self.tokenizer = tokenizer
-        self.framing = framing
+        self.special_tokens = special_tokens
         self.limit = limit
         self.fields = fields
         self.prompts = [_split_at_special_tokens(parts) for parts in prompts]
@@ -189,13 +250,13 @@ class Renderer:
         self._never_cut = {part.name for part in every_part if isinstance(part, Field) and not part.shrinks}
         self._cut_at_start = {part.name for part in every_part if isinstance(part, Field) and part.keeps_end}
         self._special_ids: dict[Slot | Soft, list[int]] = {
-            Slot.SEP: framing.separator,
-            Slot.LABEL: [] if framing.mask is None else [framing.mask],
+            Slot.SEP: special_tokens.separator,
+            Slot.LABEL: [] if special_tokens.mask is None else [special_tokens.mask],
             **{part: soft_ids(part, tokenizer) for part in every_part if isinstance(part, Soft)},
         }
         empty = self.render([("",) * len(self.fields)])
-        self.template_tokens = int(empty.sequences.ids.lengths.max())
-        if empty.unfit[0] or self.template_tokens >= limit:
+        self.template_tokens = int(empty.sequences.input_ids.lengths.max())
+        if empty.too_long[0] or self.template_tokens >= limit:
             raise ToolkitError(
                 f"The template leaves no room for text within {limit} tokens. Shorten the template or the label "
                 "words, or raise `max_tokens` if the model allows."
@@ -219,8 +280,8 @@ class Renderer:
         tokenised = {span: _TokenisedSpan(span, columns, len(rows), self.tokenizer) for span in spans}
         limits = np.broadcast_to(self.limit - reserve, len(rows))
         assembled = [self._assemble(prompt, tokenised, limits) for prompt in self.prompts]
-        sequences, shortened, unfit = zip(*assembled, strict=True)
-        return Rendered(Sequences.concatenate(sequences), np.any(shortened, axis=0), np.any(unfit, axis=0))
+        sequences, shortened, too_long = zip(*assembled, strict=True)
+        return Rendered(Sequences.concatenate(sequences), np.any(shortened, axis=0), np.any(too_long, axis=0))
 
     def _cut_roughly(self, text: str, *, keep_end: bool) -> str:
         """Return a text's start or end, with more tokens than can fit. Tokenising all of a book would be wasted."""
@@ -236,19 +297,25 @@ class Renderer:
         self, prompt: list[_Piece], tokenised: dict[_TextSpan, _TokenisedSpan], limits: Array
     ) -> tuple[Sequences, Array, Array]:
         """Return one prompt for every row, which rows were shortened, and which are still too long."""
-        framing = self.framing
+        special_tokens = self.special_tokens
         rows = len(limits)
         pieces = [
-            tokenised[piece].ids if isinstance(piece, _TextSpan) else Ragged.repeat(self._special_ids[piece], rows)
+            tokenised[piece].input_ids
+            if isinstance(piece, _TextSpan)
+            else Ragged.repeat(self._special_ids[piece], rows)
             for piece in prompt
         ]
-        lengths = len(framing.opening) + np.sum([piece.lengths for piece in pieces], axis=0) + len(framing.closing)
+        lengths = (
+            len(special_tokens.opening)
+            + np.sum([piece.lengths for piece in pieces], axis=0)
+            + len(special_tokens.closing)
+        )
         excess = lengths - limits
         if (excess > 0).any():
             self._truncate(prompt, pieces, tokenised, excess)
-        pieces = [Ragged.repeat(framing.opening, rows), *pieces, Ragged.repeat(framing.closing, rows)]
+        pieces = [Ragged.repeat(special_tokens.opening, rows), *pieces, Ragged.repeat(special_tokens.closing, rows)]
         ends = np.cumsum([piece.lengths for piece in pieces], axis=0)
-        segment_start = ends[prompt.index(Slot.SEP) + 1] if framing.typed and Slot.SEP in prompt else ends[-1]
+        segment_start = ends[prompt.index(Slot.SEP) + 1] if special_tokens.typed and Slot.SEP in prompt else ends[-1]
         # The output is read at the mask, for a causal model at the token before the answer, and else at the start.
         output_position = ends[prompt.index(Slot.LABEL) + 1] - 1 if Slot.LABEL in prompt else np.zeros(rows, np.int64)
         return Sequences(Ragged.join(pieces), segment_start, output_position[:, None]), excess > 0, ends[-1] > limits

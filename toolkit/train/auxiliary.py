@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 from toolkit.tokens import Array, Ragged, Sequences
 from toolkit.train import loop
 from toolkit.train.learner import Learner
@@ -19,17 +19,19 @@ def corrupt(
     queries: Sequences, special: Array, mask: int, vocabulary: int, random: np.random.Generator
 ) -> tuple[Sequences, Array]:
     """Choose 15% of the ordinary tokens; mask 80% of them, and replace 10% at random. Also returns what they were."""
-    ids = queries.ids.padded(int(queries.ids.lengths.max()))
+    ids = queries.input_ids.padded(int(queries.input_ids.lengths.max()))
     chosen = (ids >= 0) & ~np.isin(ids, special) & (random.random(ids.shape) < 0.15)
     fate = random.random(ids.shape)
     changed = np.where(fate < 0.8, mask, np.where(fate < 0.9, random.integers(vocabulary, size=ids.shape), ids))
     picks = np.where(chosen, np.arange(ids.shape[1]), -1)
-    return replace(queries, ids=Ragged.from_padded(np.where(chosen, changed, ids)), picks=picks), ids[chosen]
+    return replace(queries, input_ids=Ragged.from_padded(np.where(chosen, changed, ids)), output_positions=picks), ids[
+        chosen
+    ]
 
 
 def with_language_modelling(loss: loop.Loss, learner: Learner, rows: Sequence[Values], each_step: int) -> loop.Loss:
     network = learner.network
-    mask, special = network.manifest.framing.mask, np.array(network.checkpoint.tokenizer.all_special_ids)
+    mask, special = network.manifest.special_tokens.mask, np.array(network.checkpoint.tokenizer.all_special_ids)
     if network.manifest.head != "masked-lm" or mask is None:
         return loss
 

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from toolkit.distillation.subject import rearranged
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.scoring.demonstrations import same_text
-from toolkit.students.subject import rearranged
 from toolkit.task.answers import Answers
-from toolkit.task.fields import Values
 from toolkit.task.spec import Task
-from toolkit.task.template import field_names
+from toolkit.task.template import Values, field_names
 from toolkit.train import splits
 from toolkit.train.options import Options
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from toolkit.backends.export import Export
+from toolkit.distillation.models import Subject
+from toolkit.distillation.subject import rearranged, soft_targets, student_classes, student_task
 from toolkit.reporting import Progress
-from toolkit.runtime.export import Export
-from toolkit.students.models import Subject
-from toolkit.students.subject import rearranged, soft_targets, student_classes, student_task
-from toolkit.task.fields import Values
 from toolkit.task.spec import Task
+from toolkit.task.template import Values
 from toolkit.tokens import Array
 from toolkit.train import hardware, loop
 from toolkit.train.job import Result, load_network

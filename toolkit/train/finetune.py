@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.scoring.method import default_template
-from toolkit.scoring.prompts import rows_by_choice
+from toolkit.scoring.scorer import rows_by_choice
 from toolkit.train.job import Job, Result, as_trained
 from toolkit.train.learner import Learner
 from toolkit.train.options import Stage

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from toolkit.backends import devices
 from toolkit.errors import ToolkitError
-from toolkit.runtime import devices, nvidia
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ def _why_no_cuda() -> str:
     if torch.version.cuda is None:
         return "Install a CUDA build of torch"
     needed = int(torch.version.cuda.partition(".")[0])
-    driver = nvidia.driver_cuda_version()
+    driver = devices.driver_cuda_version()
     if driver and driver[0] < needed:
         return (
             f"It is built for CUDA {needed}, and the NVIDIA driver runs CUDA {driver[0]}.{driver[1]} at most. Update "
-            f"the driver (CUDA 13 needs {nvidia.OLDEST_DRIVER} or later), install a torch for CUDA {driver[0]}"
+            f"the driver (CUDA 13 needs {devices.OLDEST_DRIVER} or later), install a torch for CUDA {driver[0]}"
         )
     return "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from msgspec import structs
 
+from toolkit.backends.export import ModelConfig
 from toolkit.errors import ToolkitError
 from toolkit.reporting import Progress
-from toolkit.runtime.export import Facts
-from toolkit.scoring.pool import Pool
+from toolkit.scoring.pool import ExamplePool
 from toolkit.task.spec import Task
 from toolkit.train.data import Data
 from toolkit.train.network import Network
@@ -23,7 +23,7 @@ class Job:
     network: Network
     data: Data
     options: Options
-    pool: Pool | None
+    pool: ExamplePool | None
     show_progress: bool
     model_key: str  # a digest of the model's files
     student: Path  # the checkpoint that distillation starts from
@@ -55,12 +55,12 @@ def load_network(name: str, folder: Path, device: torch.device, **head: object) 
     return Network(checkpoint, device)
 
 
-def as_trained(task: Task, facts: Facts, options: Options) -> Task:
+def as_trained(task: Task, model_config: ModelConfig, options: Options) -> Task:
     """The task as a tuned model should run it: uncalibrated, and with label words decoded as in training."""
     if not task.labels:
         return task
     task = structs.replace(task, calibration=task.calibration or "none")
     own_choice = {"decoding", "masks"} & set(task.given) or task.has_row_words or options.published
-    if facts.head == "masked-lm" and (task.multi_label or task.none_label or not own_choice):
+    if model_config.head == "masked-lm" and (task.multi_label or task.none_label or not own_choice):
         return structs.replace(task, decoding="one-pass", masks="longest")
     return task

@@ -10,10 +10,9 @@ from msgspec import structs
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.task.spec import Task
-from toolkit.task.template import Soft
-from toolkit.task.words import soft_ids
+from toolkit.task.template import Soft, soft_ids
 from toolkit.tokens import Array, Sequences
 from toolkit.train import loop, losses, measure
 from toolkit.train.finetune import train_learner
@@ -52,12 +51,12 @@ def _type_words(task: Task) -> list[Soft]:
 class KnowPromptLearner(Learner):
     def _spans(self, queries: Sequences, random: np.random.Generator) -> Array:
         """Rows by 5 by positions: weights that average over the mask, subject, object and two spans at random."""
-        ids, lengths = queries.ids.padded(self.scorer.prompts.limit), queries.ids.lengths
+        ids, lengths = queries.input_ids.padded(self.scorer.prompts.limit), queries.input_ids.lengths
         edges = [(ids == soft_ids(word, self.network.tokenizer)[0]).argmax(axis=1) for word in _type_words(self.task)]
         sizes = np.minimum(random.integers(1, _LONGEST_FALSE_SPAN + 1, (2, len(ids))), lengths - 2)
         false = random.integers(1, lengths - sizes)
-        starts = np.stack([queries.picks[:, 0], edges[0] + 1, edges[2] + 1, *false], axis=1)
-        ends = np.stack([queries.picks[:, 0] + 1, edges[1], edges[3], *(false + sizes)], axis=1)
+        starts = np.stack([queries.output_positions[:, 0], edges[0] + 1, edges[2] + 1, *false], axis=1)
+        ends = np.stack([queries.output_positions[:, 0] + 1, edges[1], edges[3], *(false + sizes)], axis=1)
         inside = (starts[..., None] <= np.arange(ids.shape[1])) & (np.arange(ids.shape[1]) < ends[..., None])
         return inside / np.maximum(inside.sum(axis=2, keepdims=True), 1)
 
@@ -72,7 +71,9 @@ class KnowPromptLearner(Learner):
                 queries = self.scorer.render([examples[at].values for at in batch[part]]).sequences
                 weights, wanted = self._spans(queries, random), targets[batch[part]]
                 picked = weights.any(axis=1)
-                states = network.states(replace(queries, picks=np.where(picked, np.arange(picked.shape[1]), -1)))
+                states = network.states(
+                    replace(queries, output_positions=np.where(picked, np.arange(picked.shape[1]), -1))
+                )
                 grid = states.new_zeros(*picked.shape, states.shape[1]).index_put((network.tensor(picked),), states)
                 relation, subject, object_, false_subject, false_object = (network.tensor(weights) @ grid).unbind(1)
                 total = losses.divergence(

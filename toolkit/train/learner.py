@@ -7,18 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.reporting import Advance, no_progress
-from toolkit.runtime.batching import batches
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method
-from toolkit.scoring.pool import Pool
+from toolkit.scoring.pool import ExamplePool
 from toolkit.scoring.scorer import log_softmax
 from toolkit.task.answers import Answers
-from toolkit.task.fields import Values
 from toolkit.task.spec import Task
-from toolkit.task.words import word_ids
-from toolkit.tokens import Array, Ragged
+from toolkit.task.template import Values, word_ids
+from toolkit.tokens import Array, Ragged, batches
 from toolkit.train import loop, losses, measure
 from toolkit.train.logits import label_logits, masked_logs
 from toolkit.train.measure import raw_logits
@@ -29,25 +27,25 @@ _RIVALS = 3  # wrong labels drawn for a row, where each costs a pass
 
 
 class Learner:
-    def __init__(self, network: Network, task: Task, pool: Pool | None = None, published: bool = True) -> None:
+    def __init__(self, network: Network, task: Task, pool: ExamplePool | None = None, published: bool = True) -> None:
         """Unless the `published` losses are wanted, labels are smoothed and words of several tokens start level."""
         self._published = published
-        facts, self.network, self.task = network.manifest, network, task
-        self.answers = Answers.of(task, facts.classes, facts.problem)
+        model_config, self.network, self.task = network.manifest, network, task
+        self.answers = Answers.of(task, model_config.classes, model_config.problem)
         if self.answers.task_kind == "fill":
             self.method = Method.filling(task, network, FillOptions(top_k=1))
         else:
             self.method = Method.of(
-                task, network, None, pool, [0.0] * len(task.labels) if facts.head == "masked-lm" else None
+                task, network, None, pool, [0.0] * len(task.labels) if model_config.head == "masked-lm" else None
             )
         self.scorer = self.method.scorer
-        self._run = partial(network.run, ending=self.scorer.ending)
+        self._run = partial(network.run, output_head=self.scorer.output_head)
         self.offsets = np.zeros(len(self.scorer.names))
         # A masked LM's logits have no natural zero, and its sums over several tokens mostly measure length.
         uneven = self.scorer.logit_kind == "phrase" and not (
             published or task.has_row_words or task.calibration != "none"
         )
-        self.has_offsets = facts.head == "masked-lm" and (self.scorer.independent or uneven)
+        self.has_offsets = model_config.head == "masked-lm" and (self.scorer.independent or uneven)
 
     def logits(self, rows: Sequence[Values], advance: Advance = no_progress) -> Array:
         return raw_logits(self.scorer, rows, self._run, advance) + self.offsets
@@ -57,21 +55,21 @@ class Learner:
             demonstrator.salt = 0
         return measure.score(self.answers, self.method.decision, self.logits([e.values for e in examples]), examples)
 
-    def unfit(self, rows: Sequence[Values]) -> Array:
-        parts = [self.scorer.render(rows[start : start + 1024]).unfit for start in range(0, len(rows), 1024)]
+    def too_long(self, rows: Sequence[Values]) -> Array:
+        parts = [self.scorer.render(rows[start : start + 1024]).too_long for start in range(0, len(rows), 1024)]
         return np.concatenate([np.zeros(0, bool), *parts])
 
     def check_fit(self, examples: Sequence[Labelled]) -> None:
         rows = [example.values for example in examples]
         if self.answers.task_kind == "fill":
             tokens = self._answer_tokens(examples)
-            unfit = (tokens[:, 0] < 0) | (tokens == self.network.manifest.framing.unknown).any(axis=1)
-            unfit |= self.scorer.prompts.render(rows, (tokens >= 0).sum(axis=1) - 1).unfit
+            too_long = (tokens[:, 0] < 0) | (tokens == self.network.manifest.special_tokens.unknown).any(axis=1)
+            too_long |= self.scorer.prompts.render(rows, (tokens >= 0).sum(axis=1) - 1).too_long
         else:
-            unfit = self.unfit(rows)
-        if unfit.any():
+            too_long = self.too_long(rows)
+        if too_long.any():
             raise ToolkitError(
-                f"The example in line {examples[int(unfit.argmax())].line} cannot be put to the model: its answer, "
+                f"The example in line {examples[int(too_long.argmax())].line} cannot be put to the model: its answer, "
                 "label words or entities are empty, too long, or unknown to the tokenizer. Correct or remove it."
             )
 

@@ -12,7 +12,7 @@ from toolkit.scoring.entailment import Entailment
 from toolkit.scoring.masks import ask
 from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.scorer import Scorer
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 from toolkit.tokens import Array, Sequences
 from toolkit.train.network import Network
 
@@ -27,7 +27,7 @@ def masked_logs(network: Network, queries: Sequences, tokens: Array) -> Tensor:
     A query gets as many masks as its longest candidate has tokens, and one pass.
     """
     asked: Array = np.any(tokens >= 0, axis=1)
-    logs = network(ask(queries, np.where(asked, network.manifest.framing.mask or 0, -1), asked)).log_softmax(-1)
+    logs = network(ask(queries, np.where(asked, network.manifest.special_tokens.mask or 0, -1), asked)).log_softmax(-1)
     line = (asked.cumsum() - 1).reshape(asked.shape)[:, None]
     return logs[network.tensor(line), network.tensor(np.maximum(tokens, 0))] * network.tensor(tokens >= 0)
 

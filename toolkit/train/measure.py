@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import Decision
-from toolkit.scoring.scorer import Run, Scorer, log_softmax
+from toolkit.scoring.scorer import RunModel, Scorer, log_softmax
 from toolkit.task.answers import Answers
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 from toolkit.tokens import Array
 
 NAMES = {"single-label": "accuracy", "multi-label": "micro-F1", "regression": "Pearson", "fill": "P@1"}
 
 
-def raw_logits(scorer: Scorer, rows: Sequence[Values], run: Run, advance: Advance = no_progress) -> Array:
+def raw_logits(scorer: Scorer, rows: Sequence[Values], run: RunModel, advance: Advance = no_progress) -> Array:
     """Rows by labels. A row that does not fit the model gets zeros."""
     found, size = [], int(np.clip(len(rows) // 16, 128, 2048))
     for start in range(0, len(rows), size):
         rendered = scorer.render(rows[start : start + size])
-        wanted = np.repeat(~rendered.unfit[:, None], len(scorer.names), axis=1)
+        wanted = np.repeat(~rendered.too_long[:, None], len(scorer.names), axis=1)
         found.append(np.where(wanted, scorer.logits(rendered, wanted, run).values if wanted.any() else 0, 0))
         advance(len(wanted))
     return np.concatenate(found)

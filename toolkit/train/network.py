@@ -11,9 +11,8 @@ import torch
 from tokenizers import AddedToken
 from torch import Tensor, nn
 
-from toolkit.runtime.batching import batches, graph_inputs
-from toolkit.runtime.export import Ending
-from toolkit.tokens import Array, Sequences, count_up, plain_tokenizer
+from toolkit.backends.export import OutputHead
+from toolkit.tokens import Array, Sequences, batches, concatenated_ranges, graph_inputs, plain_tokenizer
 from toolkit.train.hardware import has_bf16
 from toolkit.train.packed import PackedEncoder
 from toolkit.train.vectors import Vector
@@ -42,7 +41,10 @@ class Network(nn.Module):
         self.to(device).eval()
 
     def _describe(self) -> None:
-        self.manifest, self.tokenizer = self.checkpoint.facts, plain_tokenizer(self.checkpoint.tokenizer_definition())
+        self.manifest, self.tokenizer = (
+            self.checkpoint.model_config,
+            plain_tokenizer(self.checkpoint.tokenizer_definition()),
+        )
 
     @torch.no_grad()
     def add_vectors(self, vectors: Sequence[Vector]) -> None:
@@ -96,7 +98,7 @@ class Network(nn.Module):
 
     def _stock(self, module: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         ids = inputs["ids"].masked_fill(inputs["mask"] == 0, self.model.config.pad_token_id or 0)
-        types = {"token_type_ids": inputs["types"]} if self.manifest.framing.typed else {}
+        types = {"token_type_ids": inputs["types"]} if self.manifest.special_tokens.typed else {}
         return module(input_ids=ids, attention_mask=inputs["mask"], **types)[0]
 
     def _autocast(self) -> torch.autocast:
@@ -135,20 +137,22 @@ class Network(nn.Module):
         return self.head(self.states(batch), words)
 
     @torch.no_grad()
-    def run(self, sequences: Sequences, words: Array | None = None, top: int = 1, *, ending: Ending = "words") -> Array:
+    def run(
+        self, sequences: Sequences, words: Array | None = None, top: int = 1, *, output_head: OutputHead = "words"
+    ) -> Array:
         """What an export's graph of this ending would give, so that a scorer can run the model as it stands."""
         self.eval()
-        counts = (sequences.picks >= 0).sum(axis=1)
+        counts = (sequences.output_positions >= 0).sum(axis=1)
         firsts, places, lines = np.cumsum(counts) - counts, [], []
         with torch.autocast(self.device.type, enabled=False):  # The weights' casts are kept until this ends.
-            for rows in batches(sequences.ids.lengths, "packed", self.batch_tokens):
+            for rows in batches(sequences.input_ids.lengths, "packed", self.batch_tokens):
                 batch = sequences.take(rows)
-                places.append(count_up(firsts[rows], counts[rows]))
-                lines.append(self(batch, words) if ending == "words" else self._over_vocabulary(batch, words, top))
+                places.append(concatenated_ranges(firsts[rows], counts[rows]))
+                lines.append(self(batch, words) if output_head == "words" else self._over_vocabulary(batch, words, top))
         return torch.cat(lines).cpu().numpy()[np.argsort(np.concatenate(places))]
 
     def _over_vocabulary(self, batch: Sequences, words: Array | None, top: int) -> Tensor:
-        logs, picked = self(batch).log_softmax(-1), batch.picks >= 0
+        logs, picked = self(batch).log_softmax(-1), batch.output_positions >= 0
         targets = np.zeros((picked.sum(), 1), int) if batch.targets is None else batch.targets[picked]
         best = logs[:, self.tensor([0] if words is None else words)].topk(top)
         return torch.cat([logs.gather(1, self.tensor(targets)), best.values, best.indices.float()], dim=1)

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.reporting import Advance
 from toolkit.scoring.method import default_template
 from toolkit.storage import cached, digest, read_record, write_record
@@ -62,7 +62,7 @@ class _Run:
         for learner in self.learners:
             data = job.data.rearranged(job.task, learner.task)
             learner.check_fit(data.train)
-            fits &= ~learner.unfit(data.unlabelled)
+            fits &= ~learner.too_long(data.unlabelled)
         self.rows = list(compress(job.data.unlabelled, fits))
         self.counts = np.array([sum(e.answer == name for e in job.data.train) for name in job.task.labels])
         self.generations = self._generations() if options.method == "ipet" else 1

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.export import Export
 from toolkit.reporting import Advance
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import Export
-from toolkit.runtime.workers import Workers
-from toolkit.task.fields import Values
+from toolkit.task.template import Values
 from toolkit.tokens import Array
 from toolkit.train.learner import Learner
 from toolkit.train.measure import raw_logits
@@ -32,7 +31,7 @@ def score_rows(learner: Learner, rows: Sequence[Values], scratch: Path, advance:
         network.save(checkpoint)
         exported.mkdir()
         cache.run_exporter(learner.task.model, checkpoint, exported, False)
-        engine = Engine.open(Export.open(exported), "cpu", ending=learner.scorer.ending)
-        with Workers(engine) as workers:
+        engine = Engine.open(Export.open(exported), "cpu", output_head=learner.scorer.output_head)
+        with OnnxBackend(engine) as workers:
             run = partial(workers.run, precision=engine.fastest)
             return raw_logits(learner.scorer, rows, run, advance) + learner.offsets

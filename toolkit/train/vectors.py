@@ -7,8 +7,7 @@ from msgspec import structs
 from tokenizers import Tokenizer
 
 from toolkit.task.spec import OwnWords, Pattern, Task
-from toolkit.task.template import Field, Part, Slot, Soft, merge_text, parse, unparse
-from toolkit.task.words import word_ids
+from toolkit.task.template import Field, Part, Slot, Soft, merge_text, parse, unparse, word_ids
 
 
 @dataclass(frozen=True)

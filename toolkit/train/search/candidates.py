@@ -7,12 +7,11 @@ from functools import cache, partial
 
 from msgspec import structs
 
-from toolkit.jobs.examples import Labelled
-from toolkit.runtime.engine import Engine
-from toolkit.runtime.export import Ending, Export
-from toolkit.runtime.workers import Workers
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.export import Export, OutputHead
+from toolkit.examples.labelled import Labelled
 from toolkit.scoring.method import Method
-from toolkit.scoring.scorer import Run
+from toolkit.scoring.scorer import RunModel
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
 from toolkit.train import measure
@@ -34,9 +33,9 @@ class ZeroShot:
         self.export, self._engine = export, cache(partial(Engine.open, export, device, threads))
 
     @contextmanager
-    def running(self, ending: Ending) -> Iterator[Run]:
-        engine = self._engine(ending)
-        with Workers(engine) as workers:
+    def running(self, output_head: OutputHead) -> Iterator[RunModel]:
+        engine = self._engine(output_head)
+        with OnnxBackend(engine) as workers:
             yield partial(workers.run, precision=engine.fastest)
 
     def judge(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
@@ -44,6 +43,6 @@ class ZeroShot:
         method, answers = Method.of(task, self.export), Answers.of(task)
         if method.scorer.runs_per_pass > _MOST_RUNS:  # Many long names would take longer than the whole search.
             method = Method.of(structs.replace(task, decoding="one-pass", masks="longest"), self.export)
-        with self.running(method.scorer.ending) as run:
+        with self.running(method.scorer.output_head) as run:
             logits = measure.raw_logits(method.scorer, [example.values for example in examples], run)
         return measure.score(answers, method.decision, logits, examples), measure.likelihood(answers, logits, examples)

@@ -10,7 +10,7 @@ import transformers
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.reporting import Advance, Progress
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.errors import ToolkitError
-from toolkit.jobs.examples import Labelled
+from toolkit.examples.labelled import Labelled
 from toolkit.scoring.method import default_template
-from toolkit.scoring.prompts import Prompts, up_to_label
+from toolkit.scoring.scorer import Prompts, up_to_label
 from toolkit.task.answers import Answers
 from toolkit.task.spec import Task
-from toolkit.task.words import word_ids
+from toolkit.task.template import word_ids
 from toolkit.train.search import assignments
 from toolkit.train.search.candidates import Candidate, ZeroShot
 
@@ -28,7 +28,7 @@ def _whole_words(prompts: Prompts) -> dict[int, str]:
     return {
         ids[0]: word if plain == ids else " " + word
         for word, plain, ids in zip(words, bare, spaced, strict=True)
-        if len(ids) == 1 and ids[0] != prompts.framing.unknown
+        if len(ids) == 1 and ids[0] != prompts.special_tokens.unknown
     }
 
 
