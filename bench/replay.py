@@ -24,7 +24,7 @@ from toolkit.config import ModelAssets
 from toolkit.distillation.agreement import Certifier
 from toolkit.distillation.cascade import StudentCascade
 from toolkit.distillation.costs import EXACT_WORK
-from toolkit.distillation.models import Subject
+from toolkit.distillation.models import StudentTask
 from toolkit.pipeline.agreement import RowPopulation, items_at
 from toolkit.pipeline.predictor import sample_size
 from toolkit.reporting import no_progress
@@ -68,12 +68,12 @@ class Replayed:
         level = np.random.default_rng(0).normal(0, 10, (len(saved), 1))
         self.table = np.log(np.array([list(row["pred_scores"].values()) for row in saved]) + 1e-9) + level
         self.labels = self.table.argmax(axis=1)[[self.numbers[row] for row in self.rows]]
-        self.subject = Subject(self.parts.task, self.real.method, self.parts.export)
-        self._grams = self.subject.grams(self.rows)
-        self.subject.read = self.read  # type: ignore[method-assign]
+        self.student_task = StudentTask(self.parts.task, self.real.method, self.parts.export)
+        self._ngrams = self.student_task.ngrams(self.rows)
+        self.student_task.read = self.read  # type: ignore[method-assign]
 
     def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
-        return self._grams.take(np.array([self.numbers[row] for row in rows])), np.zeros(len(rows), bool)
+        return self._ngrams.take(np.array([self.numbers[row] for row in rows])), np.zeros(len(rows), bool)
 
     def cascade(self) -> Cascade:
         method = replace(self.real.method, scorer=Saved(self.real.method.scorer, self.numbers, self.table))
@@ -95,8 +95,8 @@ def replay(bundle: Path, labelled: Path, size: int, kind: str, seed: int) -> tup
         RowPopulation(len(rows), sample, lambda positions: items_at(positions, rows)),
         TARGETS[seed % len(TARGETS)],
     )
-    plan, shortcut, _ = Certifier(model, saved.subject, population, sample, target, no_progress, seed=seed).run()
-    records = StudentCascade(model.under(plan), shortcut).score(rows, 0, no_progress)
+    plan, router, _ = Certifier(model, saved.student_task, population, sample, target, no_progress, seed=seed).run()
+    records = StudentCascade(model.under(plan), router).score(rows, 0, no_progress)
     same = records["logits"].argmax(axis=1) == saved.labels[order]
     return same.mean(), same[saved.labels[order] == watched].mean(), vars(model.method.scorer)["work"] / len(rows)
 

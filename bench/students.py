@@ -80,20 +80,20 @@ def steady(bundle: Path, train: Path, test: Path, targets: Targets, size: int = 
         return RowPopulation(size, taught, lambda places: [*next(samples), *[Unusable()] * len(places)][: len(places)])
 
     for target in targets:
-        _, shortcut, _ = Certifier(
-            saved.cascade(), saved.subject, population(), taught[:512], target, no_progress
+        _, router, _ = Certifier(
+            saved.cascade(), saved.student_task, population(), taught[:512], target, no_progress
         ).run()
-        del saved.subject.read  # so that the student tokenises
+        del saved.student_task.read  # so that the student tokenises
         items = new[:rows]
         with real.running() as predictor:
-            cascade = StudentCascade(predictor.cascade(predictor.fit(taught[:512], True)), replace(shortcut, known={}))
+            cascade = StudentCascade(predictor.cascade(predictor.fit(taught[:512], True)), replace(router, known={}))
             started = time.perf_counter()
             records = cascade.score(items, 0, no_progress)
             found = [answer.label for answer in real.method.decision.predictions(records["logits"])]
             seconds = time.perf_counter() - started
         agreed = agreement(found, [row["pred_label"] for row in both[1]])
         lines.append([target, f"{len(items) / seconds:,.0f}", f"{agreed:.2%}"])
-        saved.subject.read = saved.read  # type: ignore[method-assign]
+        saved.student_task.read = saved.read  # type: ignore[method-assign]
     print_table(["Target", "Rows/s", "Labels equal to the default run's"], lines)
 
 

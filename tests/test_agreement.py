@@ -16,8 +16,8 @@ from tests.interruptions import finished_lines, finished_parts
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, export
 from toolkit.corpus.output import write_part
-from toolkit.distillation import agreement, certify, costs, forecast, lessons
-from toolkit.distillation.gate import Gate
+from toolkit.distillation import active_learning, agreement, certify, costs, forecast
+from toolkit.distillation.deferral import DeferralRule
 from toolkit.pipeline import run
 from toolkit.pipeline.checkpoint import Checkpoint
 from toolkit.scoring.decisions import ABSENT
@@ -107,13 +107,17 @@ def test_a_sorted_corpus_with_a_rare_class_keeps_that_class(nli):
 
 
 def test_a_rare_label_among_sparse_ones_is_known_to_be_rare(nli, monkeypatch):
-    gates, fit_gate = [], lessons.fit_gate
-    monkeypatch.setattr(lessons, "fit_gate", lambda *arguments: gates.append(fit_gate(*arguments)) or gates[-1])
+    rules, fit_deferral_rule = [], active_learning.fit_deferral_rule
+    monkeypatch.setattr(
+        active_learning,
+        "fit_deferral_rule",
+        lambda *arguments: rules.append(fit_deferral_rule(*arguments)) or rules[-1],
+    )
     rows, options = corpus(4000, (1, 0, 0, 6, 6, 6)), {"labels": LABELS[:2], "multi_label": True}
     list(labeler(nli, agreement=0.95, **options).label(rows))
     share = np.mean([LABELS[0] in own for own in exact_labels(nli, rows, **options)])
     assert share < 0.1
-    assert gates[-1].shares[0] == pytest.approx(share, abs=0.04)
+    assert rules[-1].shares[0] == pytest.approx(share, abs=0.04)
 
 
 @pytest.mark.parametrize(
@@ -132,9 +136,9 @@ def test_the_audit_allows_for_the_share_of_rows_that_it_sees(nli, monkeypatch, o
 
 def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):
     decision = labeler(nli, LABELS[:3]).predictor.method.decision
-    gate = Gate(1.0, [0.5, 0.497, 0.003, 0.0], [True, True, False, False], None, 0.3)
+    rule = DeferralRule(1.0, [0.5, 0.497, 0.003, 0.0], [True, True, False, False], None, 0.3)
     guesses = np.array([[9.0, 8, 0], [0, 0, 9], [9, 0, 5], [9, 8.5, 0]])
-    assert gate.defers(decision, guesses).tolist() == [False, True, True, True]
+    assert rule.defers(decision, guesses).tolist() == [False, True, True, True]
 
 
 @pytest.mark.parametrize("error_budget", [0.05, 0.01, 0.001])
@@ -148,15 +152,19 @@ def test_a_cascade_at_the_allowance_passes_no_more_often_than_the_risk(error_bud
 
 
 def test_an_overconfident_student_is_caught_by_its_test(nli, monkeypatch):
-    monkeypatch.setattr(Gate, "doubts", lambda self, decision, guesses: np.zeros((len(guesses), len(LABELS) + 1)))
-    monkeypatch.setattr(agreement.Lessons, "logits", lambda self, rows: np.roll(self.records["logits"][rows], 1, 1))
+    monkeypatch.setattr(
+        DeferralRule, "doubts", lambda self, decision, guesses: np.zeros((len(guesses), len(LABELS) + 1))
+    )
+    monkeypatch.setattr(
+        agreement.ActiveLearningPool, "logits", lambda self, rows: np.roll(self.records["logits"][rows], 1, 1)
+    )
     found = list(labeler(nli, agreement=0.95).label(ROWS))
     assert "student" not in {p.by for p in found}
     assert share_equal([p.label for p in found], exact_labels(nli, ROWS)) >= 0.99
 
 
 def test_where_teaching_left_wrong_answers_a_second_test_does_without_them(nli, monkeypatch):
-    known, grown, grow = lessons.Lessons.known, [], certify.Sample.grow
+    known, grown, grow = active_learning.ActiveLearningPool.known, [], certify.CertificationSample.grow
 
     def spoilt(self, shortlisted=True):
         records = self.records.copy()
@@ -165,8 +173,8 @@ def test_where_teaching_left_wrong_answers_a_second_test_does_without_them(nli, 
             patch.setattr(self, "records", records)
             return known(self, shortlisted)
 
-    monkeypatch.setattr(lessons.Lessons, "known", spoilt)
-    monkeypatch.setattr(certify.Sample, "grow", lambda self, size: grown.append(self) or grow(self, size))
+    monkeypatch.setattr(active_learning.ActiveLearningPool, "known", spoilt)
+    monkeypatch.setattr(certify.CertificationSample, "grow", lambda self, size: grown.append(self) or grow(self, size))
     found = list(labeler(nli, agreement=0.95).label(ROWS))
     assert grown == [grown[0]] * 2
     assert np.mean([p.by == "student" for p in found]) > 0.3
@@ -174,9 +182,13 @@ def test_where_teaching_left_wrong_answers_a_second_test_does_without_them(nli, 
 
 
 def test_with_many_labels_shortlists_learn_from_the_taught_rows_too(nli, passes, monkeypatch):  # noqa: F811
-    listed, fit_gate = [], lessons.fit_gate
-    monkeypatch.setattr(lessons, "_MANY_LABELS", len(LABELS))
-    monkeypatch.setattr(lessons, "fit_gate", lambda *arguments: listed.append(arguments[2]) or fit_gate(*arguments))
+    listed, fit_deferral_rule = [], active_learning.fit_deferral_rule
+    monkeypatch.setattr(active_learning, "_MANY_LABELS", len(LABELS))
+    monkeypatch.setattr(
+        active_learning,
+        "fit_deferral_rule",
+        lambda *arguments: listed.append(arguments[2]) or fit_deferral_rule(*arguments),
+    )
     monkeypatch.setattr(agreement, "_PATIENCE", 1)  # or else so easy a corpus gets no second round
     found = [p.label for p in labeler(nli, agreement=0.95).label(ROWS)]
     assert len(passes) < 0.3 * len(ROWS) * len(LABELS)
@@ -188,7 +200,7 @@ def test_with_many_labels_shortlists_learn_from_the_taught_rows_too(nli, passes,
 def test_a_sample_grows_uniformly_and_keeps_its_rows():
     population, counts = SimpleNamespace(size=40, usable=1.0), np.zeros(40)
     for seed in range(2000):
-        sample = certify.Sample(None, population, 7, np.random.default_rng(seed))
+        sample = certify.CertificationSample(None, population, 7, np.random.default_rng(seed))
         first = sample._places
         sample.grow(17)
         assert (len(first), len(sample._places), np.isin(first, sample._places).all()) == (10, 20, True)
@@ -221,8 +233,10 @@ def test_a_resumed_run_keeps_its_student(nli, monkeypatch, tmp_path):
 
 
 def test_a_lost_student_is_taught_again_and_tested_on_other_rows(nli, monkeypatch, tmp_path):
-    rows, drawn, draw = corpus(12_000), [], certify.Sample.__init__
-    monkeypatch.setattr(certify.Sample, "__init__", lambda self, *a: (draw(self, *a), drawn.append(self._places))[0])
+    rows, drawn, draw = corpus(12_000), [], certify.CertificationSample.__init__
+    monkeypatch.setattr(
+        certify.CertificationSample, "__init__", lambda self, *a: (draw(self, *a), drawn.append(self._places))[0]
+    )
     path, own = write_corpus(tmp_path / "in.jsonl", rows), labeler(nli, agreement=0.95)
     with stop_after(monkeypatch, 1):
         own.label_file(path)

@@ -9,7 +9,7 @@ import torch
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
 from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler, Task, ToolkitError, UsageError, evaluate
-from toolkit.backends.linear import PAIRS, grams_of
+from toolkit.backends.linear import PAIRS, ngram_ids
 from toolkit.distillation import regression
 from toolkit.tokens import Ragged
 
@@ -40,8 +40,8 @@ def test_the_folded_table_is_the_regression_that_torch_finds(monkeypatch):
     random = np.random.default_rng(0)
     ids = [random.integers(0, 30, random.integers(1, 9)).tolist() for _ in range(150)]
     vectors, targets = random.normal(size=(30, 5)).astype(np.float32), random.dirichlet([0.5] * 3, 100)
-    grams = grams_of(Ragged.from_lists(ids))
-    features = regression.Features(grams, 30, lambda tokens: vectors[tokens])
+    ngrams = ngram_ids(Ragged.from_lists(ids))
+    features = regression.Features(ngrams, 30, lambda tokens: vectors[tokens])
     table = features.fit(np.arange(100), targets, np.ones(100), "single-label")
 
     pairs = [list(zip([None, *row], row, strict=False)) for row in ids]
@@ -56,7 +56,7 @@ def test_the_folded_table_is_the_regression_that_torch_finds(monkeypatch):
     alike = tokens * rarity / norms @ torch.nn.functional.normalize(torch.tensor(vectors - vectors.mean(0)).double())
     alike -= alike[:100].mean(0)
     inputs = torch.hstack([tokens * rarity / norms, twos * pair_rarity / 2 / norms, alike * 10 / alike[:100].norm()])
-    layer = torch.nn.Linear(inputs.shape[1], 3).double()
+    layer = torch.nn.LinearStudent(inputs.shape[1], 3).double()
     optimiser = torch.optim.LBFGS(layer.parameters(), max_iter=1000, line_search_fn="strong_wolfe")
 
     def loss():
@@ -66,7 +66,7 @@ def test_the_folded_table_is_the_regression_that_torch_finds(monkeypatch):
         return total
 
     optimiser.step(loss)
-    assert torch.tensor(table.logits(grams)).softmax(1).numpy() == pytest.approx(
+    assert torch.tensor(table.logits(ngrams)).softmax(1).numpy() == pytest.approx(
         layer(inputs).softmax(1).detach().numpy(), abs=0.02
     )
     assert len(table.slots) == PAIRS + 30

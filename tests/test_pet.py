@@ -9,7 +9,7 @@ from tests.conftest import texts, write_corpus
 from tests.lessons import accuracy, examples, train
 from tests.test_training import assert_scores, labelled
 from toolkit import Task, ToolkitError
-from toolkit.distillation.subject import student_task
+from toolkit.distillation.targets import plain_task
 from toolkit.tokens import Ragged, Sequences
 from toolkit.train import auxiliary, ensemble, loop, pet, routes
 
@@ -145,11 +145,11 @@ def test_the_auxiliary_loss_masks_only_ordinary_tokens():
 
 
 def test_the_student_reads_the_rows_fields_without_the_prompt():
-    assert student_task(Task(template="{a}? {label}, {b|lower}", labels=["x", "y"]), "m", 9).template == "{a}{sep}{b}"
+    assert plain_task(Task(template="{a}? {label}, {b|lower}", labels=["x", "y"]), "m", 9).template == "{a}{sep}{b}"
     choices = Task(template="{premise} so {label}", labels={"1": "{one|lower}", "2": "{two}"})
-    assert student_task(choices, "m", 9).template == "{premise} so {one|lower}{sep}{premise} so {two}"
+    assert plain_task(choices, "m", 9).template == "{premise} so {one|lower}{sep}{premise} so {two}"
     chosen = Task(template={"x": "{a} {label}", "y": "{b}? {label}"}, template_by="kind", labels=["1", "2"])
-    assert student_task(chosen, "m", 9).template == {"x": "{a}{sep}x", "y": "{b}{sep}y"}
+    assert plain_task(chosen, "m", 9).template == {"x": "{a}{sep}x", "y": "{b}{sep}y"}
 
 
 @pytest.mark.parametrize("calibration", [None, "content-free", "batch"])

@@ -17,14 +17,14 @@ from tests.schoolroom import LABELS, corpus, passes  # noqa: F401
 from toolkit import Labeler
 from toolkit.backends import replay
 from toolkit.backends.engine import OnnxBackend
-from toolkit.distillation import certify, lessons, store
+from toolkit.distillation import active_learning, certify, store
 from toolkit.storage import cache_folder
 from toolkit.tokens import Ragged, Sequences
 
 ROWS = corpus(5000)
 STAGES = {
     "planning": (store, "clear"),
-    "teaching": (lessons.Lessons, "learn"),
+    "teaching": (active_learning.ActiveLearningPool, "learn"),
     "testing": (certify, "judged"),
     "saving": (store, "save"),
 }
@@ -90,7 +90,7 @@ def test_an_interrupted_distill_pays_for_no_answer_twice(nli, passes, tmp_path):
     work = len(passes)
     passes.clear()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(lessons.Lessons, "learn", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(active_learning.ActiveLearningPool, "learn", Mock(side_effect=KeyboardInterrupt))
         teacher.distill(ROWS, tmp_path / "resumed", rows=600)
     assert passes
     assert teacher.distill(ROWS, tmp_path / "resumed", rows=600).agreement == whole.agreement

@@ -29,7 +29,7 @@ from toolkit.task.spec import DEFAULT_MODEL, Task, task_from
 if TYPE_CHECKING:
     from toolkit.api.examples import Rows
     from toolkit.api.students import Distillation
-    from toolkit.distillation.models import Tutor
+    from toolkit.distillation.models import StudentTrainer
     from toolkit.pipeline.bench import Benchmark
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Runner:
             require_ray()
         self.task = assets.task
         self.predictor = Predictor(config, assets)
-        self._tutor: Tutor | None = None
+        self._trainer: StudentTrainer | None = None
 
     @property
     def device(self) -> str:
@@ -141,7 +141,7 @@ class Runner:
 
     def run_job(self, job: LabelJob, progress: bool = False) -> Summary:
         """Answer every row of a job's corpus, as `label_file` and `fill_file` do."""
-        return label_file(self.predictor, job, progress, self._tutor)
+        return label_file(self.predictor, job, progress, self._trainer)
 
     def predict(
         self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None
@@ -179,7 +179,7 @@ class Runner:
                 read = self.task.reader(text_field)
                 population = RowPopulation(len(rows), sample, lambda positions: map(read, items_at(positions, rows)))
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "student")
-                plan, certificate = certify(predictor, population, plan, folder, None, self._tutor, no_progress)
+                plan, certificate = certify(predictor, population, plan, folder, None, self._trainer, no_progress)
                 log.info("%s", format_summary(certificate.lines()))
             else:
                 plan = predictor.fit(sample, has_more, plan)
@@ -206,14 +206,14 @@ class Labeler(Runner):
         super().__init__(assets, **options)
         config = self.predictor.config
         if config.agreement is not None:
-            from toolkit.api.students import tutor_for
+            from toolkit.api.students import student_trainer
 
             if assets.export.manifest.model_type == LINEAR:
                 raise UsageError("This bundle is a student already. Leave out --agreement, or use its teacher.")
             if not self.predictor.could_use_student:
                 raise UsageError("--agreement counts equal labels, and this task gives numbers. Try `toolkit distill`.")
             device = config.device if config.ray is None else "auto"
-            self._tutor = tutor_for(config.student, device, config.threads, assets.bundled)
+            self._trainer = student_trainer(config.student, device, config.threads, assets.bundled)
 
     @classmethod
     def from_labels(
@@ -347,8 +347,8 @@ class Labeler(Runner):
         """
         from toolkit.api import students
 
-        tutor = students.tutor_for(student, self.predictor.config.device, self.predictor.config.threads)
-        return students.distill(self.predictor, corpus, output, rows, tutor, text_field, overwrite, progress)
+        trainer = students.student_trainer(student, self.predictor.config.device, self.predictor.config.threads)
+        return students.distill(self.predictor, corpus, output, rows, trainer, text_field, overwrite, progress)
 
 
 class Filler(Runner):

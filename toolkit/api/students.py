@@ -15,8 +15,8 @@ from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath
 from toolkit.backends.export import LEARNED, LINEAR, Export, check_replaceable, write_bundle
 from toolkit.backends.replay import replaying
-from toolkit.distillation.alone import teach_alone
-from toolkit.distillation.models import Subject, Tutor
+from toolkit.distillation.models import StudentTask, StudentTrainer
+from toolkit.distillation.standalone import distill_standalone
 from toolkit.errors import UsageError
 from toolkit.pipeline.predictor import Predictor, sample_size
 from toolkit.reporting import Progress, format_summary
@@ -39,19 +39,21 @@ def _locate(name: str, offline: bool) -> Path:
     return source.locate(name, offline)
 
 
-def tutor_for(student: str | None, device: str, threads: int | None, offline: bool = False) -> Tutor | None:
+def student_trainer(
+    student: str | None, device: str, threads: int | None, offline: bool = False
+) -> StudentTrainer | None:
     """Unless one is named, the default student is tried where torch is installed. `offline` forbids fetching that."""
     if student == LINEAR or not (student or importlib.util.find_spec("torch")):
         return None
     name, found = student or DEFAULT_STUDENT, student and _locate(student, False)  # A wrong name fails at once.
 
-    def teach(subject: Subject, rows: Sequence[Values], logits: Array, folder: Path) -> Export:
+    def teach(student_task: StudentTask, rows: Sequence[Values], logits: Array, folder: Path) -> Export:
         checkpoint = found or _locate(name, offline)
         from toolkit.train.distill import teach_transformer
 
-        return teach_transformer(name, checkpoint, device, threads, subject, rows, logits, folder)
+        return teach_transformer(name, checkpoint, device, threads, student_task, rows, logits, folder)
 
-    return Tutor(name, bool(student), teach)
+    return StudentTrainer(name, bool(student), teach)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def distill(
     corpus: reading.Rows,
     output: StrPath,
     rows: int,
-    tutor: Tutor | None,
+    trainer: StudentTrainer | None,
     text_field: str | None,
     overwrite: bool,
     progress: bool,
@@ -92,7 +94,7 @@ def distill(
     check_replaceable(folder := as_path(output), overwrite)
     pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
     random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
-    subject, decision = predictor.student_task(), predictor.method.decision
+    student_task, decision = predictor.student_task(), predictor.method.decision
     job_digest = digest([predictor.identity, predictor.device.kind, pool])
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -104,11 +106,11 @@ def distill(
             sampled = min(rows, sample_size(predictor.method))
             sample, has_more = teacher.take_sample(pool[:sampled], lambda texts: sum(map(len, texts)))
             cascade = teacher.cascade(teacher.fit(sample, has_more, advance=bar.advance))
-            made = teach_alone(cascade, subject, pool, rows, tutor, Path(scratch, "export"), bar.advance)
+            made = distill_standalone(cascade, student_task, pool, rows, trainer, Path(scratch, "export"), bar.advance)
         same = made.differences == 0
         result = Distillation(
             folder,
-            tutor.model if tutor else LINEAR,
+            trainer.model if trainer else LINEAR,
             made.taught,
             None if isinstance(decision, Regression) else Share.of(same),
             by_class(same, made.classes, decision.names),

@@ -16,7 +16,7 @@ PAIRS = 2**PAIR_BITS  # Pairs are hashed into so many buckets, and the tokens ar
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def grams_of(ids: Ragged) -> Ragged:
+def ngram_ids(ids: Ragged) -> Ragged:
     """For each token in turn: its own number, and that of its pair with the token before."""
     tokens = Ragged.from_flat(ids.flat().astype(np.uint64), ids.lengths)
     before = np.roll(tokens.values, 1) + np.uint64(1)
@@ -25,11 +25,11 @@ def grams_of(ids: Ragged) -> Ragged:
     return Ragged.from_flat(np.column_stack([tokens.values + PAIRS, pairs]).astype(np.int32).ravel(), 2 * ids.lengths)
 
 
-def counts_of(grams: Ragged, slots: Array, width: int) -> Any:
+def ngram_counts(ngrams: Ragged, slots: Array, width: int) -> Any:
     """A sparse matrix of rows by slots. It keeps the tokens' order, so a row's sums depend on no other row."""
-    columns = slots[grams.flat()]
-    bounds = np.concatenate([[0], np.cumsum(grams.lengths)])
-    return sparse.csr_array((np.ones(len(columns), np.float32), columns, bounds), (len(grams.lengths), width))
+    columns = slots[ngrams.flat()]
+    bounds = np.concatenate([[0], np.cumsum(ngrams.lengths)])
+    return sparse.csr_array((np.ones(len(columns), np.float32), columns, bounds), (len(ngrams.lengths), width))
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class WeightTable:
     bias: Array
     input_names = frozenset({"ids", "cumulative_lengths"})
 
-    def logits(self, grams: Ragged) -> Array:
-        sums = counts_of(grams, self.slots, len(self.lines)) @ self.lines
+    def logits(self, ngrams: Ragged) -> Array:
+        sums = ngram_counts(ngrams, self.slots, len(self.lines)) @ self.lines
         return sums[:, :-1] / np.sqrt(np.maximum(sums[:, -1:], 1e-6)) + self.bias
 
     def run(self, inputs: dict[str, Array]) -> Array:
-        return self.logits(grams_of(Ragged.from_flat(inputs["ids"][0], np.diff(inputs["cumulative_lengths"]))))
+        return self.logits(ngram_ids(Ragged.from_flat(inputs["ids"][0], np.diff(inputs["cumulative_lengths"]))))
 
     def save(self, path: Path) -> None:
         np.savez(path, slots=self.slots, lines=self.lines, bias=self.bias)

@@ -12,24 +12,24 @@ from msgspec import structs
 
 from toolkit.backends.devices import Device
 from toolkit.backends.engine import Engine
-from toolkit.distillation.cascade import Certified, Shortcut
-from toolkit.distillation.certify import Candidate, Comparison, Population, Sample
+from toolkit.distillation.active_learning import ActiveLearningPool, check_labels
+from toolkit.distillation.cascade import CertifiedRouter, Router
+from toolkit.distillation.certify import CertificationSample, RouterCandidate, RowSource, SampleResults
 from toolkit.distillation.costs import EXACT_WORK, Costs
+from toolkit.distillation.deferral import DeferralRule
 from toolkit.distillation.forecast import (
     DEFAULT_FAST_RATE,
     FAST_ERRORS,
     LEVELS,
     Forecast,
-    Trial,
+    SampleDesign,
     design,
     fast_rate,
     passes,
     plain_sample,
     sample_for,
 )
-from toolkit.distillation.gate import Gate
-from toolkit.distillation.lessons import Lessons, check_labels
-from toolkit.distillation.models import Student, Subject, Transformer, Tutor
+from toolkit.distillation.models import Student, StudentTask, StudentTrainer, TransformerStudent
 from toolkit.errors import ToolkitError
 from toolkit.scoring.certificate import RISK, Certificate, Share, by_class
 from toolkit.scoring.tiers import Cascade
@@ -56,24 +56,24 @@ def why_exact(rows: float, agreement: float) -> str:
 
 class _Entry(NamedTuple):
     student: Student
-    gate: Gate
+    rule: DeferralRule
     forecast: Forecast
     row_work: float
     guesses: Array  # for the held-out rows
 
-    def candidate(self, known: dict[bytes, bytes], first: int) -> Candidate:
-        return Candidate(Shortcut(known, self.student, self.gate), LEVELS[first:].tolist())
+    def candidate(self, known: dict[bytes, bytes], first: int) -> RouterCandidate:
+        return RouterCandidate(Router(known, self.student, self.rule), LEVELS[first:].tolist())
 
 
 @dataclass
 class Certifier:
     model: Cascade
-    subject: Subject
-    population: Population
+    student_task: StudentTask
+    population: RowSource
     sample: Sequence[Values]  # uniform, in random order; the plan was fitted on it
     agreement: float
     advance: Callable[[float], object]
-    tutor: Tutor | None = None
+    trainer: StudentTrainer | None = None
     scratch: Path = Path()  # for a transformer's export
     clock: Callable[[], float] = time.perf_counter  # for the estimate of the time saved, and for no choice
     seed: int = 0
@@ -82,12 +82,12 @@ class Certifier:
     def __post_init__(self) -> None:
         self._allowance, share = 1 - self.agreement, self.population.usable
         self._rows, self._finished = (round(own * share) for own in (self.population.size, self.population.finished))
-        self._costs = Costs.of(self.model, self.subject.export, self.sample)
+        self._costs = Costs.of(self.model, self.student_task.export, self.sample)
         # Rows that an earlier certificate drew are exact in the output, so a later one must draw others.
         self._for_teaching, self._for_testing = np.random.default_rng([self.seed, self.population.finished]).spawn(2)
         self._certificate = Certificate(self.agreement, None)
 
-    def run(self, fitting_seconds: float = 0.0) -> Certified:
+    def run(self, fitting_seconds: float = 0.0) -> CertifiedRouter:
         """`fitting_seconds` went into the plan's sample. They count only in the estimate of the time saved."""
         if fast_rate(self._allowance) < DEFAULT_FAST_RATE:
             self.model.plan = structs.replace(self.model.plan, threshold=2 * self.model.plan.threshold)
@@ -96,9 +96,9 @@ class Certifier:
         least = held + first + self._costs.linear_fit + self._costs.exact * sample_for(0, self._allowance, RISK)
         sampled = self.model.remembered(map(row_key, self.sample))
         too_few = left * (1 - self._costs.linear_row) < 1.5 * least or not self.sample
-        if reason := check_labels(self.subject) or "too few rows to repay teaching one" * bool(too_few):
+        if reason := check_labels(self.student_task) or "too few rows to repay teaching one" * bool(too_few):
             return self._plain(sampled, reason)
-        lessons = Lessons(self.model, self.subject, self._pool(), self.advance)
+        lessons = ActiveLearningPool(self.model, self.student_task, self._pool(), self.advance)
         started = self.clock()
         lessons.begin(held, max(first, len(self.sample) - held))
         seconds, answered = self.clock() - started, int(lessons.answered.sum())
@@ -120,7 +120,7 @@ class Certifier:
     def _pool(self) -> list[Values]:
         """The plan's sample goes first, since it is answered already."""
         characters, everything = np.mean([sum(map(len, row)) for row in self.sample]), self.population.size
-        most = min(_POOL_ROWS, _POOL_CHARACTERS / characters, _POOL_LOGITS / len(self.subject.classes))
+        most = min(_POOL_ROWS, _POOL_CHARACTERS / characters, _POOL_LOGITS / len(self.student_task.classes))
         places = np.sort(self._for_teaching.choice(everything, min(int(most), everything), replace=False))
         rows, sampled, pool = list(self.population.rows(places)), set(self.sample), list(self.sample)
         for row in map(rows.__getitem__, self._for_teaching.permutation(len(rows)).tolist()):
@@ -130,55 +130,57 @@ class Certifier:
                 pool.append(row)
         return pool
 
-    def _entry(self, lessons: Lessons, student: Student, guesses: Array, row_work: float) -> _Entry:
-        gate = lessons.gate(student, guesses)
-        forecast = Forecast.of(lessons, gate, guesses, self._rows, row_work, fast_rate(self._allowance))
-        return _Entry(student, gate, forecast, row_work, guesses)
+    def _entry(self, lessons: ActiveLearningPool, student: Student, guesses: Array, row_work: float) -> _Entry:
+        rule = lessons.rule(student, guesses)
+        forecast = Forecast.of(lessons, rule, guesses, self._rows, row_work, fast_rate(self._allowance))
+        return _Entry(student, rule, forecast, row_work, guesses)
 
-    def _design(self, entry: _Entry, among: int = 1) -> Trial:
+    def _design(self, entry: _Entry, among: int = 1) -> SampleDesign:
         return design(entry.forecast, self._allowance, (RISK - _SPARE_RISK) / among, self._rows, self._costs.exact)
 
-    def _teach(self, lessons: Lessons) -> _Entry:
+    def _teach(self, lessons: ActiveLearningPool) -> _Entry:
         """Rows that the student would pass on cost the same now as later, and now it can learn from them."""
         for number in range(1, _MOST_ROUNDS + 1):
             lessons.learn()
             entry = self._entry(lessons, lessons.student, lessons.guesses[lessons.held], self._costs.linear_row)
-            gate, taught = entry.gate.at(LEVELS[self._design(entry).likely]), len(lessons.taught)
-            deferred = gate.defers(self.model.method.decision, lessons.guesses) & ~lessons.answered
+            rule, taught = entry.rule.at(LEVELS[self._design(entry).likely]), len(lessons.taught)
+            deferred = rule.defers(self.model.method.decision, lessons.guesses) & ~lessons.answered
             count = min(taught, int(deferred.sum()) // _PATIENCE, _MOST_TAUGHT - taught)
             if number == _MOST_ROUNDS or count < max(taught / 4, self._costs.linear_fit):
                 break
             if lessons.long_lists:
                 # The hardest rows need the longest lists, so they wait for a better student. And a weak one's forecast,
                 # which is for all rows, would have these few scored almost whole.
-                lessons.ask(lessons.hardest(gate, count, ceiling=1), gate.at(self._allowance / 10))
+                lessons.ask(lessons.hardest(rule, count, ceiling=1), rule.at(self._allowance / 10))
             else:
-                lessons.ask(lessons.hardest(gate, count), gate.at(min(gate.level / 2, self._allowance)))
+                lessons.ask(lessons.hardest(rule, count), rule.at(min(rule.level / 2, self._allowance)))
         return entry
 
-    def _transformer(self, lessons: Lessons, linear: Trial) -> list[_Entry]:
-        tutor, taught, costs = self.tutor, lessons.taught, self._costs
+    def _transformer(self, lessons: ActiveLearningPool, linear: SampleDesign) -> list[_Entry]:
+        trainer, taught, costs = self.trainer, lessons.taught, self._costs
         cost = costs.transformer_fit(len(taught)) + self._rows * costs.transformer_row()
-        if tutor is None or not (tutor.insists or cost < _HOPED_GAIN * (linear.work - linear.size * costs.exact)):
+        if trainer is None or not (trainer.insists or cost < _HOPED_GAIN * (linear.work - linear.size * costs.exact)):
             return []
-        log.info("Teaching %s on %s rows.", tutor.model, f"{len(taught):,}")
+        log.info("Teaching %s on %s rows.", trainer.model, f"{len(taught):,}")
         try:
-            export = tutor.teach(self.subject, lessons.values(taught), lessons.logits(taught), self.scratch)
+            export = trainer.teach(self.student_task, lessons.values(taught), lessons.logits(taught), self.scratch)
         except ToolkitError as error:
-            if tutor.insists:
+            if trainer.insists:
                 raise
             log.info("Going on with the linear student alone. %s", error)
             return []
-        student = Transformer(self.subject, tutor.model, Engine(export, self.device or self.model.backend.device))
+        student = TransformerStudent(
+            self.student_task, trainer.model, Engine(export, self.device or self.model.backend.device)
+        )
         guesses = np.nan_to_num(student.logits(lessons.values(lessons.held)))
         return [self._entry(lessons, student, guesses, costs.transformer_row(export))]
 
-    def _test(self, lessons: Lessons, entries: list[_Entry]) -> Certified:
+    def _test(self, lessons: ActiveLearningPool, entries: list[_Entry]) -> CertifiedRouter:
         """Each student's levels are tested strictest first, up to the first that fails, which spends its risk once."""
         trials, risk = [self._design(entry, len(entries)) for entry in entries], (RISK - _SPARE_RISK) / len(entries)
         known = lessons.known()
         candidates = [entry.candidate(known, trial.first) for entry, trial in zip(entries, trials, strict=True)]
-        sample = Sample(self.model, self.population, min(trials).size, self._for_testing)
+        sample = CertificationSample(self.model, self.population, min(trials).size, self._for_testing)
         found = sample.compare(candidates, self.advance)
         passed = [
             (found.work[at][level] + entry.row_work, at, level)
@@ -194,7 +196,7 @@ class Certifier:
             return self._plain(known, "none passed its test", sample)
         sample.grow(size)
         entry = entries[trials.index(min(trials))]
-        found = sample.compare([Candidate(Shortcut(known)), candidate := entry.candidate(known, 0)], self.advance)
+        found = sample.compare([RouterCandidate(Router(known)), candidate := entry.candidate(known, 0)], self.advance)
         # The run without a student counts as the strictest level.
         if (level := self._boldest(np.vstack(found.wrong), _SPARE_RISK) - 1) >= 0:
             return self._with_student(entry, candidate, found, 1, level)
@@ -204,9 +206,11 @@ class Certifier:
         """The last of the levels that pass before one fails, or -1."""
         return int(np.cumprod(passes(wrong.sum(axis=1), wrong.shape[1], self._allowance, risk)).sum()) - 1
 
-    def _with_student(self, entry: _Entry, candidate: Candidate, found: Comparison, at: int, level: int) -> Certified:
+    def _with_student(
+        self, entry: _Entry, candidate: RouterCandidate, found: SampleResults, at: int, level: int
+    ) -> CertifiedRouter:
         self._note(student=entry.student.name)
-        deferred = entry.gate.at(candidate.levels[level]).defers(self.model.method.decision, entry.guesses)
+        deferred = entry.rule.at(candidate.levels[level]).defers(self.model.method.decision, entry.guesses)
         work, deferral_rate = (
             float(found.work[at][level] + entry.row_work),
             (int(deferred.sum()) + 1) / (len(deferred) + 1),
@@ -215,11 +219,11 @@ class Certifier:
             replace(candidate.at(level), work=work, deferral_rate=deferral_rate), found, found.wrong[at][level]
         )
 
-    def _certified(self, shortcut: Shortcut, found: Comparison, wrong: Array) -> Certified:
+    def _certified(self, router: Router, found: SampleResults, wrong: Array) -> CertifiedRouter:
         self._note(measured=Share.of(~wrong), classes=by_class(~wrong, found.classes, self.model.method.decision.names))
-        return Certified(self.model.plan, replace(shortcut, known=shortcut.known | found.known), self._certificate)
+        return CertifiedRouter(self.model.plan, replace(router, known=router.known | found.known), self._certificate)
 
-    def _holds(self, wrong: Array, sample: Sample, risk: float) -> bool:
+    def _holds(self, wrong: Array, sample: CertificationSample, risk: float) -> bool:
         errors, rows = int(wrong.sum()), len(wrong)
         return (
             errors <= self._allowance * rows if sample.is_whole else bool(passes(errors, rows, self._allowance, risk))
@@ -229,8 +233,12 @@ class Certifier:
         return int(sample_for(_STUDENT_ERRORS if self.population.guessed else FAST_ERRORS, self._allowance, risk))
 
     def _plain(
-        self, known: dict[bytes, bytes], reason: str, sample: Sample | None = None, found: Comparison | None = None
-    ) -> Certified:
+        self,
+        known: dict[bytes, bytes],
+        reason: str,
+        sample: CertificationSample | None = None,
+        found: SampleResults | None = None,
+    ) -> CertifiedRouter:
         """No student. The fast tier needs a certificate too, and where that costs more than it saves, fp32 is used.
 
         `sample` is one on which students have spent their part of the risk, and `found` its test, if that is done.
@@ -242,16 +250,16 @@ class Certifier:
         repays = found or (size - (sample.size if sample else 0)) * exact < left * (exact - 1)
         must_test = self._finished > self._allowance * self._rows
         if must_test or (plan.precision != "fp32" and repays):
-            sample = sample or Sample(self.model, self.population, size, self._for_testing)
+            sample = sample or CertificationSample(self.model, self.population, size, self._for_testing)
             sample.grow(size)
-            found = found or sample.compare([Candidate(Shortcut(known))], self.advance)
+            found = found or sample.compare([RouterCandidate(Router(known))], self.advance)
             wrong = found.wrong[0][0]
             if self._holds(wrong, sample, risk):
-                return self._certified(Shortcut(known), found, wrong)
+                return self._certified(Router(known), found, wrong)
             # With the rest in fp32, only finished rows can be wrong. That is the stricter level, so it adds no risk.
             if must_test and self._holds(wrong := wrong & (np.arange(len(wrong)) < found.finished), sample, risk):
                 self.model.plan = plan.exact(f"{plan.precision} did not pass its test")
-                return self._certified(Shortcut(), found, wrong)
+                return self._certified(Router(), found, wrong)
         if must_test:
             otherwise = "" if self.population.guessed else " Or go on without --agreement."
             raise ToolkitError(
@@ -259,6 +267,6 @@ class Certifier:
                 f"{self.agreement:g}. To start again, add --restart.{otherwise}"
             )
         if plan.precision == "fp32":
-            return Certified(plan, Shortcut(known), self._certificate)
+            return CertifiedRouter(plan, Router(known), self._certificate)
         why = f"{plan.precision} did not pass its test" if found else f"too few rows to repay testing {plan.precision}"
-        return Certified(plan.exact(why), Shortcut(found.known if found else {}), self._certificate)
+        return CertifiedRouter(plan.exact(why), Router(found.known if found else {}), self._certificate)

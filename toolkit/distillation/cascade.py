@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from toolkit.distillation.gate import Gate
+from toolkit.distillation.deferral import DeferralRule
 from toolkit.distillation.models import Student
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tiers import Cascade, LogitCache, Outcome, Plan
@@ -18,28 +18,28 @@ _WIDEST_WINDOW = 32
 
 
 @dataclass(frozen=True)
-class Shortcut:
+class Router:
     """What `--agreement` adds to a plan. With it, a row's answer still depends on that row alone."""
 
     known: dict[bytes, bytes] = field(default_factory=dict)  # the records of rows that the model has answered
     student: Student | None = None
-    gate: Gate | None = None
+    rule: DeferralRule | None = None
     work: float = 1.0  # the model's for a row, as a share of what it would be without the student
     deferral_rate: float = 1.0  # the share of rows that the student passes on
 
 
-class Certified(NamedTuple):
+class CertifiedRouter(NamedTuple):
     plan: Plan
-    shortcut: Shortcut
+    router: Router
     certificate: Certificate
 
 
 def deferral_rate(
-    model: Cascade, logit_cache: LogitCache, gate: Gate, guesses: Array, allowed: Array
+    model: Cascade, logit_cache: LogitCache, rule: DeferralRule, guesses: Array, allowed: Array
 ) -> tuple[Array, Array]:
     """The model's records for rows that a student passes on, and the doubt that their shortlists leave."""
     offsets, precision = logit_cache.offsets(model.plan.offsets), model.plan.precision
-    scored, doubt = gate.shortlist(
+    scored, doubt = rule.shortlist(
         model.method.decision, guesses, allowed, lambda wanted: logit_cache.logits(precision, wanted) + offsets
     )
     return model.resolve(logit_cache, None, scored), doubt
@@ -52,12 +52,12 @@ def _guessed(model: Cascade, guesses: Array) -> Array:
 
 
 def judged(
-    model: Cascade, logit_cache: LogitCache, gate: Gate, guesses: Array, open_rows: Array | bool = True
+    model: Cascade, logit_cache: LogitCache, rule: DeferralRule, guesses: Array, open_rows: Array | bool = True
 ) -> Array:
     """Each row's record, from the student or from the model."""
-    deferred = gate.defers(model.method.decision, guesses) & open_rows
+    deferred = rule.defers(model.method.decision, guesses) & open_rows
     records, _ = deferral_rate(
-        model, logit_cache, gate, np.nan_to_num(guesses), logit_cache.everything & deferred[:, None]
+        model, logit_cache, rule, np.nan_to_num(guesses), logit_cache.everything & deferred[:, None]
     )
     return np.where(deferred, records, _guessed(model, guesses))
 
@@ -65,19 +65,19 @@ def judged(
 class StudentCascade(Cascade):
     names_tiers = True
 
-    def __init__(self, model: Cascade, shortcut: Shortcut) -> None:
+    def __init__(self, model: Cascade, router: Router) -> None:
         super().__init__(model.method, model.plan, model.backend)
-        self.shortcut, self._known, self.fast = shortcut, shortcut.known, model.fast
-        self.speedup, self.deferral_rate = 1 / max(shortcut.work, 1 / _WIDEST_WINDOW), shortcut.deferral_rate
+        self.router, self._known, self.fast = router, router.known, model.fast
+        self.speedup, self.deferral_rate = 1 / max(router.work, 1 / _WIDEST_WINDOW), router.deferral_rate
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
-        student, gate = self.shortcut.student, self.shortcut.gate
-        if student is None or gate is None:
+        student, rule = self.router.student, self.router.rule
+        if student is None or rule is None:
             return super().answer(rows, rank, on_batch)
         guesses = student.logits(list(rows.values()))
-        records, deferred = _guessed(self, guesses), gate.defers(self.method.decision, guesses)
+        records, deferred = _guessed(self, guesses), rule.defers(self.method.decision, guesses)
         if deferred.any():
             logit_cache = self.logit_cache(dict(compress(rows.items(), deferred)), rank)
-            records[deferred] = judged(self, logit_cache, gate, guesses[deferred])
+            records[deferred] = judged(self, logit_cache, rule, guesses[deferred])
         on_batch(1)
         return records

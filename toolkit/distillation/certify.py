@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from toolkit.distillation.cascade import Shortcut, judged
-from toolkit.distillation.lessons import PASSES_AT_ONCE
+from toolkit.distillation.active_learning import PASSES_AT_ONCE
+from toolkit.distillation.cascade import Router, judged
 from toolkit.scoring.tiers import Cascade, Outcome
 from toolkit.task.template import Unusable, Values, row_key
 from toolkit.tokens import Array
 
 
-class Population(Protocol):
+class RowSource(Protocol):
     """The rows that the promise is about."""
 
     @property
@@ -39,18 +39,18 @@ class Population(Protocol):
         """The labels that the output holds for these finished rows."""
 
 
-class Candidate(NamedTuple):
+class RouterCandidate(NamedTuple):
     """A shortcut, and the levels to try it at, strictest first. Without a student, the level is unused."""
 
-    shortcut: Shortcut
+    router: Router
     levels: Sequence[float] = (0.0,)
 
-    def at(self, number: int) -> Shortcut:
-        return replace(self.shortcut, gate=self.shortcut.gate and self.shortcut.gate.at(self.levels[number]))
+    def at(self, number: int) -> Router:
+        return replace(self.router, rule=self.router.rule and self.router.rule.at(self.levels[number]))
 
 
 @dataclass(frozen=True)
-class Comparison:
+class SampleResults:
     wrong: list[Array]  # for each candidate: levels by rows
     work: list[Array]  # for each candidate and level: the share of a row's labels that the model scored
     classes: Array  # rows by classes, of fp32's answers
@@ -58,10 +58,10 @@ class Comparison:
     finished: int = 0  # So many of the first rows are in the output already.
 
 
-class Sample:
+class CertificationSample:
     """Distinct places, drawn uniformly from the whole corpus, taught and finished rows included."""
 
-    def __init__(self, model: Cascade, population: Population, size: int, random: np.random.Generator) -> None:
+    def __init__(self, model: Cascade, population: RowSource, size: int, random: np.random.Generator) -> None:
         self._model, self._population, self._random, self._places = model, population, random, np.zeros(0, int)
         self._exact: dict[bytes, bytes] = {}
         self.size = 0
@@ -77,7 +77,7 @@ class Sample:
         self._places = np.union1d(drawn, ranks + np.searchsorted(drawn - np.arange(len(drawn)), ranks, side="right"))
         self.size, self.is_whole = max(self.size, size), len(self._places) == population.size
 
-    def compare(self, candidates: Sequence[Candidate], advance: Callable[[float], object]) -> Comparison:
+    def compare(self, candidates: Sequence[RouterCandidate], advance: Callable[[float], object]) -> SampleResults:
         population, places = self._population, self._places
         finished = places[places < population.finished]
         written = dict(zip(finished.tolist(), population.labels(finished), strict=True))
@@ -88,9 +88,9 @@ class Sample:
             done += sum(place in written for place, _ in chunk)
         if not chunks:
             nothing = [np.zeros((len(own.levels), 0), bool) for own in candidates]
-            return Comparison(nothing, [np.ones(len(own)) for own in nothing], np.zeros((0, 0), bool), {})
+            return SampleResults(nothing, [np.ones(len(own)) for own in nothing], np.zeros((0, 0), bool), {})
         classes, wrong, work = zip(*chunks, strict=True)
-        return Comparison(
+        return SampleResults(
             [np.hstack(own) for own in zip(*wrong, strict=True)],
             [own.sum(axis=1) / max(own.shape[1], 1) for own in map(np.hstack, zip(*work, strict=True))],
             np.vstack(classes),
@@ -102,7 +102,7 @@ class Sample:
         self,
         chunk: list[tuple[int, Any]],
         written: dict[int, Any],
-        candidates: Sequence[Candidate],
+        candidates: Sequence[RouterCandidate],
         advance: Callable[[float], object],
     ) -> tuple[Array, list[Array], list[Array]]:
         model, decision = self._model, self._model.method.decision
@@ -127,15 +127,15 @@ class Sample:
 
         wrong, work = [], []
         for candidate in candidates:
-            known, student = candidate.shortcut.known, candidate.shortcut.student
+            known, student = candidate.router.known, candidate.router.student
             fresh = np.array([key not in known for key in rows])
             stored = np.frombuffer(b"".join([known[key] for key in rows if key in known]), model.record)
             guesses, levels = student.logits(list(rows.values())) if student else None, []
             for number in range(len(candidate.levels)):
-                if (gate := candidate.at(number).gate) is None or guesses is None:
+                if (rule := candidate.at(number).rule) is None or guesses is None:
                     levels.append(model.resolve(logit_cache, None, logit_cache.everything & fresh[:, None]))
                 else:
-                    levels.append(judged(model, logit_cache, gate, guesses, fresh))
+                    levels.append(judged(model, logit_cache, rule, guesses, fresh))
                 levels[-1][~fresh] = stored
             wrong.append(np.array(list(map(differs, levels))))
             work.append(np.array([model.share_scored(records[fresh]) for records in levels]).reshape(len(levels), -1))

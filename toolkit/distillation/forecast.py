@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from toolkit.distillation.gate import Gate
-from toolkit.distillation.lessons import Lessons
+from toolkit.distillation.active_learning import ActiveLearningPool
+from toolkit.distillation.deferral import DeferralRule
 from toolkit.scoring.certificate import RISK
 from toolkit.tokens import Array
 
@@ -52,13 +52,19 @@ class Forecast:
 
     @classmethod
     def of(
-        cls, lessons: Lessons, gate: Gate, guesses: Array, rows: int, student_work: float, fast: float
+        cls,
+        lessons: ActiveLearningPool,
+        rule: DeferralRule,
+        guesses: Array,
+        rows: int,
+        student_work: float,
+        fast: float,
     ) -> "Forecast":
         """`guesses` are a student's for the held-out rows, each of which stands for the open rows most like it."""
         decision, logits = lessons.teacher.method.decision, lessons.logits(lessons.held)
-        weights, doubt = _standing_for(lessons, gate, rows), gate.doubts(decision, guesses).sum(axis=1)
+        weights, doubt = _standing_for(lessons, rule, rows), rule.doubts(decision, guesses).sum(axis=1)
         errors, work = [], []
-        for own in map(gate.at, LEVELS):
+        for own in map(rule.at, LEVELS):
             deferred = own.defers(decision, guesses)
             allowed = np.repeat(deferred[:, None], logits.shape[1], axis=1)
             scored, left = own.shortlist(decision, guesses, allowed, lambda _: logits)
@@ -68,9 +74,9 @@ class Forecast:
         return cls(np.maximum.accumulate(errors) + spent, np.minimum.accumulate(work), float(weights.sum()))
 
 
-def _standing_for(lessons: Lessons, gate: Gate, rows: int) -> Array:
+def _standing_for(lessons: ActiveLearningPool, rule: DeferralRule, rows: int) -> Array:
     """Teaching takes the hardest rows out of the pool, so what is left of it is easier than the held-out rows."""
-    alarm = partial(gate.at(0.1).alarm, lessons.teacher.method.decision)
+    alarm = partial(rule.at(0.1).alarm, lessons.teacher.method.decision)
     held, left = alarm(lessons.guesses[lessons.held]), ~lessons.answered
     order = np.argsort(held, kind="stable")
     nearest = order[np.searchsorted(held[order], alarm(lessons.guesses[left])).clip(max=len(held) - 1)]
@@ -78,7 +84,7 @@ def _standing_for(lessons: Lessons, gate: Gate, rows: int) -> Array:
     return (np.bincount(nearest, lessons.copies[left], len(held)) + outside / len(held)) / rows
 
 
-class Trial(NamedTuple):
+class SampleDesign(NamedTuple):
     """A certificate's design, and what is expected of it."""
 
     work: float  # of the sample and all the rows after it
@@ -87,7 +93,7 @@ class Trial(NamedTuple):
     likely: int
 
 
-def design(forecast: Forecast, error_budget: float, risk: float, rows: int, exact_work: float) -> Trial:
+def design(forecast: Forecast, error_budget: float, risk: float, rows: int, exact_work: float) -> SampleDesign:
     """The sample size for which the work is least. A larger one costs more, and lets a bolder level pass."""
     trials = []
     for errors, size in zip(_ALLOWED_ERRORS, sample_for(_ALLOWED_ERRORS, error_budget, risk).tolist(), strict=True):
@@ -97,5 +103,5 @@ def design(forecast: Forecast, error_budget: float, risk: float, rows: int, exac
         first, likely = (max(int(own.sum()) - 1, 0) for own in (safe, chances > 0.5))
         saved = chances[first:] @ -np.diff(forecast.work[first:], prepend=forecast.unanswered)
         work = size * (exact_work + forecast.work[first]) + max(rows - size, 0) * (forecast.unanswered - saved)
-        trials.append(Trial(work, size, first, likely))
+        trials.append(SampleDesign(work, size, first, likely))
     return min(trials)

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import LINEAR, Export, ModelConfig, Problem
-from toolkit.backends.linear import WeightTable, grams_of
-from toolkit.distillation.subject import as_teachers, rearranged, student_classes, student_task
+from toolkit.backends.linear import WeightTable, ngram_ids
+from toolkit.distillation.targets import as_teachers, plain_task, rearranged, student_classes
 from toolkit.scoring.classifier import Classifier
 from toolkit.scoring.decisions import MultiLabel
 from toolkit.scoring.method import Method
@@ -30,7 +30,7 @@ class _Described(NamedTuple):
     tokenizer: Tokenizer
 
 
-class Subject:
+class StudentTask:
     """A teacher's task, and how a linear student reads its rows: with the teacher's tokenizer, and no prompt."""
 
     def __init__(self, task: Task, method: Method, export: Export) -> None:
@@ -46,71 +46,73 @@ class Subject:
             "problem": self.problem,
         }
         model_config = {name: getattr(export.manifest, name) for name in ModelConfig.__struct_fields__}
-        self.linear_facts = structs.replace(ModelConfig(**model_config), **own, max_tokens=limit, past_shape=[])
-        self.linear_task = student_task(self.task, f"a linear student of {task.model}", limit)
+        self.linear_config = structs.replace(ModelConfig(**model_config), **own, max_tokens=limit, past_shape=[])
+        self.linear_task = plain_task(self.task, f"a linear student of {task.model}", limit)
 
     @cached_property
     def _reader(self) -> Classifier:
-        return Classifier(self.linear_task, _Described(self.linear_facts, self.export.tokenizer))
+        return Classifier(self.linear_task, _Described(self.linear_config, self.export.tokenizer))
 
     def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
         """Return the rows' n-gram ids, and which rows the tokenizer cannot read."""
         rows = rearranged(rows, self.task, self.linear_task)
-        grams, unreadable = [], []
+        ngrams, unreadable = [], []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             rendered = self._reader.render(rows[start : start + _ROWS_AT_ONCE])
-            grams.append(grams_of(rendered.sequences.input_ids))
+            ngrams.append(ngram_ids(rendered.sequences.input_ids))
             unreadable.append(rendered.unreadable)
-        return Ragged.concatenate(grams), np.concatenate(unreadable)
+        return Ragged.concatenate(ngrams), np.concatenate(unreadable)
 
-    def grams(self, rows: Sequence[Values]) -> Ragged:
+    def ngrams(self, rows: Sequence[Values]) -> Ragged:
         return self.read(rows)[0]
 
-    def grams_of_labels(self, count: int) -> Ragged:
+    def label_ngrams(self, count: int) -> Ragged:
         """Each label's words as a row, which is all that is known of a class before its first example."""
         words = [self.task.label_words.get(name, name) for name in self.classes[:count]]
         texts = [own if isinstance(own, str) else " ".join(own) for own in words]
         encodings = self.export.tokenizer.encode_batch([f" {text}" for text in texts], add_special_tokens=False)
-        return grams_of(Ragged.from_lists([encoding.ids for encoding in encodings]))
+        return ngram_ids(Ragged.from_lists([encoding.ids for encoding in encodings]))
 
 
 @dataclass(frozen=True)
-class Linear:
-    subject: Subject
+class LinearStudent:
+    student_task: StudentTask
     table: WeightTable
     name = LINEAR
 
     def logits(self, rows: Sequence[Values]) -> Array:
         """Return [rows, labels], with NaN for rows that the tokenizer cannot read."""
-        grams, unreadable = self.subject.read(rows)
-        return np.where(unreadable[:, None], np.nan, as_teachers(self.subject.task, self.table.logits(grams)))
+        ngrams, unreadable = self.student_task.read(rows)
+        return np.where(unreadable[:, None], np.nan, as_teachers(self.student_task.task, self.table.logits(ngrams)))
 
 
-class Transformer:
+class TransformerStudent:
     """It runs in fp32, so that it is the student that was certified on whatever device."""
 
-    def __init__(self, subject: Subject, name: str, engine: Engine) -> None:
-        self.subject, self.name, self.engine = subject, name, engine
-        self.task = student_task(subject.task, name, engine.export.manifest.max_tokens)
+    def __init__(self, student_task: StudentTask, name: str, engine: Engine) -> None:
+        self.student_task, self.name, self.engine = student_task, name, engine
+        self.task = plain_task(student_task.task, name, engine.export.manifest.max_tokens)
         self._scorer = Classifier(self.task, engine.export)
 
     def logits(self, rows: Sequence[Values]) -> Array:
-        rendered = self._scorer.render(rearranged(rows, self.subject.task, self.task))
+        rendered = self._scorer.render(rearranged(rows, self.student_task.task, self.task))
         wanted = np.repeat(~rendered.too_long[:, None], len(self._scorer.names), axis=1)
         if not wanted.any():
-            return as_teachers(self.subject.task, np.zeros(wanted.shape))
+            return as_teachers(self.student_task.task, np.zeros(wanted.shape))
         with OnnxBackend(self.engine) as workers:
             found = self._scorer.logits(rendered, wanted, partial(workers.run, precision="fp32"))
-        logits = as_teachers(self.subject.task, np.nan_to_num(found.values))
+        logits = as_teachers(self.student_task.task, np.nan_to_num(found.values))
         return np.where(rendered.unreadable[:, None], np.nan, logits)
 
 
-Student = Linear | Transformer
+Student = LinearStudent | TransformerStudent
 
 
-class Tutor(NamedTuple):
+class StudentTrainer(NamedTuple):
     """Trains a transformer, which takes torch."""
 
     model: str
     insists: bool  # The user named it, so it is tried whatever that costs.
-    teach: Callable[[Subject, Sequence[Values], Array, Path], Export]  # from rows and the teacher's logits to a folder
+    teach: Callable[
+        [StudentTask, Sequence[Values], Array, Path], Export
+    ]  # from rows and the teacher's logits to a folder

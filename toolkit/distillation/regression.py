@@ -10,7 +10,7 @@ import numpy as np
 from scipy import optimize, sparse, special
 
 from toolkit.backends.export import Problem
-from toolkit.backends.linear import PAIRS, WeightTable, counts_of
+from toolkit.backends.linear import PAIRS, WeightTable, ngram_counts
 from toolkit.tokens import Array, Ragged
 
 _PENALTY = 0.02
@@ -42,11 +42,11 @@ def _commonest(counts: Array, labels: int) -> Array:
 
 
 class Features:
-    def __init__(self, grams: Ragged, vocabulary: int, vectors: Callable[[Array], Array] | None) -> None:
+    def __init__(self, ngrams: Ragged, vocabulary: int, vectors: Callable[[Array], Array] | None) -> None:
         """`grams` are of all the rows at hand, taught or not. `vectors` looks tokens up."""
-        self.grams = grams
-        counts = np.bincount(grams.flat(), minlength=PAIRS + vocabulary)
-        self._rarity = np.log1p(len(grams.lengths) / (counts + 1)).astype(np.float32)
+        self.ngrams = ngrams
+        counts = np.bincount(ngrams.flat(), minlength=PAIRS + vocabulary)
+        self._rarity = np.log1p(len(ngrams.lengths) / (counts + 1)).astype(np.float32)
         self._tokens = np.flatnonzero(counts[PAIRS:])
         table = vectors(self._tokens) if vectors else np.zeros((len(self._tokens), 0), np.float32)
         table -= table.mean(axis=0)
@@ -54,8 +54,8 @@ class Features:
         self._vectors = table
 
     def fit(self, rows: Array, targets: Array, weights: Array, problem: Problem) -> WeightTable:
-        grams, tokens = self.grams.take(rows), slice(1, 1 + len(self._tokens))
-        pairs = _commonest(np.bincount(grams.flat(), minlength=PAIRS)[:PAIRS] - 1, targets.shape[1])
+        ngrams, tokens = self.ngrams.take(rows), slice(1, 1 + len(self._tokens))
+        pairs = _commonest(np.bincount(ngrams.flat(), minlength=PAIRS)[:PAIRS] - 1, targets.shape[1])
         known = np.concatenate([self._tokens + PAIRS, pairs])
         slots = np.zeros(len(self._rarity), np.int32)
         slots[known] = np.arange(1, len(known) + 1)
@@ -63,7 +63,7 @@ class Features:
         sizes, squares = sizes.astype(np.float32), np.zeros(len(sizes), np.float32)
         squares[tokens] = np.square(sizes[tokens])
 
-        counts = counts_of(grams, slots, len(sizes))
+        counts = ngram_counts(ngrams, slots, len(sizes))
         norms = np.sqrt(np.maximum(counts @ squares, 1e-6))
         exact = sparse.diags_array(1 / norms) @ counts @ sparse.diags_array(sizes)
         alike = exact[:, tokens] @ self._vectors
@@ -105,11 +105,11 @@ def _solve(exact: sparse.csr_array, alike: Array, targets: Array, weights: Array
     return unpacked(optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options).x)
 
 
-def sharpened(table: WeightTable, grams: Ragged, targets: Array, problem: Problem) -> WeightTable:
+def sharpened(table: WeightTable, ngrams: Ragged, targets: Array, problem: Problem) -> WeightTable:
     """With its logits scaled to be as sure as they should be on rows that it has not seen."""
     if problem == "regression":
         return table
-    logits = table.logits(grams)
+    logits = table.logits(ngrams)
     found = optimize.minimize_scalar(lambda scale: _loss(problem, scale * logits, targets)[0].sum(), bounds=(0.2, 8))
     scales = np.array([found.x] * logits.shape[1] + [1], np.float32)
     return replace(table, lines=table.lines * scales, bias=table.bias * scales[0])

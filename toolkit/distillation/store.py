@@ -10,9 +10,9 @@ from toolkit.backends.devices import Device
 from toolkit.backends.engine import Engine
 from toolkit.backends.export import LINEAR, MANIFEST, Export, graph_name
 from toolkit.backends.linear import WeightTable
-from toolkit.distillation.cascade import Certified, Shortcut
-from toolkit.distillation.gate import Gate
-from toolkit.distillation.models import Linear, Student, Subject, Transformer
+from toolkit.distillation.cascade import CertifiedRouter, Router
+from toolkit.distillation.deferral import DeferralRule
+from toolkit.distillation.models import LinearStudent, Student, StudentTask, TransformerStudent
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tiers import Plan
 from toolkit.storage import checksums, read_record, verify, write_record
@@ -29,7 +29,7 @@ class Index(msgspec.Struct, frozen=True):
     after: int  # the rows that were finished by then
     plan: Plan
     certificate: Certificate
-    gate: Gate | None
+    rule: DeferralRule | None = msgspec.field(name="gate")
     work: float
     deferral_rate: float = msgspec.field(name="referred")
     checksums: dict[str, str]
@@ -43,18 +43,18 @@ def clear(folder: Path) -> None:
     (folder / EXPORT).mkdir(parents=True)
 
 
-def save(folder: Path, certified: Certified, made_for: str, after: int) -> None:
-    plan, shortcut, certificate = certified
-    pairs = [key + record for key, record in shortcut.known.items()]
+def save(folder: Path, certified: CertifiedRouter, made_for: str, after: int) -> None:
+    plan, router, certificate = certified
+    pairs = [key + record for key, record in router.known.items()]
     np.save(folder / _KNOWN, np.frombuffer(b"".join(pairs), f"V{len(pairs[0]) if pairs else 1}"))
     names = [_KNOWN]
-    if isinstance(shortcut.student, Linear):
-        shortcut.student.table.save(folder / _TABLE)
+    if isinstance(router.student, LinearStudent):
+        router.student.table.save(folder / _TABLE)
         names.append(_TABLE)
-    elif shortcut.student:
+    elif router.student:
         names.append(f"{EXPORT}/{MANIFEST}")
-    shares = shortcut.work, shortcut.deferral_rate
-    index = Index(FORMAT, made_for, after, plan, certificate, shortcut.gate, *shares, checksums(folder, names))
+    shares = router.work, router.deferral_rate
+    index = Index(FORMAT, made_for, after, plan, certificate, router.rule, *shares, checksums(folder, names))
     write_record(folder / INDEX, index)
 
 
@@ -64,14 +64,14 @@ def read_index(folder: Path) -> Index:
     return index
 
 
-def load(folder: Path, index: Index, subject: Subject, device: Device) -> Certified:
+def load(folder: Path, index: Index, student_task: StudentTask, device: Device) -> CertifiedRouter:
     """A transformer runs on the device."""
     student: Student | None = None
     if _TABLE in index.checksums:
-        student = Linear(subject, WeightTable.open(folder / _TABLE))
+        student = LinearStudent(student_task, WeightTable.open(folder / _TABLE))
     elif name := index.certificate.student:
-        student = Transformer(subject, name, Engine(Export.open(folder / EXPORT), device))
+        student = TransformerStudent(student_task, name, Engine(Export.open(folder / EXPORT), device))
     known = {pair[:_KEY_BYTES]: pair[_KEY_BYTES:] for pair in np.load(folder / _KNOWN, allow_pickle=False).tolist()}
-    return Certified(
-        index.plan, Shortcut(known, student, index.gate, index.work, index.deferral_rate), index.certificate
+    return CertifiedRouter(
+        index.plan, Router(known, student, index.rule, index.work, index.deferral_rate), index.certificate
     )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from toolkit.backends.replay import replaying
 from toolkit.distillation import store
 from toolkit.distillation.agreement import Certifier, why_exact
-from toolkit.distillation.models import Tutor
+from toolkit.distillation.models import StudentTrainer
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.reporting import Advance
@@ -29,7 +29,7 @@ def items_at(positions: Sequence[int], items: Iterable[Item]) -> Iterator[Item]:
 
 @dataclass(frozen=True)
 class RowPopulation:
-    """The rows that a certificate is about. See `students.certify.Population`."""
+    """The rows that a certificate is about. See `distillation.certify.RowSource`."""
 
     size: int
     sample: Sequence[Texts]  # that the plan is fitted on
@@ -50,7 +50,7 @@ def certify(
     plan: Plan | None,
     folder: Path,
     job_digest: str | None,
-    tutor: Tutor | None,
+    trainer: StudentTrainer | None,
     advance: Advance,
 ) -> tuple[Plan, Certificate]:
     """Have the predictor follow the student in `folder` if it was made for this job, or else make one there.
@@ -61,7 +61,7 @@ def certify(
         plan: An earlier run's plan, or the user's.
         folder: Where the student is kept.
         job_digest: A digest of all that decides the job's rows, or None for a job that cannot be resumed.
-        tutor: Trains a transformer, if one may be tried beside the linear student.
+        trainer: Trains a transformer, if one may be tried beside the linear student.
         advance: Hears of the rows that the model answers.
 
     Returns:
@@ -87,12 +87,12 @@ def certify(
             store.clear(folder)
             certifier = Certifier(
                 model=teacher.cascade(plan),
-                subject=predictor.student_task(),
+                student_task=predictor.student_task(),
                 population=population,
                 sample=predictor.fitting_rows(population.sample),
                 agreement=agreement,
                 advance=advance,
-                tutor=tutor,
+                trainer=trainer,
                 scratch=folder / store.EXPORT,
                 clock=cache.clock,
                 device=predictor.device,

@@ -33,7 +33,7 @@ from toolkit.task.template import Unusable, Values, row_key
 from toolkit.tokens import Array
 
 if TYPE_CHECKING:
-    from toolkit.distillation.models import Subject
+    from toolkit.distillation.models import StudentTask
 
 log = logging.getLogger(__name__)
 
@@ -210,11 +210,11 @@ class Predictor:
         rows = sample[: affordable(self.method, sample)]
         return [texts for texts in rows if not isinstance(texts, Unusable)]
 
-    def student_task(self) -> "Subject":
+    def student_task(self) -> "StudentTask":
         """Return what a student of this predictor learns."""
-        from toolkit.distillation.models import Subject
+        from toolkit.distillation.models import StudentTask
 
-        return Subject(self.assets.task, self.method, self.assets.export)
+        return StudentTask(self.assets.task, self.method, self.assets.export)
 
     def follow_student(self, folder: Path) -> None:
         """From now on, let the certified student in this folder take the easy rows."""
@@ -224,8 +224,8 @@ class Predictor:
         with self._lock:
             if folder != self._student_folder:
                 local = cached_copy(folder, store.INDEX, "To start again, add --restart.")
-                plan, shortcut, _ = store.load(local, store.read_index(local), self.student_task(), self.device)
-                self._cascades = {digest(plan): StudentCascade(Cascade(self.method, plan, self.backend), shortcut)}
+                plan, router, _ = store.load(local, store.read_index(local), self.student_task(), self.device)
+                self._cascades = {digest(plan): StudentCascade(Cascade(self.method, plan, self.backend), router)}
                 self._student_folder = folder
 
     def cascade(self, plan: Plan) -> Cascade:

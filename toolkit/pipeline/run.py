@@ -39,7 +39,7 @@ from toolkit.storage import as_path, check_free, digest, local_folder, remove_fo
 from toolkit.task.template import MissingField
 
 if TYPE_CHECKING:
-    from toolkit.distillation.models import Tutor
+    from toolkit.distillation.models import StudentTrainer
 
 log = logging.getLogger(__name__)
 
@@ -293,7 +293,7 @@ class Run:
             f"{START_OVER}"
         )
 
-    def certify(self, tutor: "Tutor | None", show_progress: bool) -> None:
+    def certify(self, trainer: "StudentTrainer | None", show_progress: bool) -> None:
         """Under `--agreement`, teach and test a student, unless an earlier run has."""
         from toolkit.distillation import store
         from toolkit.pipeline.agreement import RowPopulation, certify, items_at
@@ -320,7 +320,13 @@ class Run:
             local_folder(folder, store.INDEX) as local,
         ):
             plan, self.certificate = certify(
-                self.predictor, population, self._earlier_plan(), local, digest(self.identity), tutor, progress.advance
+                self.predictor,
+                population,
+                self._earlier_plan(),
+                local,
+                digest(self.identity),
+                trainer,
+                progress.advance,
             )
         self.predictor.follow_student(folder)
         self._follow(plan)
@@ -414,14 +420,16 @@ class Run:
             )
 
 
-def label_file(predictor: Predictor, job: LabelJob, show_progress: bool, tutor: "Tutor | None" = None) -> Summary:
+def label_file(
+    predictor: Predictor, job: LabelJob, show_progress: bool, trainer: "StudentTrainer | None" = None
+) -> Summary:
     """Label a corpus from file to file.
 
     Args:
         predictor: The task and its models.
         job: What to read and write.
         show_progress: Whether to draw progress bars.
-        tutor: Under an agreement, trains a transformer as a student.
+        trainer: Under an agreement, trains a transformer as a student.
 
     Raises:
         ToolkitError: The job cannot be done as asked. The finished rows are kept.
@@ -444,7 +452,7 @@ def label_file(predictor: Predictor, job: LabelJob, show_progress: bool, tutor: 
         run.resume()
         resumed_at = run.state.tally.rows
         if predictor.config.agreement:
-            run.certify(tutor, show_progress)
+            run.certify(trainer, show_progress)
         with Progress(run.total, resumed_at, show_progress) as progress:
             run.label(progress, stream)
         run.write_output()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from toolkit.distillation.subject import rearranged
+from toolkit.distillation.targets import rearranged
 from toolkit.errors import ToolkitError
 from toolkit.examples.labelled import Labelled
 from toolkit.scoring.demonstrations import same_text

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from toolkit.backends.export import Export
-from toolkit.distillation.models import Subject
-from toolkit.distillation.subject import rearranged, soft_targets, student_classes, student_task
+from toolkit.distillation.models import StudentTask
+from toolkit.distillation.targets import plain_task, rearranged, soft_targets, student_classes
 from toolkit.reporting import Progress
 from toolkit.task.spec import Task
 from toolkit.task.template import Values
@@ -26,7 +26,7 @@ def load_student(task: Task, names: Sequence[str], name: str, folder: Path, devi
     """The checkpoint in `folder`, with a new head for the teacher's task and its logits' names."""
     torch.manual_seed(seed)
     network = load_network(name, folder, device, classes=student_classes(task, names), multi_label=task.multi_label)
-    return Learner(network, student_task(task, name, network.manifest.max_tokens))
+    return Learner(network, plain_task(task, name, network.manifest.max_tokens))
 
 
 def distill(
@@ -46,7 +46,7 @@ def teach_transformer(
     checkpoint: Path,
     device: str,
     threads: int | None,
-    subject: Subject,
+    student_task: StudentTask,
     rows: Sequence[Values],
     logits: Array,
     folder: Path,
@@ -54,8 +54,8 @@ def teach_transformer(
     options, processor = Options(), hardware.torch_device(device)
     with tempfile.TemporaryDirectory() as tuned:
         with hardware.session(processor, threads, options.seed):
-            names = subject.classes[: logits.shape[1]]
-            student = load_student(subject.task, names, name, checkpoint, processor, options.seed)
-            distill(subject.task, student, rows, logits, options, False).network.save(Path(tuned))
+            names = student_task.classes[: logits.shape[1]]
+            student = load_student(student_task.task, names, name, checkpoint, processor, options.seed)
+            distill(student_task.task, student, rows, logits, options, False).network.save(Path(tuned))
         cache.run_exporter(name, Path(tuned), folder, False)
     return Export.open(folder)

@@ -21,7 +21,7 @@ def _plain_template(task: Task, patterns: list[Pattern], choice: str = "") -> st
     return "{sep}".join(map(unparse, segments))
 
 
-def student_task(task: Task, model: str, most_tokens: int) -> Task:
+def plain_task(task: Task, model: str, most_tokens: int) -> Task:
     groups = task.patterns("{text} {label}")
     by_choice = {
         choice: _plain_template(task, group, choice) for choice, group in zip(task.choices, groups, strict=False)

@@ -41,14 +41,14 @@ def _signs(decision: Decision, guesses: Array, found: Array) -> Array:
     return np.stack(np.broadcast_arrays(behind, np.log1p(_ranks(guesses)), best, np.log1p(count), 1.0), axis=-1)
 
 
-class Gate(msgspec.Struct, frozen=True):
+class DeferralRule(msgspec.Struct, frozen=True):
     slope: float  # from the student's margins to log-odds
     shares: list[float]  # of the corpus, for each of the decision's classes
     trusted: list[bool]
     upsets: list[float] | None  # the weights of the signs; None where all labels are scored
     level: float = 0.0
 
-    def at(self, level: float) -> "Gate":
+    def at(self, level: float) -> "DeferralRule":
         return msgspec.structs.replace(self, level=float(level))
 
     def doubts(self, decision: Decision, guesses: Array) -> Array:
@@ -121,14 +121,16 @@ class Compared(NamedTuple):
     logits: Array
 
 
-def fit_gate(method: Method, held: Compared, listed: Compared | None, shares: Array, taught_counts: Array) -> Gate:
+def fit_deferral_rule(
+    method: Method, held: Compared, listed: Compared | None, shares: Array, taught_counts: Array
+) -> DeferralRule:
     """`listed` are further rows, on which the model scored only a shortlist."""
     decision, (guesses, logits) = method.decision, held
     margins = partial(decision.margins, like=guesses)
     real = np.isfinite(margins(guesses))
     slope = max(_logistic(-margins(guesses)[real][:, None], margins(logits)[real] < 0, np.ones(1))[0], 0.01)
     both = Compared(*map(np.vstack, zip(held, listed, strict=True))) if listed else held
-    return Gate(
+    return DeferralRule(
         slope,
         shares.tolist(),
         (taught_counts >= ENOUGH_ROWS).tolist(),
