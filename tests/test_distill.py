@@ -56,7 +56,7 @@ def test_the_folded_table_is_the_regression_that_torch_finds(monkeypatch):
     alike = tokens * rarity / norms @ torch.nn.functional.normalize(torch.tensor(vectors - vectors.mean(0)).double())
     alike -= alike[:100].mean(0)
     inputs = torch.hstack([tokens * rarity / norms, twos * pair_rarity / 2 / norms, alike * 10 / alike[:100].norm()])
-    layer = torch.nn.LinearStudent(inputs.shape[1], 3).double()
+    layer = torch.nn.Linear(inputs.shape[1], 3).double()
     optimiser = torch.optim.LBFGS(layer.parameters(), max_iter=1000, line_search_fn="strong_wolfe")
 
     def loss():

@@ -18,7 +18,7 @@ from tests import lessons, tiny
 from tests.conftest import texts, write_corpus
 from toolkit.backends import devices
 from toolkit.corpus import sink
-from toolkit.distillation import cascade, costs
+from toolkit.students import cascade, costs
 from toolkit_export import cache
 from toolkit_export.build import build_export
 
