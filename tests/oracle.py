@@ -107,3 +107,12 @@ def continuation_score(folder, prompt, word):
 def embedding(folder, text):
     tokenizer, model = load(folder, transformers.AutoModel)
     return torch.nn.functional.normalize(model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0), dim=0).numpy()
+
+
+@torch.no_grad()
+def sentence_vectors(folder, texts, pooling="mean"):
+    """A sentence encoder's unit vectors, from one text at a time."""
+    tokenizer, model = load(folder, transformers.AutoModel)
+    states = [model(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts]
+    pooled = torch.stack([state.mean(dim=0) if pooling == "mean" else state[0] for state in states])
+    return torch.nn.functional.normalize(pooled).numpy()

@@ -9,11 +9,13 @@ from onnxruntime.capi import _pybind_state as native
 
 from tests import tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
-from tests.oracle import scores
+from tests.oracle import scores, sentence_vectors
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
 from toolkit import Demonstrations, Filler, Labeler, Plan, Task
 from toolkit.backends import devices
-from toolkit.backends.engine import Engine
+from toolkit.backends.base import MAIN
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.scoring.embedding import Embedder
 from toolkit_export.cache import cached_export
 
 MODELS = [(family, tiny.NLI) for family in tiny.FAMILIES] + [
@@ -42,6 +44,20 @@ def test_both_cuda_graphs_match_the_cpu_on_ragged_batches(gpu, checkpoint, famil
     assert_allclose(scores(labeler.label(RAGGED, plan=Plan(offsets))), expected, atol=1e-4)
     halved = scores(labeler.label(RAGGED, plan=Plan(offsets, "fp16")))
     assert 1e-6 < np.abs(halved - expected).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("bert", "packed"), ("xlm-roberta", "packed"), ("deberta-v3", "padded"), ("modernbert", "padded")],
+)
+def test_a_sentence_encoder_pools_ragged_batches(gpu, checkpoint, family, layout):
+    export, rows = cached_export(checkpoint(family), encoder=True), ["ok", "slow " * 80, *texts(10, longest=30)]
+    assert export.manifest.cuda_layout == layout
+    with OnnxBackend(Engine.open(export, "cuda")) as backend:
+        exact, halved = (Embedder(export, MAIN).embed(rows, backend, precision) for precision in ("fp32", "fp16"))
+    expected = sentence_vectors(checkpoint(family), rows)
+    assert_allclose(exact, expected, atol=1e-5)
+    assert 1e-6 < np.abs(halved - expected).max() < 0.005
 
 
 def test_fp16_is_a_tier_under_the_same_promise(gpu, mlm):

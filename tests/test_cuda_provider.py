@@ -33,7 +33,8 @@ def test_the_provider_takes_every_node_but_shape_arithmetic(dry, checkpoint):
     families = [family for family in tiny.FAMILIES if family != "deberta-v2"]  # Its convolution needs a working cuDNN.
     models = [checkpoint(family, tiny.NLI) for family in families]
     models += [checkpoint(family) for family in [*families, *tiny.CAUSAL] if family != "bart"]
-    exports = [*map(cached_export, models), cached_export(checkpoint("bert"), encoder=True)]
+    exports = [*map(cached_export, models)]
+    exports += [cached_export(checkpoint(family), encoder=True) for family in ("bert", "modernbert")]
     paths = [path for export in exports for path in export.folder.glob("cuda-*.onnx")]
     profiles = dry.call(dry_runs.profiles, paths)
     assert len(profiles) == len(paths) > len(exports)
@@ -61,6 +62,13 @@ def test_one_long_row_among_short_ones_takes_little_more_memory_on_a_t4(dry, ber
     mixed = dry.call(dry_runs.peak_bytes, bert, "T4", [512] + [20] * 1600)
     short = dry.call(dry_runs.peak_bytes, bert, "T4", [20] * 1626)
     assert mixed < 1.5 * short
+
+
+def test_pooling_does_not_pad_a_whole_batch_to_its_one_long_row(dry, checkpoint):
+    encoder = cached_export(checkpoint("bert", **REAL_HEADS), encoder=True).folder
+    lengths = [512] + [20] * 1600
+    padded_bytes = len(lengths) * max(lengths) * REAL_HEADS["hidden_size"] * 4
+    assert dry.call(dry_runs.peak_bytes, encoder, "H100", lengths) < padded_bytes / 2
 
 
 def test_the_tiers_share_memory_that_holds_only_one_tiers_batch(dry, deberta):

@@ -46,7 +46,7 @@ def test_a_label_judged_on_its_own_takes_its_best_window(nli):
 
 @pytest.mark.parametrize("labels", [["good", "bad"], ["unhelpfully slow", "great"]])
 def test_only_truncation_counts_as_shortened_and_tiers_agree(mlm, tmp_path, monkeypatch, labels):
-    monkeypatch.setattr(tiers, "_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr("toolkit.task.render._WINDOW_BLOCK_CHARACTERS", 500)
     monkeypatch.setattr(tiers, "_SEQUENCES_AT_ONCE", 50)
     corpus, found = write_corpus(tmp_path / "in.jsonl", [*texts(200, longest=60), LONG]), {}
     for name, mode, exact in (("cut", "truncate", True), ("exact", "windows", True), ("fast", "windows", False)):

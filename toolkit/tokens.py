@@ -329,5 +329,11 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
             "mask": mask,
         }
     inputs["places"] = places
+    if "pooled" in names:
+        # The flat position of each row's tokens, with -1 after its end. With an aligned width, a product over a row
+        # is summed in the same blocks whatever the batch's longest row.
+        columns = np.arange(_aligned(width))
+        first_tokens = np.cumsum(lengths) - lengths if layout == "packed" else row_starts
+        inputs["pooled"] = np.where(columns < lengths[:, None], first_tokens[:, None] + columns, -1)
     inputs["targets"] = np.zeros((picked.sum(), 1)) if batch.targets is None else batch.targets[picked]
     return {name: np.ascontiguousarray(value, np.int32) for name, value in inputs.items() if name in names}

@@ -15,6 +15,7 @@ from toolkit.backends.export import (
     FORMAT,
     INT8_PROBE,
     MANIFEST,
+    POOLING_FORMAT,
     PREFIX_GRAPH,
     TOKENIZER,
     VECTORS_GRAPH,
@@ -57,7 +58,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     )
     manifest = Manifest(
         **asdict(checkpoint.model_config),
-        format=FORMAT,
+        format=POOLING_FORMAT if checkpoint.averages else FORMAT,
         cuda_layout=layout,
         attention_heads=getattr(checkpoint.model.config, "num_attention_heads", 0),
         parity_cases=parity_cases,
@@ -72,7 +73,7 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
         _check_parity(load("fp32", "vocabulary"), cases[-1:], tolerance)
 
     def allowed(output_head: OutputHead) -> float:
-        error = 0.0 if encoder else load("int8", output_head).error(cases[-1])
+        error = load("int8", output_head).error(cases[-1])
         return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
 
     parity_cases = replace(parity_cases, fast_tolerance=allowed("words"))
@@ -88,19 +89,19 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
     ragged = cuda.for_cuda(exact, folder)
     graphs: dict[tuple[str, Precision], onnx.ModelProto] = {("cpu", "fp32"): exact, ("cuda", "fp32"): ragged}
     final, rough = [heads.final_states(exact)] if samples.words else [], None
-    if checkpoint.head != "sentence-encoder":  # Which examples a row gets must not depend on the tier.
-        texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
-        seen = activations.measure(exact, folder, texts, final)
-        graphs["cpu", "fp32"] = attention.packed(attention.standard(exact, folder), folder)
-        fast = int8.quantise(last_layer.at_picks(exact, folder), seen, folder / "weights-int8.bin")
-        graphs["cpu", "int8"] = attention.standard(fast, folder)
-        for name in final:
-            rough = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
-        if seen.peak < cuda.FP16_MAX:
-            graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
-        tokens = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
-        if vectors := heads.token_vectors(exact, folder, tokens):
-            onnx.save(vectors, folder / VECTORS_GRAPH)
+    texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
+    seen = activations.measure(exact, folder, texts, final)
+    graphs["cpu", "fp32"] = attention.packed(attention.standard(exact, folder), folder)
+    trimmed = exact if checkpoint.averages else last_layer.at_picks(exact, folder)
+    fast = int8.quantise(trimmed, seen, folder / "weights-int8.bin")
+    graphs["cpu", "int8"] = attention.standard(fast, folder)
+    for name in final:
+        rough = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
+    if seen.peak < cuda.FP16_MAX:
+        graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
+    tokens = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
+    if vectors := heads.token_vectors(exact, folder, tokens):
+        onnx.save(vectors, folder / VECTORS_GRAPH)
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))
         if final:

@@ -14,20 +14,11 @@ log = logging.getLogger("toolkit.export")
 
 # Raise this whenever a change gives different graphs for the same checkpoint.
 EXPORTER_VERSION = 3
-ENCODER_VERSION = 1  # the same for a sentence encoder, which gets no rewrites for the CPU
-_ENCODER_TOKENS = 256  # Demonstrations are retrieved by at most so many tokens of a text.
 
 
 def require_libraries(job: str, otherwise: str = "") -> None:
     """Refuse `job` unless the `export` extra is installed. `otherwise` ends the message with another remedy."""
     require_modules(job, "export", ["torch", "transformers", "onnx"], otherwise)
-
-
-def _text_settings(checkpoint: Path) -> list[object]:
-    """A sentence encoder's settings where they change the text that it reads, and else nothing."""
-    settings = read_sentence_settings(checkpoint)
-    shortens = settings.max_tokens is not None and settings.max_tokens < _ENCODER_TOKENS
-    return [settings] if settings.prompt or settings.lowercase or shortens else []
 
 
 def cached_export(model: str, encoder: bool = False) -> Export:
@@ -44,10 +35,8 @@ def cached_export(model: str, encoder: bool = False) -> Export:
     checkpoint = source.locate(model, encoder=encoder)
     source.read_config(checkpoint)
     files = source.fingerprint(checkpoint)
-    if encoder:
-        key = digest([ENCODER_VERSION, encoder, files, *_text_settings(checkpoint)])
-    else:
-        key = digest([EXPORTER_VERSION, encoder, files])
+    sentence_settings = [read_sentence_settings(checkpoint)] if encoder else []
+    key = digest([EXPORTER_VERSION, encoder, files, *sentence_settings])
 
     def make(scratch: Path) -> None:
         log.info("Exporting %s to ONNX. This happens once; the result is kept in %s.", model, scratch.parent)

@@ -60,6 +60,11 @@ class Checkpoint:
         )
 
     @property
+    def averages(self) -> bool:
+        """Whether it is a sentence encoder whose vector is the mean of its tokens' states."""
+        return self.head == "sentence-encoder" and self.sentence.pooling == "mean"
+
+    @property
     def past_shape(self) -> list[int]:
         return decoder.past_shape(self.model.config) if self.head == "causal-lm" else []
 

@@ -41,6 +41,23 @@ def pick(hidden: Tensor, picks: Tensor) -> Tensor:
     return hidden.flatten(0, 1).index_select(0, picks).unsqueeze(1)
 
 
+def mean_pool(hidden: Tensor, picks: Tensor, pooled: Tensor) -> Tensor:
+    """Average each row's states. The rows may be padded or packed, since tokens are found by their flat positions.
+
+    Args:
+        hidden: The final states: [rows, tokens, channels], or [1, tokens, channels] for a packed batch.
+        picks: The flat position of each row's first token: [rows].
+        pooled: The flat positions of each row's tokens, with -1 after its end: [rows, width].
+
+    Returns:
+        The means, each as a sequence of one token: [rows, 1, channels].
+    """
+    weights = (pooled >= 0).float().unsqueeze(1)
+    # After its end a row reads its own first token, because another row's NaN would survive a weight of 0.
+    states = nn.functional.embedding(torch.maximum(pooled, picks.unsqueeze(1)), hidden.flatten(0, 1))
+    return weights @ states / weights.sum(dim=2, keepdim=True)
+
+
 def as_base_output(model: Any, head: Head, states: Tensor) -> Any:
     """Picked states in the form in which a model's own head expects its base's output."""
     base, pooled = model.base_model, None
@@ -137,7 +154,10 @@ class Embeddings(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Token ids to the final states at `picks`. The last layer goes on from attention at those positions alone."""
+    """Token ids to the final states at `picks`, or without them at every position.
+
+    After its attention, the last layer runs at the picked positions alone.
+    """
 
     def __init__(self, checkpoint: "Checkpoint", family: Family) -> None:
         super().__init__()
@@ -149,7 +169,7 @@ class Encoder(nn.Module):
         distinct = [_Layer(layer, family, heads, relative, checkpoint.max_tokens) for layer in layers]
         self.layers = nn.ModuleList(distinct * (config.num_hidden_layers // len(distinct)))  # ALBERT repeats one layer.
 
-    def forward(self, ids: Tensor, types: Tensor, places: Tensor, picks: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, types: Tensor, places: Tensor, picks: Tensor | None) -> Tensor:
         hidden = self.embeddings(ids, types, places)
         for depth, layer in enumerate(self.layers, 1):
             hidden = layer(hidden, picks if depth == len(self.layers) else None)

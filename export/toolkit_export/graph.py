@@ -91,7 +91,7 @@ class Rewrite:
 
     def head(self) -> set[str]:
         """The values that exist only at the picked positions. They cost little, so they stay in fp32."""
-        values = {"picks", "words"}
+        values = {"picks", "pooled", "words"}
         for node in self.source.graph.node:
             if not values.isdisjoint(reads(node)):
                 values.update(node.output)

@@ -30,10 +30,14 @@ class Samples:
         """A prompt from one text, or from as much text as makes it `length` tokens long. It has no logits yet."""
         special_tokens = self.special_tokens
         limit = min(length or 128, self.checkpoint.max_tokens)
-        text = self.encode(TEXTS[number] if length is None else " ".join(TEXTS[number:] + TEXTS))
+        source = TEXTS[number] if length is None else " ".join(TEXTS[number:] + TEXTS)
+        text = self.encode(self.checkpoint.sentence.prompt + source)
         room = limit - len(special_tokens.opening) - len(special_tokens.closing)
         hypothesis: list[int] = []
-        if not self.words:
+        ending: list[int]
+        if self.checkpoint.head == "sentence-encoder":
+            ending, pick = [], 0
+        elif not self.words:
             hypothesis = self.encode(_HYPOTHESES[number % 4])[: room // 4] if number % 3 < 2 else []
             ending, pick = special_tokens.separator + hypothesis if hypothesis else [], 0
         else:
@@ -52,13 +56,18 @@ class Samples:
         if self.special_tokens.typed:
             inputs["token_type_ids"] = (torch.arange(len(row.ids))[None] >= row.segment_start).long()
         output = self.checkpoint.model(**inputs)[0][0]
-        logits = output if self.checkpoint.head == "classifier" else output[row.output_position]
+        if self.checkpoint.head == "classifier":
+            logits = output
+        elif self.checkpoint.averages:
+            logits = output.mean(dim=0)
+        else:
+            logits = output[row.output_position]
         chosen = logits[self.words] if self.words else logits
         return ParityRow(row.ids, row.segment_start, row.output_position, chosen.tolist(), float(logits.logsumexp(0)))
 
     def inputs(self, rows: list[ParityRow]) -> dict[str, Array]:
         """Every input that a graph might take."""
-        names = ("ids", "types", "places", "mask", "picks")
+        names = ("ids", "types", "places", "mask", "picks", "pooled")
         inputs = graph_inputs(parity_sequences(rows), "equal", self.checkpoint.max_tokens, names)
         past = np.zeros(self.checkpoint.past_shape or [1] * 5, np.float32)
         return inputs | {"words": np.array(self.words, np.int32), "past": past}

@@ -1,5 +1,6 @@
 """Read how a sentence-transformers model turns a text into a vector."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,9 @@ _POOLINGS: dict[str, Literal["mean", "first"]] = {
     "pooling_mode_cls_token": "first",
 }
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
+# The E5 models were trained with this prompt, which their files do not state. So they are known by name.
+_E5_NAME = re.compile(r"(^|--|multilingual-)e5-(small|base|large)(-v2|-unsupervised)?$")
+_E5_PROMPT = "query: "
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,17 @@ def _pooling(settings: dict[str, object]) -> Literal["mean", "first"] | None:
     return _POOLINGS.get(str(modes))
 
 
+def _unstated_prompt(folder: Path) -> str:
+    """In the hub's cache, a model's folder is models--OWNER--NAME/snapshots/COMMIT."""
+    folder = folder.absolute()
+    name = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+    return _E5_PROMPT if _E5_NAME.search(name) else ""
+
+
 def read_sentence_settings(folder: Path) -> SentenceSettings:
     """Return the pooling, default prompt and length limit that sentence-transformers would use.
+
+    An E5 model gets the prompt that its authors ask for.
 
     Raises:
         ToolkitError: The model computes its vectors in some other way.
@@ -54,7 +67,7 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
             "Choose one such as sentence-transformers/all-MiniLM-L6-v2."
         )
     prompts = layout.read_settings(folder / layout.PROMPTS)
-    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or ""
+    prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or _unstated_prompt(folder)
     if prompt and not pooling_settings.get("include_prompt", True):
         raise ToolkitError(
             f"{folder} leaves its prompt out of the pooling, which is not supported. Choose another encoder."

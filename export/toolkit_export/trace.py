@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from toolkit_export import exporters
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.decoder import Decoder
-from toolkit_export.encoder import Encoder, as_base_output, pick
+from toolkit_export.encoder import Encoder, as_base_output, mean_pool, pick
 from toolkit_export.families import family_of
 
 _TOKENS = {0: "rows", 1: "tokens"}
 _AXES = {
     **dict.fromkeys(["ids", "types", "places", "mask"], _TOKENS),
     "picks": {0: "picked"},
+    "pooled": {0: "picked", 1: "span"},
     "words": {0: "chosen"},
     "past": {3: "known"},
 }
@@ -33,22 +34,37 @@ class Exportable(nn.Module):
         self.model, self.config = checkpoint.model, checkpoint.model.config
         self.head, self.typed = checkpoint.head, checkpoint.special_tokens.typed
         self.decoder = Decoder(self.model, checkpoint.max_tokens) if self.head == "causal-lm" else None
+        self.averages = checkpoint.averages
         family = family_of(self.config)
         self.encoder = None if family is None else Encoder(checkpoint, family)
 
     def forward(
-        self, ids: Tensor, types: Tensor, places: Tensor, mask: Tensor, picks: Tensor, words: Tensor, past: Tensor
+        self,
+        ids: Tensor,
+        types: Tensor,
+        places: Tensor,
+        mask: Tensor,
+        picks: Tensor,
+        pooled: Tensor,
+        words: Tensor,
+        past: Tensor,
     ) -> dict[str, Tensor]:
         if self.decoder is not None:
             final, present = self.decoder(ids, types, places, picks, past)
             return {"logits": _word_logits(self.model.lm_head, final, words).flatten(1), "present": present}
         base = self.model.base_model
+
+        def gather(hidden: Tensor) -> Tensor:
+            return mean_pool(hidden, picks, pooled) if self.averages else pick(hidden, picks)
+
+        if self.encoder is not None and self.averages:
+            return {"logits": gather(self.encoder(ids, types, places, None)).flatten(1)}
         with ExitStack() as changes:
             if self.encoder is not None:
                 states = as_base_output(self.model, self.head, self.encoder(ids, types, places, picks))
                 changes.enter_context(patch.object(base, "forward", lambda *_, **__: states))
             elif self.head != "classifier":
-                hook = base.register_forward_hook(lambda _, __, out: type(out)(pick(out[0], picks)))
+                hook = base.register_forward_hook(lambda _, __, out: type(out)(gather(out[0])))
                 changes.callback(hook.remove)
             if self.head == "masked-lm":
                 decoder = self.model.get_output_embeddings()

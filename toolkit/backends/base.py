@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from toolkit.tokens import Array, Sequences
 
 MAIN = "main"  # the role of the model that a task names
-ENCODER = "encoder"  # the role of the sentence encoder that retrieves demonstrations
+ENCODER = "encoder"  # the role of the sentence encoder that works beside it
 
 
 class Backend(Protocol):
@@ -23,8 +23,8 @@ class Backend(Protocol):
     def window_tokens(self) -> int:
         """How many tokens one call should hold to keep that processor busy."""
 
-    def supports(self, precision: "Precision") -> bool:
-        """Return whether the main model can be trusted in this precision here."""
+    def supports(self, precision: "Precision", model: str = MAIN) -> bool:
+        """Return whether the model with this role can be trusted in this precision here."""
 
     def run(
         self,

@@ -422,9 +422,9 @@ class OnnxBackend:
                 batch.future.cancel()
         self._pool.shutdown()
 
-    def supports(self, precision: Precision) -> bool:
+    def supports(self, precision: Precision, model: str = MAIN) -> bool:
         """See `Backend.supports`."""
-        return self.engines[MAIN].graph(precision) is not None
+        return self.engines[model].graph(precision) is not None
 
     def run(
         self,

@@ -30,6 +30,7 @@ from toolkit.storage import (
 from toolkit.tokens import Array, Layout, Ragged, Sequences, SpecialTokens, plain_tokenizer
 
 FORMAT = 2  # which added linear students, and CPU graphs that take `groups`
+POOLING_FORMAT = 3  # of an export whose graphs average a sentence encoder's states; other exports keep FORMAT
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
 INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s
@@ -118,6 +119,11 @@ class Manifest(ModelConfig, frozen=True, kw_only=True):
     parity_cases: ParityCases = msgspec.field(name="replay")
     checksums: dict[str, str]
 
+    @property
+    def pools(self) -> bool:
+        """Whether a sentence encoder's graph gives a sequence's vector at output position 0."""
+        return self.pooling == "first" or self.format >= POOLING_FORMAT
+
 
 @dataclass(frozen=True)
 class Export:
@@ -129,7 +135,7 @@ class Export:
     @classmethod
     def open(cls, folder: Path, remedy: str = REMEDY) -> Self:
         """Read an export and verify every file in it. `remedy` ends the message of the ToolkitError for damage."""
-        manifest = read_record(folder / MANIFEST, Manifest, FORMAT, remedy)
+        manifest = read_record(folder / MANIFEST, Manifest, POOLING_FORMAT, remedy)
         verify(folder, manifest.checksums, remedy)
         return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
 

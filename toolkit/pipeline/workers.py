@@ -206,8 +206,8 @@ def _run_sequences(predictor: Predictor, sequences: Sequences, options: dict[str
     return predictor.backend.run(sequences, **options)
 
 
-def _supports(predictor: Predictor, precision: Precision) -> bool:
-    return predictor.backend.supports(precision)
+def _supports(predictor: Predictor, precision: Precision, model: str) -> bool:
+    return predictor.backend.supports(precision, model)
 
 
 class RemoteBackend:
@@ -219,9 +219,9 @@ class RemoteBackend:
         self._pool = pool
         self._calls = calls
 
-    def supports(self, precision: Precision) -> bool:
+    def supports(self, precision: Precision, model: str = MAIN) -> bool:
         """See `Backend.supports`."""
-        return bool(self._pool.submit(_supports, precision).result())
+        return bool(self._pool.submit(_supports, precision, model).result())
 
     def run(
         self,

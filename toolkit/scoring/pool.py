@@ -9,16 +9,17 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from toolkit.backends.base import MAIN
 from toolkit.backends.devices import Cpu
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import MANIFEST, REMEDY, Export
 from toolkit.extras import install_command
 from toolkit.scoring import neighbours
+from toolkit.scoring.embedding import Embedder
 from toolkit.storage import checksums, read_record, verify, write_record
-from toolkit.task.render import Renderer
 from toolkit.task.spec import Demonstrations
-from toolkit.task.template import Field, Values
-from toolkit.tokens import Array, Sequences
+from toolkit.task.template import Values
+from toolkit.tokens import Array
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,6 @@ INDEX = "pool.json"
 _VECTORS = "vectors.bin"
 _ENCODER = "encoder"
 _ENCODER_TOKENS = 256
-_TOKENS_AT_ONCE = 200_000
 
 
 class Example(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -55,23 +55,10 @@ def embed(engine: Engine, rows: Sequence[Values]) -> Array:
     Returns:
         Rounded unit vectors, as `neighbours` searches them: [rows, dimensions].
     """
-    manifest = engine.export.manifest
-    limit = min(manifest.max_tokens, _ENCODER_TOKENS)
-    renderer = Renderer([(Field("text"),)], ("text",), engine.export.tokenizer, manifest.special_tokens, limit)
-    sequences = renderer.render([(manifest.prompt + " ".join(row),) for row in rows]).sequences
-    lengths = sequences.input_ids.lengths
-    order = np.argsort(lengths, kind="stable")
-    group_count = min(int(np.ceil(lengths.sum() / _TOKENS_AT_ONCE)), len(order))
-    vectors = []
-    with OnnxBackend(engine) as workers:
-        for group in np.array_split(order, group_count):
-            pooled_lengths = lengths[group] if manifest.pooling == "mean" else np.ones(len(group), int)
-            positions = np.arange(pooled_lengths.max())
-            output_positions = np.where(positions < pooled_lengths[:, None], positions, -1)
-            inputs = sequences.take(group)
-            states = workers.run(Sequences(inputs.input_ids, inputs.segment_start, output_positions), precision="fp32")
-            vectors.append(neighbours.rounded(np.add.reduceat(states, np.cumsum(pooled_lengths) - pooled_lengths)))
-    return np.concatenate(vectors)[np.argsort(order)]
+    embedder = Embedder(engine.export, MAIN, windows=False, max_tokens=_ENCODER_TOKENS)
+    with OnnxBackend(engine) as backend:
+        # Always in fp32, so that the examples that a row gets do not depend on the tier.
+        return neighbours.rounded(embedder.embed([" ".join(row) for row in rows], backend, "fp32"))
 
 
 def write_pool(folder: Path, examples: list[Example], encoder: Engine | None) -> None:

@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import replace
 from enum import IntEnum
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 from typing import NamedTuple, Self
 
 import msgspec
@@ -22,6 +22,7 @@ from toolkit.backends.export import Precision
 from toolkit.scoring.decisions import ABSENT, Decision
 from toolkit.scoring.method import Method
 from toolkit.scoring.scorer import NO_DEMONSTRATIONS, ORDER_JUMP, Logits, RunModel, Scorer
+from toolkit.task.render import even_windows
 from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
 
@@ -33,9 +34,7 @@ _LEAST_AUDIT_SHARE = _FIRST_AUDIT_SHARE / _AUDIT_SHARE_STEP**2
 _ROWS_TO_PASS = 2000
 _REMEMBERED_TEXTS = 2000
 
-_BLOCK_CHARACTERS = 200_000  # tokenised at once
 _SEQUENCES_AT_ONCE = 1024
-_SPARE_TOKENS = 4  # A window's first and last words may split into more tokens once it stands alone.
 
 _MEMO_BYTES = 4_000_000
 
@@ -154,15 +153,8 @@ def split(scorer: Scorer, row: Values) -> Iterator[tuple[Values, int]]:
 
     # Where the other fields leave little room, a window still gets half of it, and they are truncated.
     room = max(scorer.room(with_text("")), prompts.limit // 2 - prompts.template_tokens // 2) // occurrences[column]
-    for start in range(0, len(row[column]), _BLOCK_CHARACTERS):
-        block = row[column][start : start + _BLOCK_CHARACTERS]
-        offsets = prompts.tokenizer.encode(block, add_special_tokens=False).offsets
-        count = math.ceil(len(offsets) / max(room - _SPARE_TOKENS, 1))
-        first_tokens = [len(offsets) * number // count for number in range(count)]
-        token_counts = np.diff([*first_tokens, len(offsets)]).tolist()
-        cuts = [0, *(offsets[token][0] for token in first_tokens[1:]), len(block)]
-        for (begin, end), tokens in zip(pairwise(cuts), token_counts, strict=False):
-            yield with_text(block[begin:end].strip()), tokens
+    for window, tokens in even_windows(prompts.tokenizer, row[column], room):
+        yield with_text(window), tokens
 
 
 class Windowed:

@@ -4,8 +4,9 @@ A prompt is special tokens, spliced in by id, around spans of text. Each span is
 it in one string, and once for all the prompts that share it. A prompt that is too long loses the ends of its longest
 fields."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise
@@ -25,6 +26,9 @@ _PUNCTUATION = (*".,!?@#\"'\u2026\u3001\u3002\uff01\uff0c\uff1f", "..", "...", "
 
 _CHARACTERS_PER_TOKEN = 12  # A generous guess, which only decides where to try cutting a huge text before tokenising.
 _SPARE_TOKENS = 64  # Such a cut keeps so many tokens beyond the limit, so that it changes none of those that stay.
+
+_WINDOW_BLOCK_CHARACTERS = 200_000  # of a text that is split into windows, tokenised at once
+_WINDOW_SPARE_TOKENS = 4  # A window's first and last words may split into more tokens once it stands alone.
 
 
 class Readability:
@@ -214,6 +218,28 @@ def truncate_longest_first(lengths: Array, room: Array) -> Array:
         kept[rows, column] = np.minimum(lengths[rows, column], np.maximum(room, 0) // (count - done))
         room = room - kept[rows, column]
     return kept
+
+
+def even_windows(tokenizer: Tokenizer, text: str, room: int) -> Iterator[tuple[str, int]]:
+    """Split a text into windows of about equally many tokens.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        text: The text.
+        room: The most tokens in a window.
+
+    Yields:
+        Each window's text, and its number of tokens.
+    """
+    for start in range(0, len(text), _WINDOW_BLOCK_CHARACTERS):
+        block = text[start : start + _WINDOW_BLOCK_CHARACTERS]
+        offsets = tokenizer.encode(block, add_special_tokens=False).offsets
+        count = math.ceil(len(offsets) / max(room - _WINDOW_SPARE_TOKENS, 1))
+        first_tokens = [len(offsets) * number // count for number in range(count)]
+        token_counts = np.diff([*first_tokens, len(offsets)]).tolist()
+        cuts = [0, *(offsets[token][0] for token in first_tokens[1:]), len(block)]
+        for (begin, end), tokens in zip(pairwise(cuts), token_counts, strict=False):
+            yield block[begin:end].strip(), tokens
 
 
 class Renderer:
