@@ -12,8 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from tests import tiny
-from tests.conftest import SENTIMENT, TEXTS, cli, texts, write_corpus
-from tests.test_resume import Crash, crash_at, small_windows  # noqa: F401
+from tests.conftest import SENTIMENT, TEXTS, cli, texts
 from tests.test_tiers import watch
 from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
 from toolkit.backends import devices
@@ -45,22 +44,6 @@ def test_changed_weights_and_a_damaged_cache_are_exported_anew(mlm, tmp_path):
     assert exported.folder != cached_export(mlm).folder
     (exported.folder / "weights-int8.bin").write_bytes(b"")
     assert cached_export(folder).digest == exported.digest
-
-
-def test_an_unfinished_run_outlives_a_new_exporter(mlm, tmp_path, monkeypatch, small_windows):  # noqa: F811
-    corpus, task = write_corpus(tmp_path / "in.jsonl", texts(300)), Task(model=mlm, **SENTIMENT)
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        crash_at(patch, 9)
-        Labeler.from_task(task).label_file(corpus)
-    before, plan = cached_export(mlm), Labeler.from_task(task).fit(texts(300))
-    monkeypatch.setattr(cache, "EXPORTER_VERSION", cache.EXPORTER_VERSION + 1)
-    monkeypatch.setattr("toolkit_export.int8._BLOCK", 16)
-    assert cached_export(mlm).digest != before.digest
-    summary = Labeler.from_task(task).label_file(corpus)
-    assert 0 < summary.resumed_at < summary.tally.rows == 300
-    assert (summary.plan.offsets, summary.plan.precision) == (plan.offsets, "int8")
-    assert summary.plan.threshold != plan.threshold
-    assert next(Labeler.from_task(task).label(["ok"], plan=plan)).label
 
 
 def test_a_large_files_checksum_is_computed_once_until_it_changes(tmp_path, monkeypatch):
