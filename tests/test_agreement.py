@@ -137,8 +137,8 @@ def test_the_audit_allows_for_the_share_of_rows_that_it_sees(nli, monkeypatch, o
 def test_a_student_never_gives_a_class_that_it_has_hardly_seen(nli):
     decision = labeler(nli, LABELS[:3]).predictor.method.decision
     rule = DeferralRule(1.0, [0.5, 0.497, 0.003, 0.0], [True, True, False, False], None, 0.3)
-    guesses = np.array([[9.0, 8, 0], [0, 0, 9], [9, 0, 5], [9, 8.5, 0]])
-    assert rule.defers(decision, guesses).tolist() == [False, True, True, True]
+    student_logits = np.array([[9.0, 8, 0], [0, 0, 9], [9, 0, 5], [9, 8.5, 0]])
+    assert rule.defers(decision, student_logits).tolist() == [False, True, True, True]
 
 
 @pytest.mark.parametrize("error_budget", [0.05, 0.01, 0.001])
@@ -153,10 +153,12 @@ def test_a_cascade_at_the_allowance_passes_no_more_often_than_the_risk(error_bud
 
 def test_an_overconfident_student_is_caught_by_its_test(nli, monkeypatch):
     monkeypatch.setattr(
-        DeferralRule, "doubts", lambda self, decision, guesses: np.zeros((len(guesses), len(LABELS) + 1))
+        DeferralRule,
+        "error_probabilities",
+        lambda self, decision, student_logits: np.zeros((len(student_logits), len(LABELS) + 1)),
     )
     monkeypatch.setattr(
-        agreement.ActiveLearningPool, "logits", lambda self, rows: np.roll(self.records["logits"][rows], 1, 1)
+        agreement.ActiveLearningPool, "teacher_logits", lambda self, rows: np.roll(self.records["logits"][rows], 1, 1)
     )
     found = list(labeler(nli, agreement=0.95).label(ROWS))
     assert "student" not in {p.by for p in found}
@@ -189,11 +191,11 @@ def test_with_many_labels_shortlists_learn_from_the_taught_rows_too(nli, passes,
         "fit_deferral_rule",
         lambda *arguments: listed.append(arguments[2]) or fit_deferral_rule(*arguments),
     )
-    monkeypatch.setattr(agreement, "_PATIENCE", 1)  # or else so easy a corpus gets no second round
+    monkeypatch.setattr(agreement, "_DEFERRED_PER_QUERY", 1)  # or else so easy a corpus gets no second round
     found = [p.label for p in labeler(nli, agreement=0.95).label(ROWS)]
     assert len(passes) < 0.3 * len(ROWS) * len(LABELS)
     assert listed[0] is None
-    assert (listed[-1].logits == ABSENT).any()
+    assert (listed[-1].teacher == ABSENT).any()
     assert share_equal(found, exact_labels(nli, ROWS)) >= 0.95
 
 
@@ -201,10 +203,10 @@ def test_a_sample_grows_uniformly_and_keeps_its_rows():
     population, counts = SimpleNamespace(size=40, usable=1.0), np.zeros(40)
     for seed in range(2000):
         sample = certify.CertificationSample(None, population, 7, np.random.default_rng(seed))
-        first = sample._places
+        first = sample._positions
         sample.grow(17)
-        assert (len(first), len(sample._places), np.isin(first, sample._places).all()) == (10, 20, True)
-        counts[sample._places] += 1
+        assert (len(first), len(sample._positions), np.isin(first, sample._positions).all()) == (10, 20, True)
+        counts[sample._positions] += 1
     assert stats.chisquare(counts).pvalue > 0.01
 
 
@@ -235,7 +237,7 @@ def test_a_resumed_run_keeps_its_student(nli, monkeypatch, tmp_path):
 def test_a_lost_student_is_taught_again_and_tested_on_other_rows(nli, monkeypatch, tmp_path):
     rows, drawn, draw = corpus(12_000), [], certify.CertificationSample.__init__
     monkeypatch.setattr(
-        certify.CertificationSample, "__init__", lambda self, *a: (draw(self, *a), drawn.append(self._places))[0]
+        certify.CertificationSample, "__init__", lambda self, *a: (draw(self, *a), drawn.append(self._positions))[0]
     )
     path, own = write_corpus(tmp_path / "in.jsonl", rows), labeler(nli, agreement=0.95)
     with stop_after(monkeypatch, 1):

@@ -91,7 +91,8 @@ def test_the_command_takes_a_stream_and_its_bundle_needs_no_torch(bundle, tmp_pa
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     rows = read_output(tmp_path / "in.labeled.jsonl")
     assert {row["pred_label"] for row in rows} <= {"negative", "positive"}
-    assert evaluate([{"text": row["text"], "label": row["pred_label"]} for row in rows], tmp_path / "student")
+    own_answers = [{"text": row["text"], "label": row["pred_label"]} for row in rows]
+    assert evaluate(own_answers, tmp_path / "student").figures["accuracy"].value == 1
     with pytest.raises(UsageError, match="a student already"):
         Labeler.from_bundle(tmp_path / "student", agreement=0.9)
 
@@ -118,11 +119,17 @@ def test_every_kind_of_task_can_be_distilled(checkpoint, mlm, tmp_path, kind):
     assert np.corrcoef(values)[0, 1] > 0.5
 
 
-def test_a_transformer_can_be_the_student(bundle, checkpoint, tmp_path):
-    made = Labeler.from_bundle(bundle).distill(texts(200), tmp_path / "student", student=checkpoint("bert"))
+@pytest.mark.usefixtures("passes")
+def test_a_transformer_can_be_the_student(nli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("toolkit.train.options._RATE", 2e-5)  # The rate grows as a model narrows, and this one is tiny.
+    teacher = Labeler.from_labels(LABELS[:2], model=nli)
+    made = teacher.distill(corpus(2000, (1, 1)), tmp_path / "student", student=checkpoint("bert"))
     student = Labeler.from_bundle(made.bundle)
-    assert (student.task.model, student.labels) == (checkpoint("bert"), ["negative", "positive"])
-    assert made.agreement.rows == 40
+    assert (student.task.model, student.labels) == (checkpoint("bert"), LABELS[:2])
+    unseen = corpus(500, (1, 1), seed=1)
+    agreed = np.mean([a.label == b.label for a, b in zip(student.label(unseen), teacher.label(unseen), strict=True)])
+    assert agreed >= 0.8
+    assert made.agreement.low - 0.03 <= agreed <= made.agreement.high + 0.03
 
 
 def test_too_few_rows_are_refused(bundle, tmp_path):

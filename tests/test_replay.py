@@ -24,8 +24,8 @@ from toolkit.tokens import Ragged, Sequences
 ROWS = corpus(5000)
 STAGES = {
     "planning": (store, "clear"),
-    "teaching": (active_learning.ActiveLearningPool, "learn"),
-    "testing": (certify, "judged"),
+    "teaching": (active_learning.ActiveLearningPool, "fit_student"),
+    "testing": (certify, "route"),
     "saving": (store, "save"),
 }
 QUESTIONS = [Sequences(Ragged.from_lists([[5, at, 7], [8]]), np.array([3, 1]), np.zeros((2, 1), int)) for at in (1, 2)]
@@ -90,7 +90,7 @@ def test_an_interrupted_distill_pays_for_no_answer_twice(nli, passes, tmp_path):
     work = len(passes)
     passes.clear()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(active_learning.ActiveLearningPool, "learn", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(active_learning.ActiveLearningPool, "fit_student", Mock(side_effect=KeyboardInterrupt))
         teacher.distill(ROWS, tmp_path / "resumed", rows=600)
     assert passes
     assert teacher.distill(ROWS, tmp_path / "resumed", rows=600).agreement == whole.agreement

@@ -12,13 +12,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import openpyxl
+from toolkit.students import cascade, costs
 
 import toolkit
 from tests import lessons, tiny
 from tests.conftest import texts, write_corpus
 from toolkit.backends import devices
 from toolkit.corpus import sink
-from toolkit.students import cascade, costs
 from toolkit_export import cache
 from toolkit_export.build import build_export
 

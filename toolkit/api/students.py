@@ -1,4 +1,4 @@
-"""Students for the API: who may train a transformer, and a student as a bundle of its own."""
+"""Students for the API: choosing how a transformer is trained, and distilling a student into a bundle."""
 
 import importlib.util
 import random
@@ -15,6 +15,7 @@ from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath
 from toolkit.backends.export import LEARNED, LINEAR, Export, check_replaceable, write_bundle
 from toolkit.backends.replay import replaying
+from toolkit.config import ModelAssets
 from toolkit.distillation.models import StudentTask, StudentTrainer
 from toolkit.distillation.standalone import distill_standalone
 from toolkit.errors import UsageError
@@ -24,12 +25,13 @@ from toolkit.scoring.certificate import Share, by_class, worst_classes
 from toolkit.scoring.decisions import Regression
 from toolkit.scoring.learned import Learned
 from toolkit.storage import as_path, digest, write_record
+from toolkit.task.spec import Task
 from toolkit.task.template import Values
 from toolkit.tokens import Array
 
 DEFAULT_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
 _FEWEST_ROWS = 100
-_POOL = 4  # rows to choose from, for each that the teacher answers
+_POOL_FACTOR = 4  # Each row that the teacher answers is chosen from this many.
 
 
 def _locate(name: str, offline: bool) -> Path:
@@ -42,30 +44,53 @@ def _locate(name: str, offline: bool) -> Path:
 def student_trainer(
     student: str | None, device: str, threads: int | None, offline: bool = False
 ) -> StudentTrainer | None:
-    """Unless one is named, the default student is tried where torch is installed. `offline` forbids fetching that."""
+    """Choose how a transformer student is trained.
+
+    Args:
+        student: "linear", a model's name, or None for the default model wherever torch is installed.
+        device: Where to train.
+        threads: The CPU's threads.
+        offline: Whether the default model must be in the cache already.
+
+    Returns:
+        The trainer, or None if there is only the linear student.
+
+    Raises:
+        ToolkitError: The named model cannot be found, or the libraries for training are missing.
+    """
     if student == LINEAR or not (student or importlib.util.find_spec("torch")):
         return None
-    name, found = student or DEFAULT_STUDENT, student and _locate(student, False)  # A wrong name fails at once.
+    name = student or DEFAULT_STUDENT
+    named_checkpoint = _locate(student, offline=False) if student else None  # A wrong name fails at once.
 
-    def teach(student_task: StudentTask, rows: Sequence[Values], logits: Array, folder: Path) -> Export:
-        checkpoint = found or _locate(name, offline)
-        from toolkit.train.distill import teach_transformer
+    def train(student_task: StudentTask, rows: Sequence[Values], logits: Array, folder: Path) -> Export:
+        checkpoint = named_checkpoint or _locate(name, offline)
+        from toolkit.train.distill import train_transformer_student
 
-        return teach_transformer(name, checkpoint, device, threads, student_task, rows, logits, folder)
+        return train_transformer_student(name, checkpoint, device, threads, student_task, rows, logits, folder)
 
-    return StudentTrainer(name, bool(student), teach)
+    return StudentTrainer(name, bool(student), train)
 
 
 @dataclass(frozen=True)
 class Distillation:
-    """What `distill` made. The figures compare the student with its teacher, on rows that it did not learn from."""
+    """What `distill` made. The figures compare the student with its teacher, on rows that it did not learn from.
+
+    Attributes:
+        bundle: The student's bundle.
+        student: "linear", or the name of the model that was tuned.
+        taught: The number of rows that the student learned from.
+        agreement: The share of rows with the teacher's answer, or None for a regression.
+        classes: The same share, for each of the teacher's labels.
+        difference: The share of rows with another answer. For a regression, the mean error as a share of the range.
+    """
 
     bundle: Path
     student: str
     taught: int
-    agreement: Share | None  # None for regression
-    classes: dict[str, Share]  # by the teacher's label
-    difference: float  # the mean: a share of the rows, or for regression of the range
+    agreement: Share | None
+    classes: dict[str, Share]
+    difference: float
 
     def __str__(self) -> str:
         return format_summary(
@@ -88,13 +113,29 @@ def distill(
     overwrite: bool,
     progress: bool,
 ) -> Distillation:
-    parts = predictor.assets
+    """Train a student on a teacher's answers, and write it as a bundle. An interrupted run keeps those answers.
+
+    Args:
+        predictor: The teacher.
+        corpus: The rows to choose from.
+        output: The bundle's folder.
+        rows: How many rows the teacher answers.
+        trainer: Trains a transformer. Without one, the student is linear.
+        text_field: The field that holds the text, if it has to be named.
+        overwrite: Whether an earlier bundle may be replaced.
+        progress: Whether to draw a progress bar.
+
+    Raises:
+        ToolkitError: There are too few rows, or the output cannot be written.
+    """
     if rows < _FEWEST_ROWS:
         raise UsageError(f"--rows is {rows}. A student needs at least {_FEWEST_ROWS}, and better some thousands.")
-    check_replaceable(folder := as_path(output), overwrite)
-    pool = reading.unlabelled(reading.opened(corpus) or [], parts.task, text_field, _POOL * rows)
+    folder = as_path(output)
+    check_replaceable(folder, overwrite)
+    pool = reading.unlabelled(reading.opened(corpus) or [], predictor.assets.task, text_field, _POOL_FACTOR * rows)
     random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
-    student_task, decision = predictor.student_task(), predictor.method.decision
+    student_task = predictor.student_task()
+    decision = predictor.method.decision
     job_digest = digest([predictor.identity, predictor.device.kind, pool])
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -106,20 +147,28 @@ def distill(
             sampled = min(rows, sample_size(predictor.method))
             sample, has_more = teacher.take_sample(pool[:sampled], lambda texts: sum(map(len, texts)))
             cascade = teacher.cascade(teacher.fit(sample, has_more, advance=bar.advance))
-            made = distill_standalone(cascade, student_task, pool, rows, trainer, Path(scratch, "export"), bar.advance)
-        same = made.differences == 0
+            model = distill_standalone(cascade, student_task, pool, rows, trainer, Path(scratch, "export"), bar.advance)
+        agrees = model.differences == 0
         result = Distillation(
-            folder,
-            trainer.model if trainer else LINEAR,
-            made.taught,
-            None if isinstance(decision, Regression) else Share.of(same),
-            by_class(same, made.classes, decision.names),
-            float(made.differences.mean()),
+            bundle=folder,
+            student=trainer.model if trainer else LINEAR,
+            taught=model.training_rows,
+            agreement=None if isinstance(decision, Regression) else Share.of(agrees),
+            classes=by_class(agrees, model.classes, decision.names),
+            difference=float(model.differences.mean()),
         )
-        settings = {"teacher": parts.task.model} | {key: own for key, own in vars(result).items() if key != "bundle"}
-        learned = Learned(method="distill", settings=settings, source_task=digest(parts.task))
-        if parts.learned and parts.task.fields == made.task.fields:  # The teacher's examples shaped the student too.
-            learned = structs.replace(learned, seen=parts.learned.seen)
-        write_record(record := Path(scratch, "training", LEARNED), msgspec.to_builtins(learned, order="deterministic"))
-        write_bundle(folder, made.export, made.task, None, None, record, overwrite=overwrite)
+        record = Path(scratch, "training", LEARNED)
+        write_record(record, msgspec.to_builtins(_learned(predictor.assets, model.task, result), order="deterministic"))
+        write_bundle(folder, model.export, model.task, None, None, record, overwrite=overwrite)
     return result
+
+
+def _learned(teacher: ModelAssets, task: Task, result: Distillation) -> Learned:
+    """Return the record of a distillation, for the bundle of a student with this task."""
+    figures = {name: value for name, value in vars(result).items() if name != "bundle"}
+    learned = Learned(
+        method="distill", settings={"teacher": teacher.task.model, **figures}, source_task=digest(teacher.task)
+    )
+    if teacher.learned and teacher.task.fields == task.fields:  # The teacher's examples shaped the student too.
+        return structs.replace(learned, seen=teacher.learned.seen)
+    return learned

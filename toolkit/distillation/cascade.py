@@ -14,70 +14,116 @@ from toolkit.scoring.tiers import Cascade, LogitCache, Outcome, Plan
 from toolkit.task.template import Values
 from toolkit.tokens import Array
 
-_WIDEST_WINDOW = 32
+_WIDEST_WINDOW = 32  # With a student, a shard holds at most this many times its usual rows.
 
 
 @dataclass(frozen=True)
 class Router:
-    """What `--agreement` adds to a plan. With it, a row's answer still depends on that row alone."""
+    """What `--agreement` adds to a plan. With it, a row's answer still depends on that row alone.
 
-    known: dict[bytes, bytes] = field(default_factory=dict)  # the records of rows that the model has answered
+    Attributes:
+        known: The records of the rows that the teacher has answered already, by their keys.
+        student: The student, if one is used.
+        rule: Which rows the student passes on to the teacher.
+        work: The teacher's work for a row, as a share of what it would be without the student.
+        deferral_rate: The share of rows that the student passes on.
+    """
+
+    known: dict[bytes, bytes] = field(default_factory=dict)
     student: Student | None = None
     rule: DeferralRule | None = None
-    work: float = 1.0  # the model's for a row, as a share of what it would be without the student
-    deferral_rate: float = 1.0  # the share of rows that the student passes on
+    work: float = 1.0
+    deferral_rate: float = 1.0
 
 
 class CertifiedRouter(NamedTuple):
+    """A router, the plan that it was tested with, and the result of that test."""
+
     plan: Plan
     router: Router
     certificate: Certificate
 
 
-def deferral_rate(
-    model: Cascade, logit_cache: LogitCache, rule: DeferralRule, guesses: Array, allowed: Array
+def score_shortlists(
+    teacher: Cascade, logit_cache: LogitCache, rule: DeferralRule, student_logits: Array, allowed: Array
 ) -> tuple[Array, Array]:
-    """The model's records for rows that a student passes on, and the doubt that their shortlists leave."""
-    offsets, precision = logit_cache.offsets(model.plan.offsets), model.plan.precision
-    scored, doubt = rule.shortlist(
-        model.method.decision, guesses, allowed, lambda wanted: logit_cache.logits(precision, wanted) + offsets
-    )
-    return model.resolve(logit_cache, None, scored), doubt
+    """Have the teacher answer rows from their shortlists.
+
+    Args:
+        teacher: The teacher's tiers.
+        logit_cache: Holds the rows.
+        rule: Chooses the shortlists.
+        student_logits: [rows, labels].
+        allowed: Marks the logits that may be scored: [rows, labels].
+
+    Returns:
+        Each row's record, and the chance that its shortlist missed the answer.
+    """
+    offsets = logit_cache.offsets(teacher.plan.offsets)
+
+    def score(wanted: Array) -> Array:
+        return logit_cache.logits(teacher.plan.precision, wanted) + offsets
+
+    scored, miss_probabilities = rule.shortlist(teacher.method.decision, student_logits, allowed, score)
+    return teacher.resolve(logit_cache, None, scored), miss_probabilities
 
 
-def _guessed(model: Cascade, guesses: Array) -> Array:
-    records = model.blank(len(guesses), Outcome.STUDENT)
-    records["logits"] = guesses
+def _student_records(teacher: Cascade, student_logits: Array) -> Array:
+    records = teacher.blank(len(student_logits), Outcome.STUDENT)
+    records["logits"] = student_logits
     return records
 
 
-def judged(
-    model: Cascade, logit_cache: LogitCache, rule: DeferralRule, guesses: Array, open_rows: Array | bool = True
+def route(
+    teacher: Cascade, logit_cache: LogitCache, rule: DeferralRule, student_logits: Array, may_defer: Array | bool = True
 ) -> Array:
-    """Each row's record, from the student or from the model."""
-    deferred = rule.defers(model.method.decision, guesses) & open_rows
-    records, _ = deferral_rate(
-        model, logit_cache, rule, np.nan_to_num(guesses), logit_cache.everything & deferred[:, None]
-    )
-    return np.where(deferred, records, _guessed(model, guesses))
+    """Answer each row by the student, or by the teacher if the rule defers it.
+
+    Args:
+        teacher: The teacher's tiers.
+        logit_cache: Holds the rows.
+        rule: Decides which rows are deferred.
+        student_logits: [rows, labels].
+        may_defer: Marks the rows that may go to the teacher: [rows].
+
+    Returns:
+        Each row's record.
+    """
+    deferred = rule.defers(teacher.method.decision, student_logits) & may_defer
+    allowed = logit_cache.everything & deferred[:, None]
+    records, _ = score_shortlists(teacher, logit_cache, rule, np.nan_to_num(student_logits), allowed)
+    return np.where(deferred, records, _student_records(teacher, student_logits))
 
 
 class StudentCascade(Cascade):
+    """The teacher's tiers, with a router before them.
+
+    Args:
+        teacher: The teacher's tiers.
+        router: The student, its deferral rule and the known answers.
+    """
+
     names_tiers = True
 
-    def __init__(self, model: Cascade, router: Router) -> None:
-        super().__init__(model.method, model.plan, model.backend)
-        self.router, self._known, self.fast = router, router.known, model.fast
-        self.speedup, self.deferral_rate = 1 / max(router.work, 1 / _WIDEST_WINDOW), router.deferral_rate
+    def __init__(self, teacher: Cascade, router: Router) -> None:
+        super().__init__(teacher.method, teacher.plan, teacher.backend)
+        self.router = router
+        self._known = router.known
+        self.fast = teacher.fast
+        self.speedup = 1 / max(router.work, 1 / _WIDEST_WINDOW)
+        self.deferral_rate = router.deferral_rate
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
-        student, rule = self.router.student, self.router.rule
+        """Return the rows' records. Only the deferred rows are rendered for the teacher."""
+        student = self.router.student
+        rule = self.router.rule
         if student is None or rule is None:
             return super().answer(rows, rank, on_batch)
-        guesses = student.logits(list(rows.values()))
-        records, deferred = _guessed(self, guesses), rule.defers(self.method.decision, guesses)
+        student_logits = student.logits(list(rows.values()))
+        records = _student_records(self, student_logits)
+        deferred = rule.defers(self.method.decision, student_logits)
         if deferred.any():
             logit_cache = self.logit_cache(dict(compress(rows.items(), deferred)), rank)
-            records[deferred] = judged(self, logit_cache, rule, guesses[deferred])
+            records[deferred] = route(self, logit_cache, rule, student_logits[deferred])
         on_batch(1)
         return records

@@ -4,7 +4,6 @@ Work is counted in rows of a default run. A forecast only steers: where it is wr
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,93 +14,133 @@ from toolkit.distillation.deferral import DeferralRule
 from toolkit.scoring.certificate import RISK
 from toolkit.tokens import Array
 
-LEVELS = np.geomspace(2e-4, 0.5, 40)  # strictest first
-DEFAULT_FAST_RATE = 0.001
-FAST_ERRORS = 2  # allowed in testing the fast tier alone
+THRESHOLDS = np.geomspace(2e-4, 0.5, 40)  # the deferral thresholds that are tried, strictest first
+DEFAULT_FAST_RATE = 0.001  # the share of rows that the fast tier is expected to get wrong
+FAST_ERRORS = 2  # the errors allowed in a test of the fast tier alone
 _ALLOWED_ERRORS = np.unique(np.geomspace(1, 500, 40).round()) - 1
-_CAUTION = 3  # The first level that is tested should pass even with so many times the errors forecast.
+_CAUTION = 3  # The first threshold that is tested should pass even with this many times the forecast errors.
 
 
 def fast_rate(error_budget: float) -> float:
-    """The share of rows that the fast tier is expected to get wrong. For a high target, its threshold is raised."""
+    """Return the fast tier's expected error rate. It is lower for a small budget, where more rows are rerun."""
     return min(DEFAULT_FAST_RATE, error_budget / 10)
 
 
 def sample_for(errors: Array | int, error_budget: float, risk: float) -> Array:
-    """The smallest sample in which so many errors still show that the rate is within the allowance."""
+    """Return the smallest sample in which so many errors still show that the error rate is within the budget."""
     return np.ceil(special.bdtrin(errors, risk, error_budget) + 1e-6).astype(int)
 
 
 def passes(errors: Array | int, rows: int, error_budget: float, risk: float) -> Array:
-    """The exact binomial test. Drawing without replacement only makes it safer."""
+    """Return whether so many errors pass the exact binomial test. Drawing without replacement only makes it safer."""
     return (special.bdtr(errors, rows, error_budget) <= risk) & (errors <= rows * error_budget - 1)
 
 
-def plain_sample(error_budget: float) -> int:
-    """A sample on which the fast tier alone is very likely to pass."""
+def fast_tier_sample(error_budget: float) -> int:
+    """Return the size of a sample on which the fast tier alone is very likely to pass."""
     return int(sample_for(FAST_ERRORS, error_budget, RISK))
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """For each level, as shares of the whole corpus."""
+    """What is expected of a student, in shares of the whole corpus.
+
+    Attributes:
+        errors: The rows that will differ from fp32's, for each of `THRESHOLDS`.
+        work: The work that remains, for each of `THRESHOLDS`.
+        unanswered: The rows that the teacher has not answered yet.
+    """
 
     errors: Array
-    work: Array  # that remains
+    work: Array
     unanswered: float
 
     @classmethod
     def of(
         cls,
-        lessons: ActiveLearningPool,
+        pool: ActiveLearningPool,
         rule: DeferralRule,
-        guesses: Array,
+        student_logits: Array,
         rows: int,
         student_work: float,
-        fast: float,
+        fast_error_rate: float,
     ) -> "Forecast":
-        """`guesses` are a student's for the held-out rows, each of which stands for the open rows most like it."""
-        decision, logits = lessons.teacher.method.decision, lessons.logits(lessons.held)
-        weights, doubt = _standing_for(lessons, rule, rows), rule.doubts(decision, guesses).sum(axis=1)
-        errors, work = [], []
-        for own in map(rule.at, LEVELS):
-            deferred = own.defers(decision, guesses)
-            allowed = np.repeat(deferred[:, None], logits.shape[1], axis=1)
-            scored, left = own.shortlist(decision, guesses, allowed, lambda _: logits)
-            errors.append(weights @ np.where(deferred, left + fast, doubt).clip(max=1))
+        """Replay every threshold on the held-out rows.
+
+        Args:
+            pool: Holds the teacher's answers.
+            rule: The student's deferral rule.
+            student_logits: The student's logits for the held-out rows: [rows, labels].
+            rows: The number of rows in the corpus.
+            student_work: What a row costs the student.
+            fast_error_rate: The share of rows that the teacher's fast tier gets wrong.
+        """
+        decision = pool.teacher.method.decision
+        teacher_logits = pool.teacher_logits(pool.held_out)
+        weights = _held_out_weights(pool, rule, rows)
+        student_errors = rule.error_probabilities(decision, student_logits).sum(axis=1)
+        errors = []
+        work = []
+        for tried in map(rule.with_threshold, THRESHOLDS):
+            deferred = tried.defers(decision, student_logits)
+            allowed = np.repeat(deferred[:, None], teacher_logits.shape[1], axis=1)
+            scored, misses = tried.shortlist(decision, student_logits, allowed, lambda _: teacher_logits)
+            errors.append(weights @ np.where(deferred, misses + fast_error_rate, student_errors).clip(max=1))
             work.append(weights @ (scored.mean(axis=1) + student_work))
-        spent = lessons.copies @ np.where(lessons.answered, lessons.doubt.clip(max=1) + fast, 0) / rows
+        answered_errors = np.where(pool.answered, pool.miss_probabilities.clip(max=1) + fast_error_rate, 0)
+        spent = pool.copies @ answered_errors / rows
         return cls(np.maximum.accumulate(errors) + spent, np.minimum.accumulate(work), float(weights.sum()))
 
 
-def _standing_for(lessons: ActiveLearningPool, rule: DeferralRule, rows: int) -> Array:
-    """Teaching takes the hardest rows out of the pool, so what is left of it is easier than the held-out rows."""
-    alarm = partial(rule.at(0.1).alarm, lessons.teacher.method.decision)
-    held, left = alarm(lessons.guesses[lessons.held]), ~lessons.answered
-    order = np.argsort(held, kind="stable")
-    nearest = order[np.searchsorted(held[order], alarm(lessons.guesses[left])).clip(max=len(held) - 1)]
-    outside = max(rows - lessons.copies.sum(), 0)
-    return (np.bincount(nearest, lessons.copies[left], len(held)) + outside / len(held)) / rows
+def _held_out_weights(pool: ActiveLearningPool, rule: DeferralRule, rows: int) -> Array:
+    """Return the share of the corpus that each held-out row stands for.
+
+    Active learning takes the hardest rows out of the pool, so the rest are easier than the held-out rows. Each of the
+    rest is therefore counted with the held-out row that is as hard. Rows outside the pool are shared evenly.
+    """
+    scores = rule.with_threshold(0.1).deferral_scores(pool.teacher.method.decision, pool.student_logits)
+    held_out_scores = scores[pool.held_out]
+    count = len(held_out_scores)
+    order = np.argsort(held_out_scores, kind="stable")
+    nearest = order[np.searchsorted(held_out_scores[order], scores[~pool.answered]).clip(max=count - 1)]
+    outside = max(rows - pool.copies.sum(), 0)
+    return (np.bincount(nearest, pool.copies[~pool.answered], count) + outside / count) / rows
 
 
 class SampleDesign(NamedTuple):
-    """A certificate's design, and what is expected of it."""
+    """How a student will be tested. Designs are ordered by their work.
 
-    work: float  # of the sample and all the rows after it
+    Attributes:
+        work: The expected work of the sample and all the rows after it.
+        size: The rows in the sample.
+        first: The index in `THRESHOLDS` at which testing begins.
+        likely: The index of the loosest threshold that is likely to pass.
+    """
+
+    work: float
     size: int
-    first: int  # among the levels
+    first: int
     likely: int
 
 
-def design(forecast: Forecast, error_budget: float, risk: float, rows: int, exact_work: float) -> SampleDesign:
-    """The sample size for which the work is least. A larger one costs more, and lets a bolder level pass."""
-    trials = []
+def design_sample(forecast: Forecast, error_budget: float, risk: float, rows: int, exact_work: float) -> SampleDesign:
+    """Find the sample size for which the work is least. A larger sample costs more, and lets a looser threshold pass.
+
+    Args:
+        forecast: What is expected of the student.
+        error_budget: The share of rows that may differ from fp32's.
+        risk: The chance of passing wrongly that this test may take.
+        rows: The number of rows in the corpus.
+        exact_work: What a row costs in fp32.
+    """
+    designs = []
     for errors, size in zip(_ALLOWED_ERRORS, sample_for(_ALLOWED_ERRORS, error_budget, risk).tolist(), strict=True):
-        chances = special.bdtr(errors, size, forecast.errors.clip(max=1))
-        safe = special.bdtr(errors, size, (_CAUTION * forecast.errors).clip(max=1)) > 0.9
-        safe |= forecast.errors <= 1.2 * forecast.errors[0]  # The stricter ones are no safer, and cost more to test.
-        first, likely = (max(int(own.sum()) - 1, 0) for own in (safe, chances > 0.5))
-        saved = chances[first:] @ -np.diff(forecast.work[first:], prepend=forecast.unanswered)
+        pass_chances = special.bdtr(errors, size, forecast.errors.clip(max=1))
+        is_safe = special.bdtr(errors, size, (_CAUTION * forecast.errors).clip(max=1)) > 0.9
+        is_safe |= forecast.errors <= 1.2 * forecast.errors[0]  # Stricter ones are no safer, and cost more to test.
+        first = max(int(is_safe.sum()) - 1, 0)
+        likely = max(int((pass_chances > 0.5).sum()) - 1, 0)
+        saved = pass_chances[first:] @ -np.diff(forecast.work[first:], prepend=forecast.unanswered)
         work = size * (exact_work + forecast.work[first]) + max(rows - size, 0) * (forecast.unanswered - saved)
-        trials.append(SampleDesign(work, size, first, likely))
-    return min(trials)
+        designs.append(SampleDesign(work, size, first, likely))
+    return min(designs)

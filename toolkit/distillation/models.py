@@ -1,10 +1,10 @@
-"""The two kinds of student, as what gives logits for the teacher's rows."""
+"""The two kinds of student. Each gives logits for the teacher's rows, in the form of the teacher's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import LINEAR, Export, ModelConfig, Problem
 from toolkit.backends.linear import WeightTable, ngram_ids
-from toolkit.distillation.targets import as_teachers, plain_task, rearranged, student_classes
+from toolkit.distillation.targets import as_teacher_logits, plain_task, rearranged, student_classes
 from toolkit.scoring.classifier import Classifier
 from toolkit.scoring.decisions import MultiLabel
 from toolkit.scoring.method import Method
@@ -21,61 +21,83 @@ from toolkit.task.spec import Task
 from toolkit.task.template import Values
 from toolkit.tokens import Array, Ragged
 
-_LINEAR_TOKENS = 2048
+_LINEAR_TOKENS = 2048  # what the linear student reads of a text that the teacher reads in windows
 _ROWS_AT_ONCE = 4096
 
 
-class _Described(NamedTuple):
+class _LinearDescription(NamedTuple):
     manifest: ModelConfig
     tokenizer: Tokenizer
 
 
 class StudentTask:
-    """A teacher's task, and how a linear student reads its rows: with the teacher's tokenizer, and no prompt."""
+    """A teacher's task, and how a linear student reads its rows: with the teacher's tokenizer, and no prompt.
+
+    Args:
+        task: The teacher's task.
+        method: The teacher's method.
+        export: The teacher's model.
+
+    Attributes:
+        task: The teacher's task without its prior, since the teacher's logits include that.
+        classes: The names of a student's logits.
+        problem: The kind of loss that a student is trained with.
+        linear_config: The model config of a linear student.
+        linear_task: The task of a linear student.
+    """
 
     def __init__(self, task: Task, method: Method, export: Export) -> None:
-        several, names = isinstance(method.decision, MultiLabel), method.scorer.names
-        self.task = structs.replace(task, multi_label=several, prior=None)  # The teacher's logits include the prior.
-        self.export, self.classes = export, student_classes(self.task, names)
-        self.problem: Problem = "multi-label" if several else "single-label" if self.classes[1:] else "regression"
+        multi_label = isinstance(method.decision, MultiLabel)
+        self.task = structs.replace(task, multi_label=multi_label, prior=None)
+        self.export = export
+        self.classes = student_classes(self.task, method.scorer.names)
+        self.problem: Problem = "single-label" if len(self.classes) > 1 else "regression"
+        if multi_label:
+            self.problem = "multi-label"
         limit = _LINEAR_TOKENS if method.windows else method.scorer.prompts.limit
-        own: dict[str, Any] = {
-            "model_type": LINEAR,
-            "head": "classifier",
-            "classes": self.classes,
-            "problem": self.problem,
-        }
-        model_config = {name: getattr(export.manifest, name) for name in ModelConfig.__struct_fields__}
-        self.linear_config = structs.replace(ModelConfig(**model_config), **own, max_tokens=limit, past_shape=[])
+        teacher_config = ModelConfig(**{name: getattr(export.manifest, name) for name in ModelConfig.__struct_fields__})
+        self.linear_config = structs.replace(
+            teacher_config,
+            model_type=LINEAR,
+            head="classifier",
+            classes=self.classes,
+            problem=self.problem,
+            max_tokens=limit,
+            past_shape=[],
+        )
         self.linear_task = plain_task(self.task, f"a linear student of {task.model}", limit)
 
     @cached_property
-    def _reader(self) -> Classifier:
-        return Classifier(self.linear_task, _Described(self.linear_config, self.export.tokenizer))
+    def _scorer(self) -> Classifier:
+        return Classifier(self.linear_task, _LinearDescription(self.linear_config, self.export.tokenizer))
 
     def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
         """Return the rows' n-gram ids, and which rows the tokenizer cannot read."""
         rows = rearranged(rows, self.task, self.linear_task)
-        ngrams, unreadable = [], []
+        ngrams = []
+        unreadable = []
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            rendered = self._reader.render(rows[start : start + _ROWS_AT_ONCE])
+            rendered = self._scorer.render(rows[start : start + _ROWS_AT_ONCE])
             ngrams.append(ngram_ids(rendered.sequences.input_ids))
             unreadable.append(rendered.unreadable)
         return Ragged.concatenate(ngrams), np.concatenate(unreadable)
 
     def ngrams(self, rows: Sequence[Values]) -> Ragged:
+        """Return the rows' n-gram ids."""
         return self.read(rows)[0]
 
     def label_ngrams(self, count: int) -> Ragged:
-        """Each label's words as a row, which is all that is known of a class before its first example."""
-        words = [self.task.label_words.get(name, name) for name in self.classes[:count]]
-        texts = [own if isinstance(own, str) else " ".join(own) for own in words]
+        """Return the n-gram ids of the first `count` labels' words, which stand in for examples of their classes."""
+        label_words = [self.task.label_words.get(name, name) for name in self.classes[:count]]
+        texts = [words if isinstance(words, str) else " ".join(words) for words in label_words]
         encodings = self.export.tokenizer.encode_batch([f" {text}" for text in texts], add_special_tokens=False)
         return ngram_ids(Ragged.from_lists([encoding.ids for encoding in encodings]))
 
 
 @dataclass(frozen=True)
 class LinearStudent:
+    """A linear model over tokens and pairs of tokens."""
+
     student_task: StudentTask
     table: WeightTable
     name = LINEAR
@@ -83,25 +105,36 @@ class LinearStudent:
     def logits(self, rows: Sequence[Values]) -> Array:
         """Return [rows, labels], with NaN for rows that the tokenizer cannot read."""
         ngrams, unreadable = self.student_task.read(rows)
-        return np.where(unreadable[:, None], np.nan, as_teachers(self.student_task.task, self.table.logits(ngrams)))
+        logits = as_teacher_logits(self.student_task.task, self.table.logits(ngrams))
+        return np.where(unreadable[:, None], np.nan, logits)
 
 
 class TransformerStudent:
-    """It runs in fp32, so that it is the student that was certified on whatever device."""
+    """A small tuned classifier. It runs in fp32, so that on every device it is the student that was certified.
+
+    Args:
+        student_task: What it has learned.
+        name: The model that it was tuned from.
+        engine: Its export, loaded on a device.
+    """
 
     def __init__(self, student_task: StudentTask, name: str, engine: Engine) -> None:
-        self.student_task, self.name, self.engine = student_task, name, engine
+        self.student_task = student_task
+        self.name = name
+        self.engine = engine
         self.task = plain_task(student_task.task, name, engine.export.manifest.max_tokens)
         self._scorer = Classifier(self.task, engine.export)
 
     def logits(self, rows: Sequence[Values]) -> Array:
-        rendered = self._scorer.render(rearranged(rows, self.student_task.task, self.task))
+        """Return [rows, labels], with NaN for rows that the tokenizer cannot read."""
+        teacher_task = self.student_task.task
+        rendered = self._scorer.render(rearranged(rows, teacher_task, self.task))
         wanted = np.repeat(~rendered.too_long[:, None], len(self._scorer.names), axis=1)
         if not wanted.any():
-            return as_teachers(self.student_task.task, np.zeros(wanted.shape))
-        with OnnxBackend(self.engine) as workers:
-            found = self._scorer.logits(rendered, wanted, partial(workers.run, precision="fp32"))
-        logits = as_teachers(self.student_task.task, np.nan_to_num(found.values))
+            return as_teacher_logits(teacher_task, np.zeros(wanted.shape))
+        with OnnxBackend(self.engine) as backend:
+            class_logits = self._scorer.logits(rendered, wanted, partial(backend.run, precision="fp32")).values
+        logits = as_teacher_logits(teacher_task, np.nan_to_num(class_logits))
         return np.where(rendered.unreadable[:, None], np.nan, logits)
 
 
@@ -109,10 +142,14 @@ Student = LinearStudent | TransformerStudent
 
 
 class StudentTrainer(NamedTuple):
-    """Trains a transformer, which takes torch."""
+    """Trains a transformer student. It is passed in from outside, since training needs torch.
+
+    Attributes:
+        model: The name of the model to tune.
+        required: Whether the user named the model, so that it is tried whatever that costs.
+        train: Tunes the model on rows and the teacher's logits for them, and exports it into a folder.
+    """
 
     model: str
-    insists: bool  # The user named it, so it is tried whatever that costs.
-    teach: Callable[
-        [StudentTask, Sequence[Values], Array, Path], Export
-    ]  # from rows and the teacher's logits to a folder
+    required: bool
+    train: Callable[[StudentTask, Sequence[Values], Array, Path], Export]

@@ -1,7 +1,7 @@
-"""A student that answers every row by itself, as an export of its own."""
+"""Distil a student that answers every row by itself, as an export of its own."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from msgspec import structs
 from toolkit.backends.engine import Engine
 from toolkit.backends.export import FORMAT, LINEAR, MANIFEST, TOKENIZER, Export, Manifest, graph_name
 from toolkit.backends.linear import ngram_ids
-from toolkit.distillation.active_learning import ActiveLearningPool, check_labels
+from toolkit.distillation.active_learning import ActiveLearningPool, why_no_student
 from toolkit.distillation.models import LinearStudent, StudentTask, StudentTrainer, TransformerStudent
 from toolkit.errors import ToolkitError
+from toolkit.reporting import Advance
 from toolkit.scoring.decisions import Regression
 from toolkit.scoring.tiers import Cascade
 from toolkit.storage import checksums, write_record
@@ -21,70 +22,104 @@ from toolkit.task.spec import Task
 from toolkit.task.template import Values
 from toolkit.tokens import Array, Ragged
 
-_LEVEL = 0.02  # of doubt, in choosing rows and their shortlists
-_HELD_PASSES, _FIRST_PASSES = 16_000, 8000  # Rows with all their labels cost most, so with many labels they are fewer.
+_THRESHOLD = 0.02  # the deferral threshold by which rows and their shortlists are chosen
+# The teacher scores every label of these rows, so with many labels they are fewer.
+_HELD_OUT_PASSES = 16_000
+_FIRST_ROUND_PASSES = 8000
 
 
 class DistilledModel(NamedTuple):
+    """A student, and how it did on held-out rows.
+
+    Attributes:
+        task: The student's task.
+        export: The student.
+        training_rows: The number of rows that it was trained on.
+        differences: How far each held-out answer is from the teacher's: [rows].
+        classes: The classes of the teacher's answers for those rows: [rows, classes]. A regression has no classes.
+    """
+
     task: Task
     export: Export
-    taught: int
-    differences: Array  # from the teacher's answers, on rows that it has not seen
-    classes: Array  # those rows by the classes of the teacher's answers; none for a number
+    training_rows: int
+    differences: Array
+    classes: Array
 
 
 def distill_standalone(
     teacher: Cascade,
     student_task: StudentTask,
-    pool: Sequence[Values],
+    sample: Sequence[Values],
     rows: int,
     trainer: StudentTrainer | None,
     folder: Path,
-    advance: Callable[[float], object],
+    advance: Advance,
 ) -> DistilledModel:
-    """The teacher answers `rows` of the pool. The student's export goes into `folder`, which is empty."""
-    if reason := check_labels(student_task):
+    """Have the teacher answer the most useful rows of a sample, and train a student on them.
+
+    Args:
+        teacher: The teacher's tiers.
+        student_task: What the student learns.
+        sample: A uniform sample of the corpus, in random order.
+        rows: How many of its rows the teacher answers.
+        trainer: Trains a transformer. Without one, the student is linear.
+        folder: An empty folder for the student's export.
+        advance: Hears of the rows that the teacher answers.
+
+    Raises:
+        ToolkitError: There are too many labels, or too few rows that the teacher can score.
+    """
+    if reason := why_no_student(student_task):
         raise ToolkitError(f"There are too many labels: {reason}. Merge some.")
-    lessons, decision = ActiveLearningPool(teacher, student_task, pool, advance), teacher.method.decision
-    rows, cost, is_number = min(rows, len(lessons.rows)), teacher.method.scorer.cost, isinstance(decision, Regression)
-    held = min(rows // 5, int(np.clip(_HELD_PASSES / cost, 200, 1000)))
-    lessons.begin(held, rows - held if is_number else min(rows - held, int(np.clip(_FIRST_PASSES / cost, 100, 2000))))
-    if not len(lessons.held):
+    pool = ActiveLearningPool(teacher, student_task, sample, advance)
+    decision = teacher.method.decision
+    is_regression = isinstance(decision, Regression)
+    passes_per_row = teacher.method.scorer.cost
+    rows = min(rows, len(pool.rows))
+    held_out = min(rows // 5, int(np.clip(_HELD_OUT_PASSES / passes_per_row, 200, 1000)))
+    first_round = rows - held_out
+    if not is_regression:  # A number has no boundaries by which to choose further rows.
+        first_round = min(first_round, int(np.clip(_FIRST_ROUND_PASSES / passes_per_row, 100, 2000)))
+    pool.query_random(held_out, first_round)
+    if not len(pool.held_out):
         raise ToolkitError("The model could score too few of the rows. Check them with `toolkit label --limit 100`.")
-    lessons.learn()
-    while count := min(len(lessons.taught), rows - int(lessons.answered.sum())):
-        rule = lessons.rule(lessons.student, lessons.guesses[lessons.held]).at(_LEVEL)
-        lessons.ask(lessons.hardest(rule, count), rule)
-        lessons.learn()
+    pool.fit_student()
+    while count := min(len(pool.training), rows - int(pool.answered.sum())):
+        rule = pool.fit_rule(pool.student, pool.held_out_logits(pool.student)).with_threshold(_THRESHOLD)
+        pool.query(pool.least_certain(rule, count), rule)
+        pool.fit_student()
 
     if trainer is None:
-        task, export, guesses = (
-            student_task.linear_task,
-            _export(lessons.student, folder),
-            lessons.guesses[lessons.held],
-        )
+        export = _export_linear(pool.student, folder)
+        task = student_task.linear_task
+        student_logits = pool.held_out_logits(pool.student)
     else:
-        export = trainer.teach(student_task, lessons.values(lessons.taught), lessons.logits(lessons.taught), folder)
+        export = trainer.train(student_task, pool.values(pool.training), pool.teacher_logits(pool.training), folder)
         student = TransformerStudent(student_task, trainer.model, Engine(export, teacher.backend.device))
-        task, guesses = student.task, np.nan_to_num(student.logits(lessons.values(lessons.held)))
-    truth = lessons.logits(lessons.held)
-    classes = np.zeros((len(truth), 0), bool) if is_number else decision.classes(truth)
-    return DistilledModel(task, export, len(lessons.taught), decision.difference(guesses, truth), classes)
+        task = student.task
+        student_logits = pool.held_out_logits(student)
+    teacher_logits = pool.teacher_logits(pool.held_out)
+    classes = np.zeros((len(teacher_logits), 0), bool) if is_regression else decision.classes(teacher_logits)
+    differences = decision.difference(student_logits, teacher_logits)
+    return DistilledModel(task, export, len(pool.training), differences, classes)
 
 
-def _export(student: LinearStudent, folder: Path) -> Export:
-    """Its reference rows are the teacher's, so that it holds no text of the corpus."""
+def _export_linear(student: LinearStudent, folder: Path) -> Export:
+    """Write the student as an export. Its parity cases have the teacher's inputs, so it holds no text of the corpus."""
     teacher = student.student_task.export
     student.table.save(folder / graph_name(LINEAR, "fp32"))
     shutil.copyfile(teacher.folder / TOKENIZER, folder / TOKENIZER)
-    rows = teacher.manifest.parity_cases.rows
-    logits = student.table.logits(ngram_ids(Ragged.from_lists([row.ids for row in rows]))).tolist()
-    references = [structs.replace(row, logits=own, normaliser=0.0) for row, own in zip(rows, logits, strict=True)]
+    teacher_cases = teacher.manifest.parity_cases.rows
+    outputs = student.table.logits(ngram_ids(Ragged.from_lists([case.ids for case in teacher_cases]))).tolist()
+    cases = [
+        structs.replace(case, logits=logits, normaliser=0.0)
+        for case, logits in zip(teacher_cases, outputs, strict=True)
+    ]
     manifest = Manifest(
         **structs.asdict(student.student_task.linear_config),
         format=FORMAT,
         cuda_layout="packed",
-        parity_cases=structs.replace(teacher.manifest.parity_cases, words=[], rows=references),
+        parity_cases=structs.replace(teacher.manifest.parity_cases, words=[], rows=cases),
         checksums=checksums(folder, [path.name for path in folder.iterdir()]),
     )
     write_record(folder / MANIFEST, manifest)

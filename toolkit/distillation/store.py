@@ -1,4 +1,4 @@
-"""A certified shortcut as a folder, so that a resumed run and a cluster's workers follow the same one."""
+"""A certified router as a folder, so that a resumed run and a cluster's workers follow the same one."""
 
 import shutil
 from pathlib import Path
@@ -18,15 +18,19 @@ from toolkit.scoring.tiers import Plan
 from toolkit.storage import checksums, read_record, verify, write_record
 
 FORMAT = 1
-EXPORT = "export"  # a transformer's
-INDEX, _KNOWN, _TABLE = "student.json", "known.npy", graph_name(LINEAR, "fp32")
+INDEX = "student.json"
+EXPORT = "export"  # the folder of a transformer student
+_KNOWN = "known.npy"  # Each entry is a row's key, followed by its record.
+_TABLE = graph_name(LINEAR, "fp32")
 _KEY_BYTES = 16
 
 
-class Index(msgspec.Struct, frozen=True):
+class RouterIndex(msgspec.Struct, frozen=True):
+    """The folder's index, which is written last. See `Router` and `CertifiedRouter` for most of its fields."""
+
     format: int
     made_for: str  # a digest of all that decides the run's rows
-    after: int  # the rows that were finished by then
+    after: int  # the number of rows that were finished when the router was certified
     plan: Plan
     certificate: Certificate
     rule: DeferralRule | None = msgspec.field(name="gate")
@@ -36,7 +40,7 @@ class Index(msgspec.Struct, frozen=True):
 
 
 def clear(folder: Path) -> None:
-    """Make way for a new shortcut."""
+    """Remove any router from the folder, and leave an empty `EXPORT` folder in it."""
     for name in (INDEX, _KNOWN, _TABLE):
         (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / EXPORT, ignore_errors=True)
@@ -44,34 +48,64 @@ def clear(folder: Path) -> None:
 
 
 def save(folder: Path, certified: CertifiedRouter, made_for: str, after: int) -> None:
-    plan, router, certificate = certified
-    pairs = [key + record for key, record in router.known.items()]
-    np.save(folder / _KNOWN, np.frombuffer(b"".join(pairs), f"V{len(pairs[0]) if pairs else 1}"))
+    """Store a router.
+
+    Args:
+        folder: A cleared folder. A transformer student is in its `EXPORT` folder already.
+        certified: The router.
+        made_for: A digest of all that decides the run's rows.
+        after: The number of rows that are finished.
+    """
+    router = certified.router
+    entries = [key + record for key, record in router.known.items()]
+    entry_bytes = len(entries[0]) if entries else 1
+    np.save(folder / _KNOWN, np.frombuffer(b"".join(entries), f"V{entry_bytes}"))
     names = [_KNOWN]
     if isinstance(router.student, LinearStudent):
         router.student.table.save(folder / _TABLE)
         names.append(_TABLE)
     elif router.student:
         names.append(f"{EXPORT}/{MANIFEST}")
-    shares = router.work, router.deferral_rate
-    index = Index(FORMAT, made_for, after, plan, certificate, router.rule, *shares, checksums(folder, names))
+    index = RouterIndex(
+        format=FORMAT,
+        made_for=made_for,
+        after=after,
+        plan=certified.plan,
+        certificate=certified.certificate,
+        rule=router.rule,
+        work=router.work,
+        deferral_rate=router.deferral_rate,
+        checksums=checksums(folder, names),
+    )
     write_record(folder / INDEX, index)
 
 
-def read_index(folder: Path) -> Index:
-    index = read_record(folder / INDEX, Index, FORMAT, "")
+def read_index(folder: Path) -> RouterIndex:
+    """Return the folder's index, after checking the files that it lists.
+
+    Raises:
+        ToolkitError: A file is missing or damaged.
+    """
+    index = read_record(folder / INDEX, RouterIndex, FORMAT, "")
     verify(folder, index.checksums, "")
     return index
 
 
-def load(folder: Path, index: Index, student_task: StudentTask, device: Device) -> CertifiedRouter:
-    """A transformer runs on the device."""
+def load(folder: Path, index: RouterIndex, student_task: StudentTask, device: Device) -> CertifiedRouter:
+    """Load a stored router.
+
+    Args:
+        folder: Where it is stored.
+        index: What `read_index` gave.
+        student_task: What its student has learned.
+        device: Where a transformer student runs.
+    """
     student: Student | None = None
     if _TABLE in index.checksums:
         student = LinearStudent(student_task, WeightTable.open(folder / _TABLE))
     elif name := index.certificate.student:
         student = TransformerStudent(student_task, name, Engine(Export.open(folder / EXPORT), device))
-    known = {pair[:_KEY_BYTES]: pair[_KEY_BYTES:] for pair in np.load(folder / _KNOWN, allow_pickle=False).tolist()}
-    return CertifiedRouter(
-        index.plan, Router(known, student, index.rule, index.work, index.deferral_rate), index.certificate
-    )
+    entries = np.load(folder / _KNOWN, allow_pickle=False).tolist()
+    known = {entry[:_KEY_BYTES]: entry[_KEY_BYTES:] for entry in entries}
+    router = Router(known, student, index.rule, index.work, index.deferral_rate)
+    return CertifiedRouter(index.plan, router, index.certificate)

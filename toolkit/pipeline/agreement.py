@@ -86,7 +86,7 @@ def certify(
         else:
             store.clear(folder)
             certifier = Certifier(
-                model=teacher.cascade(plan),
+                teacher=teacher.cascade(plan),
                 student_task=predictor.student_task(),
                 population=population,
                 sample=predictor.fitting_rows(population.sample),

@@ -41,7 +41,7 @@ def distill(
     return Result(student.network, student.task, recipe.steps)
 
 
-def teach_transformer(
+def train_transformer_student(
     name: str,
     checkpoint: Path,
     device: str,
