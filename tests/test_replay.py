@@ -119,7 +119,7 @@ def test_only_the_very_same_question_is_answered_from_the_file():
     backend, first = Counting(), QUESTIONS[0]
     others = [
         QUESTIONS[1],
-        replace(first, ids=Ragged.from_lists([[5, 1], [7, 8]])),
+        replace(first, input_ids=Ragged.from_lists([[5, 1], [7, 8]])),
         replace(first, segment_start=first.segment_start - 1),
         replace(first, output_positions=first.output_positions + 1),
         replace(first, targets=np.ones((2, 1, 1), int)),
