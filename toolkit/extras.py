@@ -14,11 +14,10 @@ def install_command(extra: str) -> str:
     try:
         requirements = metadata.requires("cloze-toolkit") or []
     except metadata.PackageNotFoundError:  # run from a checkout that was never installed
-        return f'pip install ".[{extra}]"'
+        requirements = []
     parts = (line.replace('"', "'").partition(";") for line in requirements)
-    return "pip install " + " ".join(
-        f'"{name.strip()}"' for name, _, marker in parts if f"extra == '{extra}'" in marker
-    )
+    names = [name.strip() for name, _, marker in parts if f"extra == '{extra}'" in marker]
+    return "pip install " + " ".join(f'"{name}"' for name in names or [f".[{extra}]"])
 
 
 def require_modules(job: str, extra: str, modules: Sequence[str], otherwise: str = "") -> None:

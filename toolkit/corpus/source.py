@@ -51,7 +51,8 @@ def _walk(folder: Path, skipped: set[Path], seen: set[Path]) -> Iterator[Path]:
         raise ToolkitError(f"{folder} is incomplete. Run the command that was writing it again, to finish it.")
     seen.add(folder.resolve())
     yield folder
-    for child in sorted(filter(Path.is_dir, folder.iterdir()), key=lambda path: (path.is_symlink(), path)):
+    subfolders = (path for path in folder.iterdir() if path.is_dir())
+    for child in sorted(subfolders, key=lambda path: (path.is_symlink(), path)):
         is_repeat = child.resolve() in seen or child.resolve() in folder.resolve().parents
         if child.name.startswith(_HIDDEN) or child.suffix == ".parts" or (child.is_symlink() and is_repeat):
             skipped.add(child)
