@@ -17,7 +17,7 @@ from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import UsageError
 from toolkit.pipeline.executors import audited_in_order, held_shards, thread_executor
 from toolkit.pipeline.predictor import Predicted, Predictor, Texts, largest_sample
-from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_file
+from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_corpus
 from toolkit.pipeline.shard import Shard
 from toolkit.reporting import Advance, format_summary, no_progress
 from toolkit.scoring.decisions import Prediction
@@ -141,7 +141,7 @@ class Runner:
 
     def run_job(self, job: LabelJob, progress: bool = False) -> Summary:
         """Answer every row of a job's corpus, as `label_file` and `fill_file` do."""
-        return label_file(self.predictor, job, progress, self._trainer)
+        return label_corpus(self.predictor, job, progress, self._trainer)
 
     def predict(
         self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None

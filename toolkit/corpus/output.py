@@ -86,7 +86,8 @@ class Output:
         names: The name of each file, within a folder where there is one.
         formats: The format of each file.
         is_joined: Whether all rows go into one JSON Lines file or stream.
-        needs_input: Whether the input is read again for writing, since its values would not all survive as JSON.
+        needs_input: Whether the input is read again for writing, since its values would not all survive as JSON. The
+            parts then hold the answers alone.
 
     Raises:
         ToolkitError: The output cannot hold the input's values, or would replace the input.

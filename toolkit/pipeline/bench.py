@@ -11,7 +11,7 @@ import numpy as np
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.pipeline.predictor import Predictor, sample_size
-from toolkit.pipeline.run import LabelJob, label_file
+from toolkit.pipeline.run import LabelJob, label_corpus
 from toolkit.reporting import format_duration, format_summary
 
 _USUAL_ROW_TOKENS = 32
@@ -65,7 +65,7 @@ def benchmark(
                 predictor.config, exact=exact, agreement=None, student=None, ray=None
             )
             job = LabelJob(source, Path(folder) / f"{exact}.jsonl", text_field=text_field, limit=rows, keep=[])
-            summaries.append(label_file(timed, job, show_progress))
+            summaries.append(label_corpus(timed, job, show_progress))
             labelled = map(msgspec.json.decode, job.output.path.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
     if not answers[0]:
@@ -74,7 +74,7 @@ def benchmark(
     is_regression = default.tally.total is not None
     pairs = list(zip(*answers, strict=True))
     measure = "pred_label" if is_regression else "pred_score"
-    rate, exact_rate = (run.tally.rows / (run.seconds - run.survey_seconds) for run in summaries)
+    rate, exact_rate = (run.tally.rows / (run.seconds - run.scan_seconds) for run in summaries)
     return Benchmark(
         device=str(predictor.device),
         rows=default.tally.rows,
@@ -84,5 +84,5 @@ def benchmark(
         mean_difference=float(np.mean([abs(a[measure] - b[measure]) for a, b in pairs])),
         tiers={tier: count / len(pairs) for tier, count in default.tally.tiers.items()},
         corpus_rows=default.corpus_rows,
-        corpus_seconds=default.survey_seconds + default.corpus_rows / rate,
+        corpus_seconds=default.scan_seconds + default.corpus_rows / rate,
     )

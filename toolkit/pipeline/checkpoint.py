@@ -72,6 +72,9 @@ class Checkpoint:
 
     Attributes:
         earlier: What an earlier run left to go on from, if anything.
+        input_folder: Holds the blocks that cannot be read from the input itself.
+        staging_folder: Holds the output's files until they are moved to their names.
+        is_staged: Whether those files are all written, so that only the moves remain.
     """
 
     def __init__(self, output: Output, overwrite: bool, restart: bool) -> None:
@@ -80,7 +83,6 @@ class Checkpoint:
         self.file = self.beside("checkpoint")
         self.parts_folder = self.beside("parts")
         self.input_folder = self.parts_folder / "input"
-        self.student_folder = self.parts_folder / "student"
         self.staging_folder = self.parts_folder / "output"
         self._output = output
         self._saved_at = -_SAVE_SECONDS

@@ -173,6 +173,7 @@ def audited_in_order(
                 log.warning(
                     "%s differs from fp32 too often on this corpus: going on with a stricter plan.", plan.precision
                 )
+            # The shard's part holds rows past the change, so its first rows are run again too, under the old plan.
             wait([future for _, future in pending if not future.cancel()])
             on_redo()
             shard, rest = shard.split(changed_after)

@@ -51,7 +51,7 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
         raise ToolkitError(f"{partial} lacks rows that its checkpoint records. {START_OVER}")
     state = msgspec.convert(earlier.state, _State)
     answers_alone = earlier.identity.get("kind of output") == "assembled"
-    rows = run.held_rows or chain.from_iterable(read_blocks(run.found.blocks))
+    rows = run.held_rows or chain.from_iterable(read_blocks(run.scanned.blocks))
     pairs = islice(zip(_lines(checkpoint, answers_alone), map(jsonl.parse, rows), strict=False), state.tally.rows)
 
     checkpoint.drop_parts_from(0)
@@ -61,8 +61,10 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
         lines, group_rows = zip(*group, strict=True)
         content = b"".join(lines)
         if answers_alone:
-            content = jsonl.extend_all(group_rows, list(map(msgspec.json.decode, lines)), run.settings.copied_fields)
-        write_part(checkpoint.parts_folder, range(written, written + len(group)), content, run.settings.compress)
+            content = jsonl.extend_all(
+                group_rows, list(map(msgspec.json.decode, lines)), run.shard_settings.copied_fields
+            )
+        write_part(checkpoint.parts_folder, range(written, written + len(group)), content, run.shard_settings.compress)
         written += len(group)
         checksum = checksum_of(group_rows, checksum)
         state.tally.malformed += sum(row.fields is None for row in group_rows)
@@ -92,7 +94,7 @@ def _lines(checkpoint: Checkpoint, answers_alone: bool) -> Iterator[bytes]:
 def _gives_the_same_scores(run: "Run", plan: Plan, pairs: list[tuple[bytes, Row]]) -> bool:
     """Return whether this export is of the model that wrote the lines, by scoring their rows again."""
     prefix = run.columns.prefix
-    predicted = run.predictor.predict([run.settings.texts_of(row) for _, row in pairs], plan.exact(""))
+    predicted = run.predictor.predict([run.shard_settings.texts_of(row) for _, row in pairs], plan.exact(""))
     differences = []
     for (line, _), prediction in zip(pairs, predicted.predictions, strict=True):
         fields: Any = jsonl.parse(Row(0, line)).fields
@@ -113,4 +115,4 @@ def _move_student(run: "Run", checkpoint: Checkpoint, earlier_digest: str) -> No
         index = msgspec.json.decode(index_file.read_bytes())
         if index["made_for"] == earlier_digest:
             write_record(index_file, index | {"made_for": digest(run.identity)})
-        folder.replace(run.folder / "student")
+        folder.replace(run.student_folder)

@@ -5,6 +5,9 @@
 3. It groups the blocks into shards. A worker labels each, and writes it as a part.
 4. The driver audits the results in order, adds up their tallies, and saves checkpoints.
 5. The workers write the output's files from the parts.
+
+A block is a few consecutive rows of the input that can be read alone. A shard is the rows that a worker takes at once,
+and a part is the file of one shard's answers.
 """
 
 import logging
@@ -51,6 +54,58 @@ _LABELS_SHOWN = 12
 _LEAST_BLOCK_BYTES = 4096
 _MOST_BLOCKS = 250_000  # Blocks grow with a huge corpus, so that the driver's index of them stays small.
 _LARGEST_SPLIT = 1 << 62
+
+
+def label_corpus(
+    predictor: Predictor, job: "LabelJob", show_progress: bool, trainer: "StudentTrainer | None" = None
+) -> "Summary":
+    """Label a corpus from file to file.
+
+    Args:
+        predictor: The task and its models.
+        job: What to read and write.
+        show_progress: Whether to draw progress bars.
+        trainer: Under an agreement, trains a transformer as a student.
+
+    Raises:
+        ToolkitError: The job cannot be done as asked. The finished rows are kept.
+    """
+    if predictor.config.agreement:
+        job.check_sampleable()
+    started = time.perf_counter()
+    with ExitStack() as stack:
+        checkpoint = stream = None
+        if job.output.is_stream:
+            stream = stack.enter_context(open_stream(job.output.path))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (folder / "input").mkdir()
+        else:
+            checkpoint = stack.enter_context(open_checkpoint(job.output, job.overwrite, job.restart))
+            folder = checkpoint.parts_folder
+        run = Run(job, stack.enter_context(open_executor(predictor, job.source.size)), checkpoint, folder)
+        run.scan()
+        scan_seconds = time.perf_counter() - started
+        run.resume()
+        resumed_at = run.state.tally.rows
+        if predictor.config.agreement:
+            run.certify(trainer, show_progress)
+        with Progress(run.total_rows, resumed_at, show_progress) as progress:
+            run.label(progress, stream)
+        run.write_output()
+        seconds = time.perf_counter() - started
+    assert run.state.audit is not None
+    return Summary(
+        output="standard output" if str(job.output.path) == "-" else str(job.output.path),
+        device=run.executor.description,
+        plan=run.state.audit.plan,
+        tally=run.state.tally,
+        resumed_at=resumed_at,
+        seconds=seconds,
+        scan_seconds=scan_seconds,
+        corpus_rows=run.scanned.rows,
+        certificate=run.certificate,
+        revision=predictor.assets.export.revision,
+    )
 
 
 class LabelJob:
@@ -110,6 +165,257 @@ class LabelJob:
         return dict(msgspec.to_builtins(identity))
 
 
+class Run:
+    """One run of a job on an executor. Its public methods are the steps, in the order that `label_corpus` calls them.
+
+    Args:
+        job: What to read and write.
+        executor: The workers.
+        checkpoint: None where the output is a stream, which cannot be resumed.
+        folder: For the files that the run keeps until it ends.
+    """
+
+    # The first step, `scan`, sets these.
+    scanned: Scan
+    total_rows: int | None  # None for a pipe
+    held_rows: Iterator[Row] | None  # a pipe's or a trial's rows, which have no blocks: the driver hands them out
+    sample_rows: list[Row]
+    sample: list[Texts]  # what the task reads of those
+    has_more: bool  # whether the run has rows beyond the sample
+    shard_settings: ShardSettings
+
+    def __init__(self, job: LabelJob, executor: Executor, checkpoint: Checkpoint | None, folder: Path) -> None:
+        self.job = job
+        self.executor = executor
+        self.predictor = executor.predictor
+        self.checkpoint = checkpoint
+        self.folder = folder
+        self.student_folder = folder / "student"
+        self.identity = job.identity(self.predictor)
+        self.columns = Columns(self.predictor, job.prefix, job.keep, job.source.name)
+        self.state = RunState()
+        self.certificate: Certificate | None = None
+        self.earlier = checkpoint.earlier if checkpoint else None  # the record of an unfinished run
+        self.split_bytes = self.earlier.split_bytes if self.earlier else 0
+        if checkpoint and self.earlier and self.earlier.format == FORMAT:
+            checkpoint.check_identity(self.identity)  # A changed option is refused before the long first pass.
+        elif self.earlier and job.limit:
+            self.split_bytes = _LARGEST_SPLIT  # Format 1 drew a trial's rows as one split does.
+
+    def scan(self) -> None:
+        """Make the first pass, and find the sample, the text's field and the number of rows."""
+        job, source = self.job, self.job.source
+        sample = self._scan_files() if source.is_file else self._start_pipe()
+        self.identity["input"] = self.scanned.digest
+        self.sample_rows = list(map(jsonl.parse, sample))
+        task = self.predictor.assets.task
+        self.shard_settings = ShardSettings(
+            reader=task.reader(find_text_field(source, self.sample_rows, task.fields, job.text_field)),
+            columns=self.columns,
+            copied_fields=[] if job.output.needs_input else job.keep,
+            parts_folder=self.folder if self.checkpoint else None,
+            compress=job.output.is_compressed,
+        )
+        self.sample = list(map(self.shard_settings.texts_of, self.sample_rows))
+        _check_sample(source, self.sample_rows, self.sample)
+
+    def _scan_files(self) -> list[Row]:
+        """Have the workers read every row once, and return a random sample."""
+        job, source = self.job, self.job.source
+        settings = ScanSettings(
+            sample_size=job.limit or largest_sample(self.predictor.method),
+            block_bytes=BLOCK_BYTES if job.limit else self._block_bytes(),
+            temporary_folder=None if job.limit else self.folder / "input",
+            # Where the last step reads the input again, the shards read a copy, so that the input is read only twice.
+            copy_all=job.output.needs_input,
+            # A row that has one of the new fields already is refused now, before any output.
+            marker=self.columns.prefix.encode(),
+            inspect=self.columns.check,
+        )
+        scanned = self.scanned = scan_corpus(source, settings, self.executor.map, self.split_bytes)
+        self.total_rows = min(job.limit or scanned.rows, scanned.rows)
+        self.held_rows = scanned.rows_in_sample(source) if job.limit else None
+        sample, _ = self.predictor.take_sample(scanned.sampled_rows(), _size_of)
+        self.has_more = self.total_rows > len(sample)
+        every_row = chain.from_iterable(read_blocks(scanned.blocks)) if scanned.blocks else source.records()
+        self.columns.check_kept(map(jsonl.parse, chain(sample, every_row)))
+        return sample
+
+    def _start_pipe(self) -> list[Row]:
+        """A pipe has no first pass. Return its first rows as the sample."""
+        self.scanned = Scan(Reservoir(0))
+        self.total_rows = None
+        rows = islice(self.job.source.records(), self.job.limit)
+        sample, self.has_more = self.predictor.take_sample(rows, _size_of)
+        self.held_rows = chain(sample, rows)
+        self.columns.check_kept(map(jsonl.parse, sample))
+        return sample
+
+    def _block_bytes(self) -> int:
+        """Return a size at which several blocks fit in a shard, even if the rows are all text and 40 bytes long."""
+        row_tokens = self.predictor.row_tokens(("a" * 40,) * len(self.predictor.assets.task.fields))
+        by_work = min(int(10 * self.executor.shard_tokens / row_tokens), BLOCK_BYTES)
+        return max(by_work, _LEAST_BLOCK_BYTES, min(self.job.source.size // _MOST_BLOCKS, MOST_SHARD_BYTES))
+
+    def resume(self) -> None:
+        """Take over an earlier run's finished rows, if it is the same job."""
+        if self.checkpoint is None:
+            return
+        if self.earlier and self.earlier.format < FORMAT:
+            from toolkit.pipeline.migration import migrate
+
+            self.state = migrate(self, self.checkpoint, self.earlier)
+        elif self.earlier:
+            self.checkpoint.check_identity(self.identity)
+            self.state = self.earlier.state
+            finished = islice(self.held_rows or (), self.state.tally.rows)
+            if self.held_rows and checksum_of(finished) != self.state.checksum:
+                raise self.input_changed()
+        self.checkpoint.begin(self.identity, self.state, self.split_bytes)
+        if self.state.tally.rows:
+            log.info("Resuming after row %s.", f"{self.state.tally.rows:,}")
+
+    def input_changed(self) -> ToolkitError:
+        """Return the refusal for finished rows that are not the input's first ones."""
+        return ToolkitError(
+            f"{self.job.output.path} has an unfinished run, and the input changed since. Put that back to resume. "
+            f"{START_OVER}"
+        )
+
+    def certify(self, trainer: "StudentTrainer | None", show_progress: bool) -> None:
+        """Under `--agreement`, teach and test a student, unless an earlier run has."""
+        from toolkit.distillation import store
+        from toolkit.pipeline.agreement import RowPopulation, certify, items_at
+
+        tally = self.state.tally
+
+        def texts_at(positions: Sequence[int]) -> Iterator[Texts]:
+            if self.job.limit:
+                return map(
+                    self.shard_settings.texts_of, items_at(positions, self.scanned.rows_in_sample(self.job.source))
+                )
+            return map(self.shard_settings.texts_of, self.scanned.rows_at(positions))
+
+        def labels_at(positions: Sequence[int]) -> Iterator[Any]:
+            parts = self.checkpoint.finished_parts(tally.rows) if self.checkpoint else []
+            for line in items_at(positions, read_lines(parts)):
+                yield (jsonl.parse(Row(0, line)).fields or {})[self.columns.prefix + "label"]
+
+        population = RowPopulation(
+            self.total_rows or 0, self.sample, texts_at, labels_at, tally.rows, "student" in tally.tiers
+        )
+        folder = self.student_folder
+        self.shard_settings = replace(self.shard_settings, student_folder=folder)
+        with (
+            Progress(None, 0, show_progress, "Teaching and testing") as progress,
+            local_folder(folder, store.INDEX) as local,
+        ):
+            plan, self.certificate = certify(
+                self.predictor,
+                population,
+                self._earlier_plan(),
+                local,
+                digest(self.identity),
+                trainer,
+                progress.advance,
+            )
+        self.predictor.follow_student(folder)
+        self._set_plan(plan)
+
+    def _earlier_plan(self) -> Plan | None:
+        return self.state.audit.plan if self.state.audit else None
+
+    def _set_plan(self, plan: Plan) -> None:
+        """Label the rows to come under this plan. A plan that is new gets a new audit."""
+        audit = self.state.audit
+        if audit is None or audit.plan != plan:
+            self.state = msgspec.structs.replace(self.state, audit=AuditState(plan, total=self.state.tally.audit))
+
+    def label(self, progress: Progress, stream: BinaryIO | None) -> None:
+        """Fit a plan if there is none, and have the workers label the remaining rows."""
+        if not self.certificate:
+            remove_folder(self.student_folder)  # Its certificate would know nothing of the rows to come.
+            reported = progress.advance if self.executor.in_process else no_progress  # Workers score the sample again.
+            self._set_plan(self.predictor.fit(self.sample, self.has_more, self._earlier_plan(), reported))
+        assert self.state.audit is not None
+        cascade = self.predictor.cascade(self.state.audit.plan)
+
+        def on_redo() -> None:
+            progress.rewind(self.state.tally.rows)
+            if self.checkpoint:
+                self.checkpoint.drop_parts_from(self.state.tally.rows)
+
+        shards = self._shards(self.executor.shard_tokens * cascade.speedup)
+        worker_task = partial(label_shard, self.shard_settings)
+        results = audited_in_order(self.executor, worker_task, shards, self.state.audit, progress.advance, on_redo)
+        is_file_to_file = bool(self.total_rows) and not stream
+        may_suggest_student = is_file_to_file and self.predictor.could_use_student and not self.certificate
+        try:
+            for shard, result, audit in results:
+                tally = self.state.tally + result.tally
+                tally.audit = audit.total
+                self.state = RunState(audit, tally, checksum_of(shard.held, self.state.checksum))
+                if stream:
+                    stream.write(result.lines)
+                    stream.flush()
+                if self.checkpoint:
+                    self.checkpoint.save(self.state, only_if_due=True)
+                if may_suggest_student and _suggest_student(progress):
+                    may_suggest_student = False
+        finally:
+            if self.checkpoint and not self.checkpoint.is_staged:
+                self.checkpoint.save(self.state)
+
+    def _shards(self, shard_tokens: float) -> Iterator[Shard]:
+        """Cut the remaining rows into shards of about so much work. The sample tells how many bytes that is."""
+        start = self.state.tally.rows
+        if self.held_rows is not None:
+            texts_of = self.shard_settings.texts_of
+            return held_shards(
+                self.predictor, self.held_rows, start, shard_tokens, lambda row: (texts_of(row), len(row.raw))
+            )
+        sample_tokens = sum(map(self.predictor.row_tokens, self.sample)) or 1
+        shard_bytes = min(shard_tokens * sum(map(_size_of, self.sample_rows)) / sample_tokens, MOST_SHARD_BYTES)
+        return _stored_shards(self.scanned.blocks, start, shard_bytes, self.executor.workers)
+
+    def write_output(self) -> None:
+        """Have the workers write the output's files from the parts, and then give those their names."""
+        if self.checkpoint is None:
+            return
+        if not self.checkpoint.is_staged:
+            remove_folder(self.checkpoint.input_folder)
+            remove_folder(self.checkpoint.staging_folder)
+            if not self.job.output.is_joined:
+                log.info("Writing %s.", self.job.output.path)
+            list(self.executor.map(OutputFile.write, self._output_files(self.checkpoint)))
+            self.job.source.check_unchanged()
+        self.checkpoint.publish()
+
+    def _output_files(self, checkpoint: Checkpoint) -> Iterator[OutputFile]:
+        output = self.job.output
+        parts = checkpoint.finished_parts(self.state.tally.rows)
+        part_starts = [part.rows.start for part in parts]
+        # Each file's first row, in the input and then in the run. The two differ in a trial.
+        input_bounds = [0, *accumulate(self.scanned.file_rows.values())] if output.is_folder else [0, self.scanned.rows]
+        positions = self.scanned.sampled_positions() if self.job.limit else []
+        bounds = [bisect_left(positions, bound) for bound in input_bounds] if self.job.limit else input_bounds
+        bounds[-1] = self.state.tally.rows  # A pipe's rows were not counted beforehand.
+        for number, name in enumerate(output.names):
+            start, stop = bounds[number : number + 2]
+            chosen = {position - input_bounds[number] for position in positions[start:stop]}
+            yield OutputFile(
+                path=checkpoint.staging_folder / name,
+                format=output.formats[number],
+                parts=parts[max(bisect_right(part_starts, start) - 1, 0) : bisect_left(part_starts, stop)],
+                rows=range(start, stop),
+                columns=self.columns.of_table(self.state.tally),
+                keep=self.job.keep,
+                input=self.job.source.files[number] if output.needs_input else None,
+                chosen=chosen if self.job.limit else None,
+                scratch=checkpoint.parts_folder,
+            )
+
+
 @dataclass(frozen=True)
 class Summary:
     """What a run did. It prints as the command's closing summary.
@@ -121,7 +427,7 @@ class Summary:
         tally: The counts of the whole output.
         resumed_at: The rows that an earlier run had finished.
         seconds: From the first row read to the last one written, in this run.
-        survey_seconds: The part of those that the first pass took.
+        scan_seconds: The part of those that the first pass took.
         corpus_rows: The rows in the input's files, whatever the limit.
         certificate: Under an agreement, its promise and evidence.
         revision: The commit of a model from Hugging Face.
@@ -133,7 +439,7 @@ class Summary:
     tally: Tally
     resumed_at: int
     seconds: float
-    survey_seconds: float
+    scan_seconds: float
     corpus_rows: int
     certificate: Certificate | None = None
     revision: str | None = None
@@ -192,284 +498,6 @@ class Summary:
         if self.tally.total is not None:
             return f"{audit.rows:,} rows also run in fp32 differ by {audit.difference / audit.rows:.2%} of the range"
         return f"{audit.rows - audit.difference:,.0f} of {audit.rows:,} rows also run in fp32 got the same answer"
-
-
-class Run:
-    """One run of a job on an executor. Its methods are the steps, in the order that `label_file` calls them.
-
-    Args:
-        job: What to read and write.
-        executor: The workers.
-        checkpoint: None where the output is a stream, which cannot be resumed.
-        folder: For the files that the run keeps until it ends.
-    """
-
-    def __init__(self, job: LabelJob, executor: Executor, checkpoint: Checkpoint | None, folder: Path) -> None:
-        self.job = job
-        self.executor = executor
-        self.predictor = executor.predictor
-        self.checkpoint = checkpoint
-        self.folder = folder
-        self.identity = job.identity(self.predictor)
-        self.columns = Columns(self.predictor, job.prefix, job.keep, job.source.name)
-        self.state = RunState()
-        self.certificate: Certificate | None = None
-        self.earlier = checkpoint and checkpoint.earlier
-        self.split_bytes = self.earlier.split_bytes if self.earlier else 0
-        if checkpoint and self.earlier and self.earlier.format == FORMAT:
-            checkpoint.check_identity(self.identity)  # A changed option is refused before the long first pass.
-        elif self.earlier and job.limit:
-            self.split_bytes = _LARGEST_SPLIT  # Format 1 drew a trial's rows as one split does.
-
-    def scan(self) -> None:
-        """Make the first pass, and find the sample, the text's field and the number of rows."""
-        job, source = self.job, self.job.source
-        self.held_rows: Iterator[Row] | None = None  # the rows, where the driver has to read them itself
-        self.total: int | None = None
-        if source.is_file:
-            settings = ScanSettings(
-                sample_size=job.limit or largest_sample(self.predictor.method),
-                block_bytes=BLOCK_BYTES if job.limit else self._block_bytes(),
-                temporary_folder=None if job.limit else self.folder / "input",
-                copy_all=job.output.needs_input,
-                marker=self.columns.prefix.encode(),
-                inspect=self.columns.check,
-            )
-            self.found = scan_corpus(source, settings, self.executor.map, self.split_bytes)
-            self.total = min(job.limit or self.found.rows, self.found.rows)
-            sample, _ = self.predictor.take_sample(self.found.sampled_rows(), _size_of)
-            self.has_more = self.total > len(sample)
-            if job.limit:
-                self.held_rows = self.found.rows_in_sample(source)
-            others = chain.from_iterable(read_blocks(self.found.blocks)) if self.found.blocks else source.records()
-            self.columns.check_kept(map(jsonl.parse, chain(sample, others)))
-        else:
-            self.found = Scan(Reservoir(0))
-            stream = islice(source.records(), job.limit)
-            sample, self.has_more = self.predictor.take_sample(stream, _size_of)
-            self.held_rows = chain(sample, stream)
-            self.columns.check_kept(map(jsonl.parse, sample))
-        self.identity["input"] = self.found.digest
-        self.sample_rows = list(map(jsonl.parse, sample))
-        task = self.predictor.assets.task
-        self.settings = ShardSettings(
-            reader=task.reader(find_text_field(source, self.sample_rows, task.fields, job.text_field)),
-            columns=self.columns,
-            copied_fields=[] if job.output.needs_input else job.keep,
-            parts_folder=self.folder if self.checkpoint else None,
-            compress=job.output.is_compressed,
-        )
-        self.sample = list(map(self.settings.texts_of, self.sample_rows))
-        _check_sample(source, self.sample_rows, self.sample)
-
-    def _block_bytes(self) -> int:
-        """Return a size at which several blocks fit in a shard, even if the rows are all text and 40 bytes long."""
-        row_tokens = self.predictor.row_tokens(("a" * 40,) * len(self.predictor.assets.task.fields))
-        by_work = min(int(10 * self.executor.shard_tokens / row_tokens), BLOCK_BYTES)
-        return max(by_work, _LEAST_BLOCK_BYTES, min(self.job.source.size // _MOST_BLOCKS, MOST_SHARD_BYTES))
-
-    def resume(self) -> None:
-        """Take over an earlier run's finished rows, if it is the same job."""
-        if self.checkpoint is None:
-            return
-        if self.earlier and self.earlier.format < FORMAT:
-            from toolkit.pipeline.migration import migrate
-
-            self.state = migrate(self, self.checkpoint, self.earlier)
-        elif self.earlier:
-            self.checkpoint.check_identity(self.identity)
-            self.state = self.earlier.state
-            finished = islice(self.held_rows or (), self.state.tally.rows)
-            if self.held_rows and checksum_of(finished) != self.state.checksum:
-                raise self.input_changed()
-        self.checkpoint.begin(self.identity, self.state, self.split_bytes)
-        if self.state.tally.rows:
-            log.info("Resuming after row %s.", f"{self.state.tally.rows:,}")
-
-    def input_changed(self) -> ToolkitError:
-        """Return the refusal for finished rows that are not the input's first ones."""
-        return ToolkitError(
-            f"{self.job.output.path} has an unfinished run, and the input changed since. Put that back to resume. "
-            f"{START_OVER}"
-        )
-
-    def certify(self, trainer: "StudentTrainer | None", show_progress: bool) -> None:
-        """Under `--agreement`, teach and test a student, unless an earlier run has."""
-        from toolkit.distillation import store
-        from toolkit.pipeline.agreement import RowPopulation, certify, items_at
-
-        tally = self.state.tally
-
-        def texts_at(positions: Sequence[int]) -> Iterator[Texts]:
-            if self.job.limit:
-                return map(self.settings.texts_of, items_at(positions, self.found.rows_in_sample(self.job.source)))
-            return map(self.settings.texts_of, self.found.rows_at(positions))
-
-        def labels_at(positions: Sequence[int]) -> Iterator[Any]:
-            parts = self.checkpoint.finished_parts(tally.rows) if self.checkpoint else []
-            for line in items_at(positions, read_lines(parts)):
-                yield (jsonl.parse(Row(0, line)).fields or {})[self.columns.prefix + "label"]
-
-        population = RowPopulation(
-            self.total or 0, self.sample, texts_at, labels_at, tally.rows, "student" in tally.tiers
-        )
-        folder = self.folder / "student"
-        self.settings = replace(self.settings, student_folder=folder)
-        with (
-            Progress(None, 0, show_progress, "Teaching and testing") as progress,
-            local_folder(folder, store.INDEX) as local,
-        ):
-            plan, self.certificate = certify(
-                self.predictor,
-                population,
-                self._earlier_plan(),
-                local,
-                digest(self.identity),
-                trainer,
-                progress.advance,
-            )
-        self.predictor.follow_student(folder)
-        self._follow(plan)
-
-    def _earlier_plan(self) -> Plan | None:
-        return self.state.audit.plan if self.state.audit else None
-
-    def _follow(self, plan: Plan) -> None:
-        audit = self.state.audit
-        if audit is None or audit.plan != plan:
-            self.state = msgspec.structs.replace(self.state, audit=AuditState(plan, total=self.state.tally.audit))
-
-    def label(self, progress: Progress, stream: BinaryIO | None) -> None:
-        """Fit a plan if there is none, and have the workers label the remaining rows."""
-        if not self.certificate:
-            remove_folder(self.folder / "student")  # Its certificate would know nothing of the rows to come.
-            reported = progress.advance if self.executor.in_process else no_progress  # Workers score the sample again.
-            self._follow(self.predictor.fit(self.sample, self.has_more, self._earlier_plan(), reported))
-        assert self.state.audit is not None
-        cascade = self.predictor.cascade(self.state.audit.plan)
-
-        def on_redo() -> None:
-            progress.rewind(self.state.tally.rows)
-            if self.checkpoint:
-                self.checkpoint.drop_parts_from(self.state.tally.rows)
-
-        shards = self._shards(self.executor.shard_tokens * cascade.speedup)
-        label = partial(label_shard, self.settings)
-        results = audited_in_order(self.executor, label, shards, self.state.audit, progress.advance, on_redo)
-        suggests_student = self.predictor.could_use_student and not self.certificate and bool(self.total and not stream)
-        try:
-            for shard, result, audit in results:
-                tally = self.state.tally + result.tally
-                tally.audit = audit.total
-                self.state = RunState(audit, tally, checksum_of(shard.held, self.state.checksum))
-                if stream:
-                    stream.write(result.lines)
-                    stream.flush()
-                if self.checkpoint:
-                    self.checkpoint.save(self.state, only_if_due=True)
-                suggests_student = suggests_student and not _suggest_student(progress)
-        finally:
-            if self.checkpoint and not self.checkpoint.is_staged:
-                self.checkpoint.save(self.state)
-
-    def _shards(self, shard_tokens: float) -> Iterator[Shard]:
-        start = self.state.tally.rows
-        if self.held_rows is not None:
-            texts_of = self.settings.texts_of
-            return held_shards(
-                self.predictor, self.held_rows, start, shard_tokens, lambda row: (texts_of(row), len(row.raw))
-            )
-        sample_tokens = sum(map(self.predictor.row_tokens, self.sample)) or 1
-        shard_bytes = min(shard_tokens * sum(map(_size_of, self.sample_rows)) / sample_tokens, MOST_SHARD_BYTES)
-        return _stored_shards(self.found.blocks, start, shard_bytes, self.executor.workers)
-
-    def write_output(self) -> None:
-        """Have the workers write the output's files from the parts, and then give those their names."""
-        if self.checkpoint is None:
-            return
-        if not self.checkpoint.is_staged:
-            remove_folder(self.checkpoint.input_folder)
-            remove_folder(self.checkpoint.staging_folder)
-            if not self.job.output.is_joined:
-                log.info("Writing %s.", self.job.output.path)
-            list(self.executor.map(OutputFile.write, self._output_files(self.checkpoint)))
-            self.job.source.check_unchanged()
-        self.checkpoint.publish()
-
-    def _output_files(self, checkpoint: Checkpoint) -> Iterator[OutputFile]:
-        output = self.job.output
-        parts = checkpoint.finished_parts(self.state.tally.rows)
-        part_starts = [part.rows.start for part in parts]
-        input_bounds = [0, *accumulate(self.found.file_rows.values())] if output.is_folder else [0, self.found.rows]
-        positions = self.found.sampled_positions() if self.job.limit else []
-        bounds = [bisect_left(positions, bound) for bound in input_bounds] if self.job.limit else input_bounds
-        bounds[-1] = self.state.tally.rows  # A pipe's rows were not counted beforehand.
-        for number, name in enumerate(output.names):
-            start, stop = bounds[number : number + 2]
-            chosen = {position - input_bounds[number] for position in positions[start:stop]}
-            yield OutputFile(
-                path=checkpoint.staging_folder / name,
-                format=output.formats[number],
-                parts=parts[max(bisect_right(part_starts, start) - 1, 0) : bisect_left(part_starts, stop)],
-                rows=range(start, stop),
-                columns=self.columns.of_table(self.state.tally),
-                keep=self.job.keep,
-                input=self.job.source.files[number] if output.needs_input else None,
-                chosen=chosen if self.job.limit else None,
-                scratch=checkpoint.parts_folder,
-            )
-
-
-def label_file(
-    predictor: Predictor, job: LabelJob, show_progress: bool, trainer: "StudentTrainer | None" = None
-) -> Summary:
-    """Label a corpus from file to file.
-
-    Args:
-        predictor: The task and its models.
-        job: What to read and write.
-        show_progress: Whether to draw progress bars.
-        trainer: Under an agreement, trains a transformer as a student.
-
-    Raises:
-        ToolkitError: The job cannot be done as asked. The finished rows are kept.
-    """
-    if predictor.config.agreement:
-        job.check_sampleable()
-    started = time.perf_counter()
-    with ExitStack() as stack:
-        checkpoint = stream = None
-        if job.output.is_stream:
-            stream = stack.enter_context(open_stream(job.output.path))
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (folder / "input").mkdir()
-        else:
-            checkpoint = stack.enter_context(open_checkpoint(job.output, job.overwrite, job.restart))
-            folder = checkpoint.parts_folder
-        run = Run(job, stack.enter_context(open_executor(predictor, job.source.size)), checkpoint, folder)
-        run.scan()
-        scan_seconds = time.perf_counter() - started
-        run.resume()
-        resumed_at = run.state.tally.rows
-        if predictor.config.agreement:
-            run.certify(trainer, show_progress)
-        with Progress(run.total, resumed_at, show_progress) as progress:
-            run.label(progress, stream)
-        run.write_output()
-        seconds = time.perf_counter() - started
-    assert run.state.audit is not None
-    return Summary(
-        output="standard output" if str(job.output.path) == "-" else str(job.output.path),
-        device=run.executor.description,
-        plan=run.state.audit.plan,
-        tally=run.state.tally,
-        resumed_at=resumed_at,
-        seconds=seconds,
-        survey_seconds=scan_seconds,
-        corpus_rows=run.found.rows,
-        certificate=run.certificate,
-        revision=predictor.assets.export.revision,
-    )
 
 
 def _size_of(row: Row) -> int:

@@ -216,7 +216,7 @@ def label_shard(
         predictor.follow_student(settings.student_folder)
     rows = shard.read()
     texts = list(map(settings.texts_of, rows))
-    predicted = predictor.predict(texts, plan, shard.start, advance)
+    predicted = predictor.predict(texts, plan, rank=shard.start, advance=advance)
     added = settings.columns.added_fields(rows, predicted.predictions)
     if training_rows := predictor.assets.learned and predictor.assets.learned.seen:
         for row_texts, fields in zip(texts, added, strict=True):

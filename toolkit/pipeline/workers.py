@@ -34,9 +34,8 @@ log = logging.getLogger(__name__)
 
 CALLS_PER_WORKER = 2  # so that a worker tokenises one shard while its model runs the other
 _MOST_ATTEMPTS = 5
-_STARTING = (
-    threading.Lock()
-)  # loky imports its modules as the first process starts, which fails in two threads at once.
+# loky imports its modules as the first process starts, which fails in two threads at once.
+_STARTING = threading.Lock()
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _QUICK_SHARD_TOKENS = 524_288  # Where the model is very quick, smaller shards would cost the driver too much.
 
