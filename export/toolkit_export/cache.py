@@ -26,12 +26,13 @@ def cached_export(model: str, encoder: bool = False) -> Export:
 
     Args:
         model: A folder, `owner/name`, or `owner/name@revision`.
-        encoder: Export the model as a sentence encoder.
+        encoder: Export the model as a sentence encoder, even if it was not saved as one.
 
     Raises:
         ToolkitError: The model cannot be had, or cannot be exported.
     """
     require_libraries(f"Exporting {model}", ", or label with a bundle made elsewhere")
+    encoder = encoder or source.is_sentence_encoder(model)
     checkpoint = source.locate(model, encoder=encoder)
     source.read_config(checkpoint)
     files = source.fingerprint(checkpoint)

@@ -47,6 +47,25 @@ def locate(model: str, offline: bool = False, encoder: bool = False) -> Path:
     return folder
 
 
+def is_sentence_encoder(model: str) -> bool:
+    """Say whether sentence-transformers saved a model with a pooling layer, and it is no classifier.
+
+    Args:
+        model: A folder, `owner/name`, or `owner/name@revision`.
+
+    Raises:
+        ToolkitError: The model cannot be had, or is not a checkpoint.
+    """
+    folder = locate(model)
+    architectures = str(read_config(folder).get("architectures"))
+    if "ForSequenceClassification" in architectures:
+        return False
+    if "For" not in architectures and "LMHead" not in architectures:
+        # A model with no head is of no other use, and transformers may have cached it without its pooling layer.
+        folder = locate(model, encoder=True)
+    return (folder / layout.POOLING).is_file()
+
+
 def revision_of(model: str) -> str | None:
     """Return the commit of a hub model that has been located, or None for a folder. This makes no request."""
     snapshot = None if Path(model).is_dir() else hub.cached_snapshot(model)

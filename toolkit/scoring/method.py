@@ -13,7 +13,7 @@ from msgspec import structs
 
 from toolkit.backends.export import Head, ModelConfig, ModelDescription
 from toolkit.errors import ToolkitError, UsageError, suggest
-from toolkit.scoring import classifier, entailment, fill
+from toolkit.scoring import classifier, entailment, fill, similarity
 from toolkit.scoring.cloze import Cloze, Verbalizer
 from toolkit.scoring.decisions import Decision, MultiLabel, Regression, SingleLabel, SingleLabelOrNone, SingleOutput
 from toolkit.scoring.fill import Fill, FillOptions
@@ -93,6 +93,13 @@ SCORERS = {
             task_keys=("instruction", "demonstrations"),
         ),
         ScorerSpec(
+            name="similarity",
+            head="sentence-encoder",
+            takes_labels=True,
+            default_template=similarity.DEFAULT_TEMPLATES[0],
+            build=lambda task, export, pool: similarity.Similarity(task, export),
+        ),
+        ScorerSpec(
             name="fill",
             head="masked-lm",
             takes_labels=False,
@@ -137,9 +144,8 @@ def find_scorer(task: Task, model_config: ModelConfig) -> ScorerSpec:
     for spec in suited:
         if spec.takes_labels == bool(task.labels):
             return spec
-    if suited:
-        raise ToolkitError(f"{task.model} is a language model with no labels of its own. Give it labels.")
-    raise ToolkitError(f"{task.model} cannot score labels. Use an NLI model, a language model or a tuned classifier.")
+    kind = "sentence encoder" if model_config.head == "sentence-encoder" else "language model"
+    raise ToolkitError(f"{task.model} is a {kind} with no labels of its own. Give it labels.")
 
 
 def check_task_keys(task: Task, spec: ScorerSpec) -> None:

@@ -32,8 +32,9 @@ PromptsOf = Callable[[Pattern], list[tuple[Part, ...]]]
 
 ORDER_JUMP = 3.0  # how far a score may move when its masks are filled in another order
 
-# A class's logit, an NLI model's support for a hypothesis, a word's logit, or a phrase's summed log-probability.
-LogitKind = Literal["class", "entailment", "word", "phrase"]
+# A class's logit, an NLI model's support for a hypothesis, a word's logit, a phrase's summed log-probability, or a
+# scaled cosine.
+LogitKind = Literal["class", "entailment", "word", "phrase", "cosine"]
 
 
 def rows_by_choice(choices: Array) -> dict[int, Array]:
@@ -344,6 +345,9 @@ class Scorer:
         """Return how many more tokens of text the row's longest prompt could hold."""
         return self.prompts.room(row)
 
+    def prepare(self, run: RunModel) -> None:
+        """Work out what all rows share, unless that is done already. It precedes `logits`, and `run` is in fp32."""
+
     def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         """Score rendered rows.
 
@@ -369,6 +373,7 @@ class Scorer:
         Returns:
             Log-probabilities of shape [choices, labels], where a choice is a value of `template_by`.
         """
+        self.prepare(run)
         texts = ("N/A", "", "[MASK]") if self.prompts.causal else ("N/A", "")
         rows = self.prompts.rows_of(texts)
         stand_ins: Sequence[Values | None] = [NO_DEMONSTRATIONS]

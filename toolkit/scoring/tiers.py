@@ -263,6 +263,7 @@ class LogitCache:
     def __init__(self, method: Method, rows: dict[bytes, Values], backend: Backend, rank: int = 0) -> None:
         self.keys, self._scorer = list(rows), method.scorer
         self._run = partial(backend.run, rank=rank)
+        self._scorer.prepare(partial(self._run, precision="fp32"))
         self._rows = Windowed(self._scorer, list(rows.values()), method.windows)
         self.rendered = self._rows.rendered
         self._calibration_shift = method.calibration_shift(self.rendered, partial(self._run, precision="fp32"))
