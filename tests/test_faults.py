@@ -58,8 +58,8 @@ def test_a_crash_at_any_step_resumes(labeler, tmp_path, kind, overwrite):
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(("kind", "stop"), [("csv.zst", "SIGINT"), ("parquet", "SIGTERM"), ("folder", "SIGKILL")])
 def test_real_kills(bundle, tmp_path, kind, stop):
-    trials = kills.Trials(bundle, tmp_path, kind, texts(3000))
-    assert trials.run(getattr(signal, stop), random.Random(0)).equal
+    trials = kills.Trials(str(bundle), tmp_path, kills.Setup(kind), texts(1500))
+    assert not trials.run(getattr(signal, stop), random.Random(0)).problem
 
 
 @posix

@@ -32,8 +32,9 @@ from toolkit import Labeler, Source, Task, ToolkitError, export
 from toolkit.cli import app
 from toolkit.corpus import scan
 from toolkit.corpus.writing import write_rows
+from toolkit.distillation import costs
 from toolkit.errors import UsageError
-from toolkit.pipeline import checkpoint, executors
+from toolkit.pipeline import agreement, checkpoint, executors
 from toolkit.remote import path as remote_path
 from toolkit.remote import retries
 from toolkit.remote.reader import RangeReader
@@ -312,6 +313,19 @@ def test_worker_processes_read_and_write_the_store_themselves(labeler, bundle, s
     summary = Labeler.from_bundle(f"{s3.url}/bundle", threads=2).label_file(f"{s3.url}/{corpus}", f"{s3.url}/{output}")
     assert summary.device.endswith("in 2 processes")
     assert s3.files(output) == {"": expected[output]}
+
+
+def test_a_student_waits_in_the_store_for_the_resumed_run(bundle, gs, tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "_weights", lambda export: 1e9)
+    set_shard_tokens(monkeypatch, 1000)
+    labeler = Labeler.from_bundle(bundle, threads=1, agreement=0.6, student="linear")
+    corpus, output, expected = labelled_locally(labeler, tmp_path, "jsonl", gs, texts(3000, longest=6))
+    with stopping_after(100):
+        labeler.label_file(f"{gs.url}/{corpus}", f"{gs.url}/{output}")
+    monkeypatch.setenv("TOOLKIT_CACHE", str(tmp_path / "another machine"))
+    monkeypatch.setattr(agreement, "Certifier", None)
+    assert labeler.label_file(f"{gs.url}/{corpus}", f"{gs.url}/{output}").tally.tiers["student"]
+    assert gs.files() == expected
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "hf"])
