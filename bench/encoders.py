@@ -1,0 +1,135 @@
+"""A sentence encoder alone beside each CPU back end of sentence-transformers, file to file.
+
+    python -m bench.encoders corpus.jsonl --peers FOLDER
+
+The corpus has the fields `text` and `label`. FOLDER holds the peers, which need an older transformers than toolkit's:
+
+    pip install --target FOLDER --no-deps -r bench/requirements-encoders.txt
+
+They run in a child process. Loading and embedding the labels are not timed, and fitting toolkit's tiers is. Each peer
+first gets its best batch size. Agreement is with sentence-transformers on torch in fp32. The converted models are kept
+in FOLDER.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import typer
+
+from bench.common import agreement, label_names, labels_in, print_table, read_rows, setting, timed, write_rows
+
+FAITHFUL = 0.99
+BATCH_SIZES = (16, 64)
+TRIAL_ROWS = 128
+REFERENCE = "torch fp32"
+ONNX = {"provider": "CPUExecutionProvider"}
+# Each peer's back end, and the arguments of its model.
+PEERS: dict[str, tuple[str, dict[str, Any]]] = {
+    REFERENCE: ("torch", {}),
+    "torch bf16": ("torch", {"dtype": "bfloat16"}),
+    "ONNX": ("onnx", ONNX | {"file_name": "onnx/model.onnx"}),
+    "ONNX O3": ("onnx", ONNX | {"file_name": "onnx/model_O3.onnx"}),
+    "ONNX int8": ("onnx", ONNX | {"file_name": "onnx/model_qint8_avx512_vnni.onnx"}),
+    "OpenVINO": ("openvino", {"file_name": "openvino/openvino_model.xml"}),
+    "OpenVINO int8": ("openvino", {"file_name": "openvino/openvino_model_qint8_quantized.xml"}),
+}
+
+
+def convert(checkpoint: str, folder: Path, texts: list[str]) -> None:
+    """Save the model in every form that sentence-transformers offers, unless that is done already."""
+    import sentence_transformers as st
+
+    def lacks(name: str) -> bool:
+        return not (folder / PEERS[name][1]["file_name"]).exists()
+
+    if lacks("ONNX int8"):
+        model = st.SentenceTransformer(checkpoint, backend="onnx", model_kwargs=ONNX | {"export": True})
+        model.save_pretrained(str(folder))
+        st.export_optimized_onnx_model(model, "O3", str(folder))
+        st.export_dynamic_quantized_onnx_model(model, "avx512_vnni", str(folder))
+    if lacks("OpenVINO int8"):
+        model = st.SentenceTransformer(checkpoint, backend="openvino", model_kwargs={"export": True})
+        model.save_pretrained(str(folder))
+        with tempfile.TemporaryDirectory() as calibration:
+            write_rows(Path(calibration, "train.jsonl"), ({"text": text} for text in texts))
+            data = {"dataset_config_name": "default", "dataset_split": "train", "column_name": "text"}
+            st.export_static_quantized_openvino_model(model, None, str(folder), dataset_name=calibration, **data)
+
+
+def time_peers(checkpoint: str, prompt: str, names: list[str], converted: str, scratch: str) -> None:
+    """In the child process: label scratch/corpus.jsonl with each peer, and write the seconds to scratch."""
+    from sentence_transformers import SentenceTransformer
+
+    corpus = Path(scratch, "corpus.jsonl")
+    texts = [row["text"] for row in read_rows(corpus, TRIAL_ROWS)]
+    convert(checkpoint, Path(converted), [prompt + text for text in texts])
+
+    def label_file(embed: Any, label_vectors: np.ndarray, output: Path) -> None:
+        rows = read_rows(corpus)
+        for row, cosines in zip(rows, embed([row["text"] for row in rows]) @ label_vectors.T, strict=True):
+            scores = dict(zip(names, cosines.tolist(), strict=True))
+            row.update(pred_label=names[cosines.argmax()], pred_score=float(cosines.max()), pred_scores=scores)
+        write_rows(output, rows)
+
+    seconds = {}
+    for name, (backend, arguments) in PEERS.items():
+        folder = checkpoint if backend == "torch" else converted
+        model = SentenceTransformer(folder, device="cpu", backend=backend, model_kwargs=dict(arguments))
+        encode = partial(model.encode, prompt=prompt, normalize_embeddings=True)
+        if name == REFERENCE:  # Every peer gets the labels' vectors in fp32, as toolkit does.
+            words = [label.replace("_", " ") for label in names]
+            label_vectors = encode(words) + encode([f"This is about {word}." for word in words])
+            label_vectors /= np.linalg.norm(label_vectors, axis=1, keepdims=True)
+        encode(texts[:8])
+        embed = min((partial(encode, batch_size=size) for size in BATCH_SIZES), key=lambda job: timed(job, texts))
+        seconds[name] = timed(label_file, embed, label_vectors, Path(scratch, f"{name}.jsonl"))
+    Path(scratch, "seconds.json").write_text(json.dumps(seconds))
+
+
+def main(corpus: Path, peers: Path = typer.Option(), model: str = "intfloat/e5-base-v2", rows: int = 2000) -> None:  # noqa: B008
+    from toolkit import Labeler
+    from toolkit_export.cache import cached_export
+    from toolkit_export.source import locate
+
+    names = label_names(corpus)
+    chosen = read_rows(corpus, rows)
+    prompt = cached_export(model).manifest.prompt
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        source = write_rows(scratch / "corpus.jsonl", chosen)
+        arguments = [str(locate(model)), prompt, names, str(peers / "models" / Path(model).name), folder]
+        child = "import json, sys, bench.encoders; bench.encoders.time_peers(*json.load(sys.stdin))"
+        search_path = os.pathsep.join([str(peers), *sys.path])
+        environment = os.environ | {"PYTHONPATH": search_path, "HF_HUB_OFFLINE": "1"}
+        environment.pop("OMP_NUM_THREADS", None)  # The peers get every core, as toolkit does.
+        subprocess.run([sys.executable, "-c", child], input=json.dumps(arguments).encode(), env=environment, check=True)
+        seconds = json.loads((scratch / "seconds.json").read_text())
+
+        for name, exact in (("toolkit --exact", True), ("toolkit", False)):
+            labeler = Labeler.from_labels(names, model=model, device="cpu", exact=exact)
+            warm_up = [f"{row['text']} {number}" for number, row in enumerate(chosen[:TRIAL_ROWS])]
+            list(labeler.label(warm_up))
+            seconds[name] = timed(labeler.label_file, source, scratch / f"{name}.jsonl")
+        reference = labels_in(scratch / f"{REFERENCE}.jsonl")
+        agreed = {name: agreement(labels_in(scratch / f"{name}.jsonl"), reference) for name in seconds}
+
+    fastest = min((name for name in PEERS if agreed[name] >= FAITHFUL), key=seconds.get)
+    print(f"{model} on {len(chosen):,} rows of {corpus}, with {len(names)} labels. {setting('torch')}\n")
+    print_table(
+        ["", "rows/s", "labels equal to fp32's", f"against {fastest}"],
+        [
+            [name, f"{len(chosen) / taken:.1f}", f"{agreed[name]:.2%}", f"{seconds[fastest] / taken:.2f}x"]
+            for name, taken in seconds.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
