@@ -14,7 +14,7 @@ from bench.common import Rows
 from bench.plain_steps import plain_seconds
 from bench.workbench import Input, Workbench
 from toolkit import Task
-from toolkit_export.layout import weight_files
+from toolkit_export.files import weight_files
 from toolkit_export.source import locate
 
 BUDGET = 1024  # tokens in a peer's batch

@@ -151,8 +151,8 @@ def test_torch_weights_are_read_as_tensors_only(mlm, copy, tmp_path):
 
 
 def test_a_graph_that_is_right_only_at_the_traced_shape_is_refused(copy, monkeypatch):
-    pick = encoder.pick
-    monkeypatch.setattr(encoder, "pick", lambda hidden, picks: pick(hidden * (hidden.shape[1] / 12), picks))
+    gather = encoder.gather_positions
+    monkeypatch.setattr(encoder, "gather_positions", lambda hidden, at: gather(hidden * (hidden.shape[1] / 12), at))
     edit(copy / "config.json", note="not in the cache")
     with pytest.raises(ToolkitError, match="differs from the torch model"):
         cached_export(str(copy))

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from toolkit.errors import ToolkitError
-from toolkit_export import layout, pretrained, source
+from toolkit_export import files, pretrained, source
 from toolkit_export.checkpoint import AUTO_CLASSES, check_model_type, head_of
 
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
@@ -20,7 +20,7 @@ _PREFIX = "base_model.model."  # of every name in an adapter's weights
 
 def _classifier_settings(settings: dict[str, Any], adapter: Path, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
     """The base model's settings with the adapter's classes, which PEFT does not save: their number is its head's."""
-    named = source.read_config(adapter) if (adapter / layout.CONFIG).is_file() else settings
+    named = source.read_config(adapter) if (adapter / files.CONFIG).is_file() else settings
     labels = {key: named[key] for key in _LABEL_KEYS if key in named}
     sizes = [len(tensor) for name, tensor in weights.items() if _OUTPUT_LAYER.search(name)]
     if sizes and sizes[-1] != len(labels.get("id2label") or range(2)):
@@ -50,8 +50,8 @@ def _copy_from_either(
     adapter: Path, base: Path, target: Path, patterns: tuple[str, ...], sign: tuple[str, ...]
 ) -> None:
     """Copy matching files from the adapter's folder if a file there matches `sign`, and else from the base's."""
-    folder = adapter if layout.matching(adapter, sign) else base
-    for name in layout.matching(folder, patterns):
+    folder = adapter if files.matching(adapter, sign) else base
+    for name in files.matching(folder, patterns):
         (target / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(folder / name, target / name)
 
@@ -77,8 +77,8 @@ def merge_adapter(adapter: Path, base: Path, target: Path) -> None:
         settings = _classifier_settings(settings, adapter, weights)
     model, random_weights = pretrained.load_model(base, settings, auto_class)
 
-    _copy_from_either(adapter, base, target, layout.TOKENIZER, layout.VOCABULARY)
-    _copy_from_either(adapter, base, target, layout.SENTENCE_FILES, (layout.MODULES,))
+    _copy_from_either(adapter, base, target, files.TOKENIZER, files.VOCABULARY)
+    _copy_from_either(adapter, base, target, files.SENTENCE_FILES, (files.MODULES,))
     if auto_class is transformers.AutoModel:  # A sentence encoder does not use the pooler.
         random_weights = [name for name in random_weights if "pooler" not in name]
     pretrained.refuse_random_weights(

@@ -7,15 +7,24 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from toolkit_export.graph import Rewrite, attributes
 
-_OPSET = 23
+_OPSET = 23  # the first with the Attention operator
 
 
-def standard(model: ModelProto, folder: Path) -> ModelProto:
-    """ONNX's own operator reads each head in place, where ONNX Runtime's older one copies it first."""
+def to_standard_operator(model: ModelProto, folder: Path) -> ModelProto:
+    """Replace MultiHeadAttention, which copies each head first, by ONNX's Attention, which reads it in place.
+
+    Args:
+        model: A graph for the CPU.
+        folder: Where its weight files lie.
+
+    Returns:
+        A graph with the same inputs and outputs.
+    """
     graph = Rewrite(model, folder)
     for node in model.graph.node:
         if node.op_type == "MultiHeadAttention":
-            heads, scale = (attributes(node)[name] for name in ("num_heads", "scale"))
+            heads = attributes(node)["num_heads"]
+            scale = attributes(node)["scale"]
             inputs = filter(None, node.input)
             graph.add("Attention", inputs, node.output[0], q_num_heads=heads, kv_num_heads=heads, scale=scale)
             graph.opsets[""] = _OPSET
@@ -24,9 +33,10 @@ def standard(model: ModelProto, folder: Path) -> ModelProto:
     return graph.finish()
 
 
-def _with_bias(model: ModelProto, attention: NodeProto) -> list[NodeProto]:
-    """An attention node, after any nodes that make its bias from its queries and keys."""
-    needed, nodes = set(attention.input[3:]), [attention]
+def _with_bias_nodes(model: ModelProto, attention: NodeProto) -> list[NodeProto]:
+    """Return any nodes that make an attention node's bias from its queries and keys, and last that node."""
+    needed = set(attention.input[3:])
+    nodes = [attention]
     for node in reversed(model.graph.node):
         if not needed.isdisjoint(node.output):
             nodes.append(node)
@@ -34,37 +44,55 @@ def _with_bias(model: ModelProto, attention: NodeProto) -> list[NodeProto]:
     return nodes[::-1]
 
 
-def _one_group(graph: Rewrite, attention: NodeProto, groups: str) -> GraphProto:
-    """The body of a loop, which adds one group's attention to a list."""
-    prefix, nodes = f"{attention.output[0]}/group/", _with_bias(graph.source, attention)
-    inner = {name: prefix + name for name in (*attention.input[:3], *(name for own in nodes for name in own.output))}
-    turn, going, earlier = (prefix + name for name in ("turn", "going", "earlier"))
-    outer, graph.nodes = graph.nodes, []
-    add, integers = graph.adder(prefix), graph.integers
+def _loop_body(graph: Rewrite, attention: NodeProto, groups: str) -> GraphProto:
+    """Return the body of a loop over `groups`, which appends one group's attention to a sequence of tensors."""
+    prefix = f"{attention.output[0]}/group/"
+    nodes = _with_bias_nodes(graph.source, attention)
+    local_values = [*attention.input[:3], *(name for node in nodes for name in node.output)]
+    renamed = {name: prefix + name for name in local_values}
+    iteration = f"{prefix}turn"
+    condition = f"{prefix}going"
+    earlier_results = f"{prefix}earlier"
+    outer_nodes = graph.nodes
+    graph.nodes = []
+    add = graph.adder(prefix)
+    integers = graph.integers
 
-    group = add("Gather", groups, turn)
-    start, end, length = (add("Gather", group, integers(at)) for at in range(3))
-    parts = [add("Slice", name, start, end, integers(1)) for name in attention.input[:3]]
-    rows = add("Concat", integers(-1), length, add("Shape", parts[0], start=2), axis=0)
-    for part, name in zip(parts, attention.input, strict=False):
-        graph.add("Reshape", [part, rows], inner[name])
+    group = add("Gather", groups, iteration)
+    start, end, length = (add("Gather", group, integers(column)) for column in range(3))
+    slices = [add("Slice", name, start, end, integers(1)) for name in attention.input[:3]]
+    by_row = add("Concat", integers(-1), length, add("Shape", slices[0], start=2), axis=0)
+    for tokens, name in zip(slices, attention.input, strict=False):
+        graph.add("Reshape", [tokens, by_row], renamed[name])
     for node in nodes:
-        inputs, outputs = ([inner.get(name, name) for name in names] for names in (node.input, node.output))
+        inputs = [renamed.get(name, name) for name in node.input]
+        outputs = [renamed[name] for name in node.output]
         graph.nodes.append(helper.make_node(node.op_type, inputs, outputs, outputs[0], **attributes(node)))
-    found = add("SequenceInsert", earlier, add("Reshape", inner[attention.output[0]], add("Shape", parts[0])))
+    context = add("Reshape", renamed[attention.output[0]], add("Shape", slices[0]))
+    results = add("SequenceInsert", earlier_results, context)
 
-    flag = partial(helper.make_tensor_value_info, elem_type=TensorProto.BOOL, shape=[])
-    listed = partial(helper.make_tensor_sequence_value_info, elem_type=TensorProto.FLOAT, shape=None)
-    before = [helper.make_tensor_value_info(turn, TensorProto.INT64, []), flag(going), listed(earlier)]
-    after = [flag(add("Identity", going)), listed(found)]
-    body, graph.nodes = graph.nodes, outer
-    return helper.make_graph(body, prefix, before, after)
+    boolean = partial(helper.make_tensor_value_info, elem_type=TensorProto.BOOL, shape=[])
+    sequence = partial(helper.make_tensor_sequence_value_info, elem_type=TensorProto.FLOAT, shape=None)
+    counter = helper.make_tensor_value_info(iteration, TensorProto.INT64, [])
+    body_inputs = [counter, boolean(condition), sequence(earlier_results)]
+    body_outputs = [boolean(add("Identity", condition)), sequence(results)]
+    body = helper.make_graph(graph.nodes, prefix, body_inputs, body_outputs)
+    graph.nodes = outer_nodes
+    return body
 
 
-def packed(model: ModelProto, folder: Path) -> ModelProto:
-    """The batch is one row of all tokens, and attention takes each of its `groups` of equally long rows in turn.
+def to_packed(model: ModelProto, folder: Path) -> ModelProto:
+    """Let a graph take a batch as one row of all tokens. Attention takes each group of equally long rows in turn.
 
     Close calls are too few to fill batches of one length, and a batch reads all the weights however small it is.
+
+    Args:
+        model: A graph from `to_standard_operator`.
+        folder: Where its weight file lies.
+
+    Returns:
+        A graph with the further input `groups`, which holds each group's start, end and row length. A model that was
+        traced as transformers wrote it is returned as it is.
     """
     if not any(node.op_type == "Attention" for node in model.graph.node):
         return model
@@ -74,8 +102,8 @@ def packed(model: ModelProto, folder: Path) -> ModelProto:
     count = add("Squeeze", add("Shape", groups, end=1))
     for node in model.graph.node:
         if node.op_type == "Attention":
-            found = add("Loop", count, "", add("SequenceEmpty"), body=_one_group(graph, node, groups))
-            graph.add("ConcatFromSequence", [found], node.output[0], axis=1)
+            by_group = add("Loop", count, "", add("SequenceEmpty"), body=_loop_body(graph, node, groups))
+            graph.add("ConcatFromSequence", [by_group], node.output[0], axis=1)
         else:
             graph.nodes.append(node)
     return graph.finish()

@@ -12,16 +12,18 @@ from scipy.linalg import hadamard
 
 from toolkit.tokens import Array
 
-TINY = 1e-12
+EPSILON = 1e-12
+_COLUMNS_AT_ONCE = 4096
+_SMOOTHING = 0.15  # A channel's scale is the ratio of its two fourth moments to this power.
 
 
-def in_parts(matrix: Array) -> list[Array]:
-    """A few thousand columns at a time, since a whole vocabulary's copies would take gigabytes."""
-    return np.array_split(matrix, matrix.shape[1] // 4096 + 1, axis=1)
+def column_blocks(matrix: Array) -> list[Array]:
+    """Split a matrix into a few thousand columns at a time, since a whole vocabulary's copies would take gigabytes."""
+    return np.array_split(matrix, matrix.shape[1] // _COLUMNS_AT_ONCE + 1, axis=1)
 
 
-def _signs(count: int) -> Array:
-    """They keep a common mean from gathering in one rotated channel."""
+def _random_signs(count: int) -> Array:
+    """Flipping channels at random keeps a mean that they share from gathering in one rotated channel."""
     return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), count)
 
 
@@ -31,33 +33,47 @@ def _rotation(width: int, block: int) -> Array:
 
 
 class Basis(NamedTuple):
+    """A scaling and a block rotation of a product's channels.
+
+    Attributes:
+        scales: What the activations are divided by and the weights multiplied by: [channels]. None stands for ones.
+        rotation: The orthogonal matrix that is applied to each block of channels: [block, block].
+    """
+
     scales: Array | None
     rotation: Array
 
     @classmethod
     def balanced(cls, fourth_moment: Array, weights: Array, block: int) -> Self:
-        """With scales that share each channel's size evenly between activation and weights.
+        """Make a basis whose scales share each channel's magnitude between the activations and the weights.
 
         The fourth moment heeds outliers without resting on one token. The median is a floor for channels that the
         sample never excited.
+
+        Args:
+            fourth_moment: The activations' fourth moment: [channels].
+            weights: [channels, columns].
+            block: The most channels that are rotated together.
         """
-        fourth_powers = sum(np.square(np.square(own, dtype=np.float64)).sum(axis=1) for own in in_parts(weights))
-        sizes = [fourth_moment, fourth_powers / weights.shape[1]]
-        activation, weight = (size + np.median(size) + TINY**2 for size in sizes)
-        scales = _signs(len(weight)) * (activation / weight) ** 0.15
+        blocks = column_blocks(weights)
+        fourth_powers = sum(np.square(np.square(columns, dtype=np.float64)).sum(axis=1) for columns in blocks)
+        moments = [fourth_moment, fourth_powers / weights.shape[1]]
+        activation, weight = (moment + np.median(moment) + EPSILON**2 for moment in moments)
+        scales = _random_signs(len(weight)) * (activation / weight) ** _SMOOTHING
         return cls(scales.astype(np.float32), _rotation(len(weight), block))
 
     @classmethod
     def unscaled(cls, width: int, block: int) -> Self:
+        """Make a basis that only rotates `width` channels, at most `block` of them together."""
         rotation = _rotation(width, block)
-        return cls(None, _signs(len(rotation))[:, None] * rotation)
+        return cls(None, _random_signs(len(rotation))[:, None] * rotation)
 
-    def of_values(self, values: Array) -> Array:
-        """Channels run along the last axis."""
-        scaled = values if self.scales is None else values / self.scales
-        return (scaled.reshape(-1, len(self.rotation)) @ self.rotation).reshape(values.shape)
+    def transform_activations(self, activations: Array) -> Array:
+        """Return activations of shape [..., channels] in this basis."""
+        scaled = activations if self.scales is None else activations / self.scales
+        return (scaled.reshape(-1, len(self.rotation)) @ self.rotation).reshape(activations.shape)
 
-    def of_weights(self, matrix: Array) -> Array:
-        """Channels run along the first axis."""
+    def transform_weights(self, matrix: Array) -> Array:
+        """Return weights of shape [channels, columns] in this basis."""
         scaled = matrix if self.scales is None else matrix * self.scales[:, None]
         return (self.rotation.T @ scaled.reshape(-1, len(self.rotation), matrix.shape[1])).reshape(matrix.shape)

@@ -35,31 +35,47 @@ from toolkit_export.probe import saturation_probe
 from toolkit_export.samples import TEXTS, Samples
 from toolkit_export.trace import trace
 
-_SHAPES = [[5], [200, 200, 77], [512], [24, 24, 16, 11]]  # the rows' lengths; the last case is kept for replay
+_SHAPES = [[5], [200, 200, 77], [512], [24, 24, 16, 11]]  # each case's row lengths; the export stores the last
 _TOKENIZER_TEXT = "Naïve [MASK] <mask> </s> [SEP] costs $1,024.50  今天!"
 
 
 @torch.no_grad()
 def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -> None:
-    """Fill an empty folder with an export. `encoder` takes the checkpoint as a sentence encoder."""
+    """Export a checkpoint.
+
+    Args:
+        checkpoint_folder: The checkpoint.
+        folder: An empty folder, which is filled with the export.
+        encoder: Take the checkpoint as a sentence encoder.
+
+    Raises:
+        ToolkitError: The checkpoint is damaged or unsupported, or its graph does not compute what it does.
+    """
     checkpoint = load_checkpoint(checkpoint_folder, encoder)
     samples = Samples(checkpoint)
     cases = [[samples.with_logits(samples.prompt(*row)) for row in enumerate(lengths)] for lengths in _SHAPES]
+    stored_rows = cases[-1]
     expected = np.array([row.logits for rows in cases for row in rows])
-    if not (np.isfinite(expected).all() and all(own.sum().isfinite() for own in checkpoint.model.parameters())):
+    has_finite_weights = all(weights.sum().isfinite() for weights in checkpoint.model.parameters())
+    if not (np.isfinite(expected).all() and has_finite_weights):
         raise ToolkitError("its weights or its scores in fp32 are not finite, so it is damaged. Save the model again.")
     tolerance = 1e-3 + 1e-4 * float(np.abs(expected).max())
 
-    layout = _write_graphs(checkpoint, samples, folder)
+    cuda_layout = _write_graphs(checkpoint, samples, folder)
     (folder / TOKENIZER).write_text(checkpoint.tokenizer_definition(), encoding="utf-8")
 
     parity_cases = ParityCases(
-        _TOKENIZER_TEXT, samples.encode(_TOKENIZER_TEXT), samples.words, cases[-1], 2 * tolerance, 0.0
+        text=_TOKENIZER_TEXT,
+        text_ids=samples.encode(_TOKENIZER_TEXT),
+        words=samples.words,
+        rows=stored_rows,
+        exact_tolerance=2 * tolerance,
+        fast_tolerance=0.0,  # It is measured below.
     )
     manifest = Manifest(
         **asdict(checkpoint.model_config),
         format=POOLING_FORMAT if checkpoint.averages else FORMAT,
-        cuda_layout=layout,
+        cuda_layout=cuda_layout,
         attention_heads=getattr(checkpoint.model.config, "num_attention_heads", 0),
         parity_cases=parity_cases,
         checksums=checksums(folder, (path.name for path in folder.iterdir())),
@@ -70,43 +86,51 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
 
     _check_parity(load("fp32"), cases, tolerance)
     if samples.words:
-        _check_parity(load("fp32", "vocabulary"), cases[-1:], tolerance)
+        _check_parity(load("fp32", "vocabulary"), [stored_rows], tolerance)
 
-    def allowed(output_head: OutputHead) -> float:
-        error = load("int8", output_head).error(cases[-1])
+    def int8_tolerance(output_head: OutputHead) -> float:
+        """Allow another processor three times the error that int8 has on this one."""
+        error = load("int8", output_head).error(stored_rows)
         return 20 * tolerance + (3 * error if math.isfinite(error) else 0)
 
-    parity_cases = replace(parity_cases, fast_tolerance=allowed("words"))
+    parity_cases = replace(parity_cases, fast_tolerance=int8_tolerance("words"))
     if samples.words:
-        parity_cases = replace(parity_cases, head_tolerance=allowed("vocabulary"))
+        parity_cases = replace(parity_cases, head_tolerance=int8_tolerance("vocabulary"))
     write_record(folder / MANIFEST, replace(manifest, parity_cases=parity_cases))
 
 
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cuda.Layout:
+    """Write every graph with its weights, and return the layout in which the CUDA graphs take a batch."""
     example = samples.inputs([samples.prompt(0, 12), samples.prompt(1, 9)])
     traced = move_weights_out(trace(checkpoint, example, folder), folder / "weights-fp32.bin")
     exact = heads.only_output(traced, folder, "logits")
-    ragged = cuda.for_cuda(exact, folder)
-    graphs: dict[tuple[str, Precision], onnx.ModelProto] = {("cpu", "fp32"): exact, ("cuda", "fp32"): ragged}
-    final, rough = [heads.final_states(exact)] if samples.words else [], None
-    texts = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
-    seen = activations.measure(exact, folder, texts, final)
-    graphs["cpu", "fp32"] = attention.packed(attention.standard(exact, folder), folder)
-    trimmed = exact if checkpoint.averages else last_layer.at_picks(exact, folder)
-    fast = int8.quantise(trimmed, seen, folder / "weights-int8.bin")
-    graphs["cpu", "int8"] = attention.standard(fast, folder)
-    for name in final:
-        rough = partial(int8.vocabulary_product, seen.values[name], folder / "weights-int8-head.bin")
-    if seen.peak < cuda.FP16_MAX:
-        graphs["cuda", "fp16"] = cuda.to_fp16(ragged, folder)
-    tokens = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
-    if vectors := heads.token_vectors(exact, folder, tokens):
-        onnx.save(vectors, folder / VECTORS_GRAPH)
+    final_states = [heads.final_states(exact)] if samples.words else []  # Only a language model has them.
+    calibration = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
+    measured = activations.measure(exact, folder, calibration, final_states)
+
+    trimmed = exact if checkpoint.averages else last_layer.attend_at_output_positions(exact, folder)
+    quantised = int8.quantise(trimmed, measured, folder / "weights-int8.bin")
+    graphs: dict[tuple[str, Precision], onnx.ModelProto] = {
+        ("cpu", "fp32"): attention.to_packed(attention.to_standard_operator(exact, folder), folder),
+        ("cpu", "int8"): attention.to_standard_operator(quantised, folder),
+        ("cuda", "fp32"): cuda.for_cuda(exact, folder),
+    }
+    if measured.peak < cuda.FP16_MAX:
+        graphs["cuda", "fp16"] = cuda.to_fp16(graphs["cuda", "fp32"], folder)
     for (device, precision), graph in graphs.items():
         onnx.save(graph, folder / graph_name(device, precision))
-        if final:
-            ended = heads.over_vocabulary(graph, folder, device == "cpu", rough if precision == "int8" else None)
-            onnx.save(ended, folder / graph_name(device, precision, "vocabulary"))
+        if not final_states:
+            continue
+        quantised_product = None
+        if precision == "int8":
+            stats = measured.stats[final_states[0]]
+            quantised_product = partial(int8.vocabulary_product, stats, folder / "weights-int8-head.bin")
+        with_vocabulary = heads.over_vocabulary(graph, folder, device == "cpu", quantised_product)
+        onnx.save(with_vocabulary, folder / graph_name(device, precision, "vocabulary"))
+
+    vocabulary_size = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
+    if vectors := heads.token_vectors(exact, folder, vocabulary_size):
+        onnx.save(vectors, folder / VECTORS_GRAPH)
     if checkpoint.head == "causal-lm":
         onnx.save(heads.only_output(traced, folder, "present"), folder / PREFIX_GRAPH)
     onnx.save(saturation_probe(), folder / INT8_PROBE)

@@ -38,6 +38,15 @@ _LONGEST_CAUSAL = 8192  # The graph holds a table of this many positions.
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loaded model.
+
+    Attributes:
+        model: The transformers model, frozen and in fp32.
+        tokenizer: Its transformers tokenizer.
+        head: What the model is used as.
+        sentence: How it embeds a text, if it is a sentence encoder.
+    """
+
     model: Any
     tokenizer: Any
     head: Head
@@ -45,6 +54,7 @@ class Checkpoint:
 
     @property
     def model_config(self) -> ModelConfig:
+        """What an export records about the model."""
         return ModelConfig(
             model_type=self.model.config.model_type,
             head=self.head,
@@ -66,15 +76,18 @@ class Checkpoint:
 
     @property
     def past_shape(self) -> list[int]:
+        """The shape of one token's keys and values in a causal model, and empty for any other."""
         return decoder.past_shape(self.model.config) if self.head == "causal-lm" else []
 
     @property
     def classes(self) -> list[str]:
+        """The names of a classifier's outputs, and empty for any other model."""
         names = self.model.config.id2label
         return [str(names[column]) for column in range(len(names))] if self.head == "classifier" else []
 
     @property
     def problem(self) -> Problem:
+        """What a classifier was trained for. A single output counts as regression."""
         stated = self.model.config.problem_type
         if stated == "multi_label_classification":
             return "multi-label"
@@ -89,6 +102,7 @@ class Checkpoint:
 
     @property
     def max_tokens(self) -> int:
+        """The longest sequence that the model, its tokenizer and its graph all allow."""
         positions = getattr(self.model.config, "max_position_embeddings", 0) - self.first_position
         limits = [positions if positions > 0 else 512, self.sentence.max_tokens or self.tokenizer.model_max_length]
         if self.head == "causal-lm":
@@ -97,14 +111,17 @@ class Checkpoint:
 
     @property
     def special_tokens(self) -> SpecialTokens:
+        """The tokens around and between texts, found by tokenising a short pair."""
         if self.head == "causal-lm":
             letter = self.tokenizer("a")
             blank_line = self.tokenizer("a\n\nb", add_special_tokens=False)["input_ids"][1:-1]
             opening = letter["input_ids"][: letter.sequence_ids().index(0)]
             return SpecialTokens(opening, blank_line, [], False, None, self.tokenizer.unk_token_id)
         pair = self.tokenizer("a", "a", return_token_type_ids=True)
-        ids, owners = pair["input_ids"], pair.sequence_ids()
-        first, second = ([at for at, owner in enumerate(owners) if owner == segment] for segment in (0, 1))
+        ids = pair["input_ids"]
+        segments = pair.sequence_ids()
+        first = [position for position, segment in enumerate(segments) if segment == 0]
+        second = [position for position, segment in enumerate(segments) if segment == 1]
         # DistilBERT takes no token types, though BERT's tokenizer, which it may have, gives them.
         takes_types = "token_type_ids" in inspect.signature(type(self.model).forward).parameters
         gives_types = "token_type_ids" in self.tokenizer.model_input_names and pair["token_type_ids"][second[0]] == 1
@@ -118,11 +135,12 @@ class Checkpoint:
         )
 
     def tokenizer_definition(self) -> str:
+        """Return the tokenizer as `definition_of` gives it."""
         return definition_of(self.tokenizer)
 
 
 def definition_of(tokenizer: Any) -> str:
-    """The tokenizer, changed so that no text can spell a special token."""
+    """Return a transformers tokenizer as the text of a tokenizer.json in which no text can spell a special token."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str())
     definition["post_processor"] = None
     special = set(tokenizer.all_special_ids)
@@ -162,7 +180,7 @@ def _with_classes(classes: Sequence[str], multi_label: bool) -> dict[str, Any]:
         "architectures": ["ForSequenceClassification"],
         "num_labels": len(classes),
         "id2label": dict(enumerate(classes)),
-        "label2id": {name: at for at, name in enumerate(classes)},
+        "label2id": {name: index for index, name in enumerate(classes)},
         "problem_type": "multi_label_classification" if multi_label else "single_label_classification",
     }
 

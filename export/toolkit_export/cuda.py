@@ -59,15 +59,15 @@ def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
         return model
     graph = Rewrite(model, folder)
     head = graph.head()
-    makers = graph.makers
+    producers = graph.producers
     relative = relative_scores.RelativeScores(graph) if layout_of(model) == "padded" else None
 
     def addends(name: str) -> list[str]:
-        return list(makers[name].input) if name in makers and makers[name].op_type == "Add" else []
+        return list(producers[name].input) if name in producers and producers[name].op_type == "Add" else []
 
     def product_and_bias(name: str) -> list[str]:
         terms = sorted(addends(name), key=lambda term: term in graph.constants)
-        biased = terms and terms[1] in graph.constants and makers[terms[0]].op_type == "MatMul"
+        biased = terms and terms[1] in graph.constants and producers[terms[0]].op_type == "MatMul"
         return terms if biased else []
 
     for node in model.graph.node:

@@ -56,7 +56,14 @@ _FAMILIES = {
 
 
 def family_of(config: Any) -> Family | None:
-    """The family whose plain form this model is, or None if it must be traced as transformers wrote it."""
+    """Find the family that our encoder can rebuild a model as.
+
+    Args:
+        config: The model's transformers configuration.
+
+    Returns:
+        The family, or None if the model has none or departs from it, and so is traced as transformers wrote it.
+    """
     usual = {
         "position_embedding_type": "absolute",
         "is_decoder": False,

@@ -11,20 +11,26 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from toolkit.tokens import Array
 
-CONTRIB = "com.microsoft"
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _INLINE_BYTES = 1024
 _ALIGNMENT = 64
+_HEAD_INPUTS = ("picks", "pooled", "words")  # Only the model's head reads these inputs.
 
 
 class WeightFile:
-    """Large tensors, each stored once, in a file that ONNX Runtime maps into memory."""
+    """Large tensors, each stored once, in a file that ONNX Runtime maps into memory.
+
+    Args:
+        path: The file, which is emptied.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._offsets: dict[bytes, int] = {}
+        self._offsets: dict[bytes, int] = {}  # by the hash of a tensor's content
         path.write_bytes(b"")
 
     def store(self, name: str, value: Array) -> TensorProto:
+        """Return an initializer that refers to the value in the file, or that holds a small value itself."""
         if value.nbytes <= _INLINE_BYTES:
             return numpy_helper.from_array(value, name)
         content = np.ascontiguousarray(value).data
@@ -41,64 +47,83 @@ class WeightFile:
         return tensor
 
 
-def reads(node: NodeProto) -> Iterator[str]:
-    """Every value that a node uses, in its branches too."""
+def all_inputs(node: NodeProto) -> Iterator[str]:
+    """Yield the name of every value that a node reads, in its subgraphs too."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from reads(inner)
+            yield from all_inputs(inner)
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
+    """Return a node's attributes by name."""
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 class Rewrite:
-    """A new graph in the making, from the nodes of an old one."""
+    """Builds a new graph from the nodes of an old one. It starts with the old inputs, outputs and constants.
+
+    Args:
+        model: The old graph.
+        folder: Where its weight files lie.
+
+    Attributes:
+        source: The old graph.
+        constants: The initializers, by name.
+        producers: The old graph's nodes, by the name of their first output.
+        nodes: The new graph's nodes so far, in topological order.
+    """
 
     def __init__(self, model: ModelProto, folder: Path) -> None:
-        self.source, self.folder = model, folder
+        self.source = model
+        self.folder = folder
         self.constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.inputs, self.outputs = list(model.graph.input), list(model.graph.output)
-        self.makers = {node.output[0]: node for node in model.graph.node}
+        self.inputs = list(model.graph.input)
+        self.outputs = list(model.graph.output)
+        self.producers = {node.output[0]: node for node in model.graph.node}
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {CONTRIB: 1}
         self.nodes: list[NodeProto] = []
 
     def value(self, name: str) -> Array:
+        """Read a constant, from its weight file if it lies there."""
         tensor = TensorProto()
-        tensor.CopyFrom(self.constants[name])
+        tensor.CopyFrom(self.constants[name])  # Reading would otherwise pull the data into the graph's own tensor.
         return numpy_helper.to_array(tensor, str(self.folder))
 
     def constant(self, name: str, value: Array, file: WeightFile | None = None) -> str:
+        """Add or replace a constant, stored in `file` if one is given, and return its name."""
         self.constants[name] = file.store(name, value) if file else numpy_helper.from_array(value, name)
         return name
 
     def integers(self, *values: int) -> str:
+        """Add an int64 vector, such as a shape or some axes, and return its name."""
         return self.constant(f"integers{list(values)}", np.array(values, np.int64))
 
     def input(self, name: str, *axes: str) -> str:
+        """Add an int32 input with these dynamic axes, unless the graph has it, and return its name."""
         if all(known.name != name for known in self.inputs):
             self.inputs.append(helper.make_tensor_value_info(name, TensorProto.INT32, axes))
         return name
 
     def add(self, op: str, inputs: Iterable[str], output: str, **settings: Any) -> str:
+        """Add a node with one output, and return that output's name. `settings` are its attributes and domain."""
         self.nodes.append(helper.make_node(op, list(inputs), [output], name=output, **settings))
         return output
 
     def adder(self, prefix: str) -> Callable[..., str]:
-        """Adds a node from its operator and inputs, and names its output."""
+        """Return a function like `add` that takes an operator and its inputs, and numbers the output after `prefix`."""
         return lambda op, *inputs, **settings: self.add(op, inputs, f"{prefix}{len(self.nodes)}", **settings)
 
     def head(self) -> set[str]:
-        """The values that exist only at the picked positions. They cost little, so they stay in fp32."""
-        values = {"picks", "pooled", "words"}
+        """Return the values that exist only at the output positions. They cost little, so they stay in fp32."""
+        values = set(_HEAD_INPUTS)
         for node in self.source.graph.node:
-            if not values.isdisjoint(reads(node)):
+            if not values.isdisjoint(all_inputs(node)):
                 values.update(node.output)
         return values
 
     def weight_products(self) -> list[NodeProto]:
-        """The products with a weight matrix that run for every token, which is where the time goes."""
+        """Return the products with a weight matrix that run for every token. They take most of a model's time."""
         head = self.head()
         return [
             node
@@ -110,35 +135,44 @@ class Rewrite:
         ]
 
     def finish(self) -> ModelProto:
-        """The model, less whatever its outputs do not need."""
-        outputs = self.outputs
-        needed, kept = {output.name for output in outputs}, []
+        """Return the new graph, without the nodes, inputs and constants that its outputs do not need."""
+        needed = {output.name for output in self.outputs}
+        kept = []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(node.output):
                 kept.append(node)
-                needed.update(filter(None, reads(node)))
+                needed.update(filter(None, all_inputs(node)))
         inputs = [item for item in self.inputs if item.name in needed]
         constants = [tensor for name, tensor in self.constants.items() if name in needed]
         return helper.make_model(
-            helper.make_graph(kept[::-1], "toolkit", inputs, outputs, constants),
+            helper.make_graph(kept[::-1], "toolkit", inputs, self.outputs, constants),
             ir_version=self.source.ir_version,
             opset_imports=[helper.make_opsetid(*entry) for entry in self.opsets.items()],
         )
 
 
 def move_weights_out(model: ModelProto, path: Path) -> ModelProto:
-    """The same graph with every constant as an initializer, and the large ones in a file."""
-    rewrite, file = Rewrite(model, path.parent), WeightFile(path)
-    for name in list(rewrite.constants):
-        rewrite.constant(name, rewrite.value(name), file)
+    """Make every constant an initializer, and store the large ones in a file.
+
+    Args:
+        model: A graph as torch traced it.
+        path: The weight file to write.
+
+    Returns:
+        The same graph, in which copies and transposes of constants are constants too.
+    """
+    graph = Rewrite(model, path.parent)
+    file = WeightFile(path)
+    for name in list(graph.constants):
+        graph.constant(name, graph.value(name), file)
     for node in model.graph.node:
         if node.op_type == "Constant":
-            rewrite.constant(node.output[0], numpy_helper.to_array(node.attribute[0].t), file)
-        elif node.op_type == "Identity" and node.input[0] in rewrite.constants:
-            rewrite.constant(node.output[0], rewrite.value(node.input[0]), file)
-        elif node.op_type == "Transpose" and node.input[0] in rewrite.constants:
+            graph.constant(node.output[0], numpy_helper.to_array(node.attribute[0].t), file)
+        elif node.op_type == "Identity" and node.input[0] in graph.constants:
+            graph.constant(node.output[0], graph.value(node.input[0]), file)
+        elif node.op_type == "Transpose" and node.input[0] in graph.constants:
             order = onnx.helper.get_node_attr_value(node, "perm")
-            rewrite.constant(node.output[0], rewrite.value(node.input[0]).transpose(order), file)
+            graph.constant(node.output[0], graph.value(node.input[0]).transpose(order), file)
         else:
-            rewrite.nodes.append(node)
-    return rewrite.finish()
+            graph.nodes.append(node)
+    return graph.finish()

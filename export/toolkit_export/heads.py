@@ -1,4 +1,4 @@
-"""Other endings for a language model's graph. They share its body and its weights."""
+"""Other output heads for a model's graph. They share its body and its weights."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,18 +9,28 @@ from toolkit_export.graph import Rewrite
 
 
 def only_output(model: ModelProto, folder: Path, name: str) -> ModelProto:
-    """The part of a graph that computes the output `name`."""
+    """Return the part of a graph that computes the output `name`. The graph's weight file lies in `folder`."""
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
     graph.outputs = [output for output in model.graph.output if output.name == name]
     return graph.finish()
 
 
-def token_vectors(model: ModelProto, folder: Path, vocabulary: int) -> ModelProto | None:
-    """A graph that only looks tokens up in the model's first table, which a student starts from."""
+def token_vectors(model: ModelProto, folder: Path, vocabulary_size: int) -> ModelProto | None:
+    """Make a graph that only looks tokens up in the model's embedding table, which a linear student starts from.
+
+    Args:
+        model: The fp32 graph.
+        folder: Where its weight file lies.
+        vocabulary_size: The number of tokens. The first table with at least so many entries is taken.
+
+    Returns:
+        A graph from `ids` to `vectors`, or None if the model has no such table.
+    """
     graph = Rewrite(model, folder)
-    tables = (graph.constants.get(node.input[0]) for node in model.graph.node if node.op_type == "Gather")
-    table = next((found for found in tables if found and len(found.dims) == 2 and found.dims[0] >= vocabulary), None)
+    gathered = (graph.constants.get(node.input[0]) for node in model.graph.node if node.op_type == "Gather")
+    tables = (tensor for tensor in gathered if tensor and len(tensor.dims) == 2 and tensor.dims[0] >= vocabulary_size)
+    table = next(tables, None)
     if not table:
         return None
     graph.inputs = []
@@ -30,41 +40,54 @@ def token_vectors(model: ModelProto, folder: Path, vocabulary: int) -> ModelProt
 
 
 def _word_product(model: ModelProto) -> tuple[str, list[str]]:
-    """The states that the chosen words' vectors are multiplied with; and the table of those vectors, and any bias."""
-    makers = {node.output[0]: node for node in model.graph.node}
-    lookups = {node.output[0]: node.input[0] for node in model.graph.node if "words" in node.input}
-    product = next(node for node in model.graph.node if node.op_type == "MatMul" and node.input[0] in lookups)
-    return makers[product.input[1]].input[0], [lookups.pop(product.input[0]), *lookups.values()]
+    """Return the name of a language model's final states, and those of its words' vectors and of any bias."""
+    producers = {node.output[0]: node for node in model.graph.node}
+    tables = {node.output[0]: node.input[0] for node in model.graph.node if "words" in node.input}
+    product = next(node for node in model.graph.node if node.op_type == "MatMul" and node.input[0] in tables)
+    vectors = tables.pop(product.input[0])
+    return producers[product.input[1]].input[0], [vectors, *tables.values()]
 
 
 def final_states(model: ModelProto) -> str:
-    """The name of the states that a language model multiplies with its words' vectors."""
+    """Return the name of the states that a language model multiplies with its words' vectors."""
     return _word_product(model)[0]
 
 
-def _highest(graph: Rewrite, values: str, name: str) -> list[str]:
+def _top_k(graph: Rewrite, values: str, name: str) -> list[str]:
+    """Add a node for the `top` highest values, and return the names of those and of their indices."""
     outputs = [f"vocabulary/{name}", f"vocabulary/{name}/places"]
     graph.nodes.append(helper.make_node("TopK", [values, "top"], outputs, outputs[0]))
     return outputs
 
 
-def _rescored_top_k(graph: Rewrite, states: str, tables: list[str], best: str, places: str) -> tuple[str, str]:
-    """The best words share their probability anew, by their own logits in fp32."""
+def _rescored_top_k(graph: Rewrite, states: str, tables: list[str], best: str, indices: str) -> tuple[str, str]:
+    """Share the best words' total probability among them anew, by their logits in fp32, and sort them again."""
     add = graph.adder("vocabulary/")
-    last = graph.integers(-1)
-    vectors, *bias = (add("Gather", table, add("Gather", "words", places)) for table in tables)
-    logits = add("Squeeze", add("MatMul", vectors, add("Unsqueeze", states, last)), last)
-    shares = add("LogSoftmax", add("Sum", logits, *bias), axis=-1)
-    together = add("Sub", *(add("ReduceMax", values, last) for values in (best, add("LogSoftmax", best, axis=-1))))
-    best, order = _highest(graph, add("Add", shares, together), "mended")
-    return best, add("GatherElements", places, order, axis=1)
+    last_axis = graph.integers(-1)
+    vectors, *bias = (add("Gather", table, add("Gather", "words", indices)) for table in tables)
+    logits = add("Squeeze", add("MatMul", vectors, add("Unsqueeze", states, last_axis)), last_axis)
+    log_shares = add("LogSoftmax", add("Sum", logits, *bias), axis=-1)
+    # Any log-probability, less its log-softmax among the best words, is the log of their total.
+    among_best = add("LogSoftmax", best, axis=-1)
+    log_total = add("Sub", add("ReduceMax", best, last_axis), add("ReduceMax", among_best, last_axis))
+    best, order = _top_k(graph, add("Add", log_shares, log_total), "mended")
+    return best, add("GatherElements", indices, order, axis=1)
 
 
-def over_vocabulary(model: ModelProto, folder: Path, on_cpu: bool, rough: Callable[..., str] | None) -> ModelProto:
-    """Log-probabilities over the whole vocabulary, of which only a few leave the device.
+def over_vocabulary(
+    model: ModelProto, folder: Path, on_cpu: bool, quantised_product: Callable[..., str] | None
+) -> ModelProto:
+    """Give a language model log-probabilities over its whole vocabulary, of which only a few leave the device.
 
-    Each pick's line holds those of its `targets`, then the `top` highest among `words`, then their places in `words`.
-    `rough` adds a cheaper product with the vocabulary.
+    Args:
+        model: A graph that gives the logits of chosen words.
+        folder: Where its weight files lie.
+        on_cpu: Whether the graph is for the CPU.
+        quantised_product: Adds a cheaper product with the vocabulary, as `int8.vocabulary_product` does.
+
+    Returns:
+        A graph with the further inputs `targets` and `top`. For each output position it gives the log-probabilities
+        of the `targets`, then the `top` highest among `words`, and then the indices of those in `words`.
     """
     graph = Rewrite(model, folder)
     graph.nodes += model.graph.node
@@ -72,18 +95,18 @@ def over_vocabulary(model: ModelProto, folder: Path, on_cpu: bool, rough: Callab
     add = graph.adder("vocabulary/")
     states, tables = _word_product(model)
     states = add("Flatten", states)
-    logits = rough(graph, states, *tables) if rough else add("Gemm", states, *tables, transB=1)
-    everything = add("LogSoftmax", logits, axis=-1)
-    targets = add("GatherElements", everything, graph.input("targets", "picked", "targeted"), axis=1)
+    logits = quantised_product(graph, states, *tables) if quantised_product else add("Gemm", states, *tables, transB=1)
+    log_probabilities = add("LogSoftmax", logits, axis=-1)
+    targets = add("GatherElements", log_probabilities, graph.input("targets", "picked", "targeted"), axis=1)
     graph.inputs.append(helper.make_tensor_value_info("top", TensorProto.INT64, [1]))
     if on_cpu:  # There Gather copies columns one number at a time, which takes several times as long.
-        lines = add("Concat", add("Shape", everything, end=1), graph.integers(1), axis=0)
-        among = add("GatherElements", everything, add("Expand", "words", lines), axis=1)
+        by_position = add("Concat", add("Shape", log_probabilities, end=1), graph.integers(1), axis=0)
+        of_words = add("GatherElements", log_probabilities, add("Expand", "words", by_position), axis=1)
     else:
-        among = add("Gather", everything, "words", axis=1)
-    best, places = _highest(graph, among, "best")
-    if rough:
-        best, places = _rescored_top_k(graph, states, tables, best, places)
-    lines = add("Concat", targets, best, add("Cast", places, to=TensorProto.FLOAT), axis=1)
-    graph.outputs = [helper.make_tensor_value_info(lines, TensorProto.FLOAT, ["picked", "line"])]
+        of_words = add("Gather", log_probabilities, "words", axis=1)
+    best, indices = _top_k(graph, of_words, "best")
+    if quantised_product:
+        best, indices = _rescored_top_k(graph, states, tables, best, indices)
+    output = add("Concat", targets, best, add("Cast", indices, to=TensorProto.FLOAT), axis=1)
+    graph.outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, ["picked", "line"])]
     return graph.finish()

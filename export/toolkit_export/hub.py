@@ -7,7 +7,7 @@ from pathlib import Path
 
 from toolkit.errors import ToolkitError
 from toolkit.storage import cache_folder, digest
-from toolkit_export import layout
+from toolkit_export import files
 
 # The commits of the models that are used by default, so that a change on the hub changes no result.
 PINNED_REVISIONS = {
@@ -34,7 +34,7 @@ def cached_snapshot(model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     repository, revision = split_revision(model)
-    for name in (layout.CONFIG, layout.ADAPTER_CONFIG):
+    for name in (files.CONFIG, files.ADAPTER_CONFIG):
         with suppress(ValueError):  # The name is not one that the hub allows.
             path = try_to_load_from_cache(repository, name, revision=revision)
             if isinstance(path, str):
@@ -54,7 +54,7 @@ def fetch(model: str, offline: bool = False, encoder: bool = False) -> Path:
         ToolkitError: The model is not cached, and the hub cannot or will not give it.
     """
     snapshot = cached_snapshot(model)
-    if snapshot is None or not layout.is_whole(snapshot):
+    if snapshot is None or not files.is_whole(snapshot):
         if offline:
             raise ToolkitError(f"{model} is not downloaded, and a bundle fetches nothing unasked.")
         return _download(model)
@@ -76,7 +76,7 @@ def _download_marker(snapshot: Path) -> Path:
 
 
 def _has_sentence_settings(snapshot: Path) -> bool:
-    return _download_marker(snapshot).exists() or all((snapshot / name).exists() for name in layout.SENTENCE_FILES)
+    return _download_marker(snapshot).exists() or all((snapshot / name).exists() for name in files.SENTENCE_FILES)
 
 
 def _wanted_files(names: Sequence[str]) -> list[str]:
@@ -85,8 +85,8 @@ def _wanted_files(names: Sequence[str]) -> list[str]:
     def matching(patterns: Sequence[str]) -> list[str]:
         return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
 
-    settings = matching((layout.ADAPTER_CONFIG, *layout.SETTINGS, *layout.SENTENCE_FILES))
-    return settings + next(filter(None, map(matching, layout.WEIGHTS)), [])
+    settings = matching((files.ADAPTER_CONFIG, *files.SETTINGS, *files.SENTENCE_FILES))
+    return settings + next(filter(None, map(matching, files.WEIGHTS)), [])
 
 
 def _download(model: str) -> Path:
@@ -96,9 +96,9 @@ def _download(model: str) -> Path:
     try:
         info = model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
         names = [file.rfilename for file in info.siblings or []]
-        config = layout.ADAPTER_CONFIG if layout.ADAPTER_CONFIG in names else layout.CONFIG
+        config = files.ADAPTER_CONFIG if files.ADAPTER_CONFIG in names else files.CONFIG
         if config not in names:
-            raise layout.not_a_checkpoint(model)
+            raise files.not_a_checkpoint(model)
         # Fetching by the revision's own name makes the cache record its commit. The rest is fetched by that commit.
         snapshot = Path(hf_hub_download(repository, config, revision=revision)).parent
         for name in _wanted_files(names):

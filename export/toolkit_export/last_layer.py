@@ -1,7 +1,8 @@
-"""The last layer's attention for the picked tokens alone, with no keys or values made.
+"""The last layer's attention at the output positions alone, with no keys or values computed.
 
-A score is q·(xK) = (qKᵀ)·x, and a mix of values is (Σ p x)V. So the three products run once a pick and not once a
-token, which is cheap enough for fp32. That matters, since this layer's error goes straight into the logits.
+A score is q·(xK) = (qKᵀ)·x, and a mix of values is (Σ p x)V. So the three products run once for each output position
+and not once for each token, which is cheap enough for fp32. That matters, since this layer's error goes straight into
+the logits.
 """
 
 from pathlib import Path
@@ -11,35 +12,49 @@ from onnx import ModelProto, TensorProto
 from toolkit_export.graph import CONTRIB, Rewrite, attributes
 
 
-def at_picks(model: ModelProto, folder: Path) -> ModelProto:
-    """For batches of equally long rows. Relative positions need every key, so such a model stays as it is."""
-    last = next((node for node in reversed(model.graph.node) if node.op_type == "MultiHeadAttention"), None)
-    if last is None or len(last.input) > 3:
+def attend_at_output_positions(model: ModelProto, folder: Path) -> ModelProto:
+    """Rewrite the last layer's attention, for batches of equally long rows.
+
+    Args:
+        model: The fp32 graph.
+        folder: Where its weight file lies.
+
+    Returns:
+        The new graph. A model with relative positions needs every key, and is returned as it is. So is a model that
+        was traced as transformers wrote it.
+    """
+    attention = next((node for node in reversed(model.graph.node) if node.op_type == "MultiHeadAttention"), None)
+    if attention is None or len(attention.input) > 3:
         return model
     graph = Rewrite(model, folder)
-    add, integers, settings = graph.adder("last/"), graph.integers, attributes(last)
-    biased, key, value = (graph.makers[name] for name in last.input)
-    bias, product = sorted(biased.input, key=lambda name: name in graph.makers)
-    hidden, query_weights = graph.makers[product].input
-    flat = next(node.output[0] for node in model.graph.node if last.output[0] in node.input)
+    add = graph.adder("last/")
+    integers = graph.integers
+    settings = attributes(attention)
+    query_sum, key_product, value_product = (graph.producers[name] for name in attention.input)
+    query_bias, query_product = sorted(query_sum.input, key=lambda name: name in graph.producers)
+    hidden, query_weights = graph.producers[query_product].input
+    flat_context = next(node.output[0] for node in model.graph.node if attention.output[0] in node.input)
     by_head = integers(0, settings["num_heads"], -1)
 
     def per_head(states: str, weights: str, order: list[int]) -> str:
+        """Multiply [positions, heads, n] by each head's part of the weights, which `order` makes [heads, n, m]."""
         matrices = add("Transpose", add("Reshape", weights, by_head), perm=order)
-        return add("Transpose", add("MatMul", add("Transpose", states, perm=[1, 0, 2]), matrices), perm=[1, 0, 2])
+        products = add("MatMul", add("Transpose", states, perm=[1, 0, 2]), matrices)
+        return add("Transpose", products, perm=[1, 0, 2])
 
     for node in model.graph.node:
-        if flat not in node.input:
+        if flat_context not in node.input:
             graph.nodes.append(node)
             continue
-        # With one pick more, no product has a single line, for which a kernel with other rounding would be used.
-        picks = add("Concat", add("Cast", "picks", to=TensorProto.INT64), integers(0), axis=0)
-        rows = add("Gather", hidden, add("Div", picks, add("Shape", hidden, start=1, end=2)))
-        own = add("Gather", add("Flatten", hidden, axis=2), picks)
-        query = add("Reshape", add("Add", add("MatMul", own, query_weights), bias), by_head)
-        wanted = per_head(query, key.input[1], [1, 2, 0])
-        scores = add("FusedMatMul", wanted, rows, domain=CONTRIB, transB=1, alpha=settings["scale"])
-        mixed = add("MatMul", add("Softmax", scores), rows)
-        context = add("Flatten", per_head(mixed, value.input[1], [1, 0, 2]))
+        # A product with a single line would use a kernel with other rounding, so a spare position is added.
+        positions = add("Concat", add("Cast", "picks", to=TensorProto.INT64), integers(0), axis=0)
+        row_numbers = add("Div", positions, add("Shape", hidden, start=1, end=2))
+        row_states = add("Gather", hidden, row_numbers)  # [positions, tokens, channels]
+        query_states = add("Gather", add("Flatten", hidden, axis=2), positions)
+        query = add("Reshape", add("Add", add("MatMul", query_states, query_weights), query_bias), by_head)
+        folded_query = per_head(query, key_product.input[1], [1, 2, 0])  # [positions, heads, channels]
+        scores = add("FusedMatMul", folded_query, row_states, domain=CONTRIB, transB=1, alpha=settings["scale"])
+        mixed = add("MatMul", add("Softmax", scores), row_states)
+        context = add("Flatten", per_head(mixed, value_product.input[1], [1, 0, 2]))
         graph.add("Slice", [context, integers(0), integers(-1)], node.output[0])
     return graph.finish()

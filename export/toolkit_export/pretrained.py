@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from toolkit.errors import ToolkitError
-from toolkit_export import layout, versions
+from toolkit_export import files, versions
 
 SUITABLE = (
     "Use a masked language model (such as FacebookAI/roberta-base), an NLI model "
@@ -92,7 +92,7 @@ def load_tokenizer(folder: Path, model: Any, settings: dict[str, Any]) -> Any:
     Raises:
         ToolkitError: It does not load, exists only as Python code, or does not fit the model.
     """
-    if not layout.matching(folder, layout.VOCABULARY):  # Version 5 would make up a tokenizer that knows no words.
+    if not files.matching(folder, files.VOCABULARY):  # Version 5 would make up a tokenizer that knows no words.
         raise ToolkitError("it has no tokenizer files. Save the tokenizer beside the model.")
     try:
         tokenizer = versions.load_tokenizer(folder, model.config, settings)

@@ -9,7 +9,7 @@ from toolkit_export.graph import CONTRIB
 
 
 def saturation_probe() -> ModelProto:
-    """The product alone, with the largest weights."""
+    """Return a graph of one int8 product with the largest weights, whose sums saturate on some processors."""
     constants: dict[str, Array] = {
         "weights": np.full((PROBE_WIDTH, PROBE_WIDTH), 127, np.int8),
         "one": np.array(1, np.float32),

@@ -36,12 +36,12 @@ class RelativeScores:
 
     def _tables_of(self, attention: NodeProto) -> list[str]:
         """The constants [heads, offsets, head size] that a layer multiplies with its queries and with its keys."""
-        makers = self._graph.makers
+        producers = self._graph.producers
 
         def upstream(name: str, op_type: str) -> NodeProto:
-            while makers[name].op_type != op_type:
-                name = makers[name].input[0]
-            return makers[name]
+            while producers[name].op_type != op_type:
+                name = producers[name].input[0]
+            return producers[name]
 
         both_directions = upstream(attention.input[-1], "Add")
         products = [upstream(scores, "MatMul") for scores in both_directions.input]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from toolkit.errors import ToolkitError
-from toolkit_export import layout
+from toolkit_export import files
 
 _POOLINGS: dict[str, Literal["mean", "first"]] = {
     "mean": "mean",
@@ -55,8 +55,8 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
     Raises:
         ToolkitError: The model computes its vectors in some other way.
     """
-    modules = layout.read_json(folder / layout.MODULES) if (folder / layout.MODULES).is_file() else []
-    pooling_settings = layout.read_settings(folder / layout.POOLING)
+    modules = files.read_json(folder / files.MODULES) if (folder / files.MODULES).is_file() else []
+    pooling_settings = files.read_settings(folder / files.POOLING)
     pooling = _pooling(pooling_settings)
     plain = isinstance(modules, list) and all(
         isinstance(module, dict) and str(module.get("type")).endswith(_PLAIN_MODULES) for module in modules
@@ -66,13 +66,13 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
             f"{folder}: a sentence encoder must pool by the mean or the first token, with no further layer. "
             "Choose one such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    prompts = layout.read_settings(folder / layout.PROMPTS)
+    prompts = files.read_settings(folder / files.PROMPTS)
     prompt = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name")) or _unstated_prompt(folder)
     if prompt and not pooling_settings.get("include_prompt", True):
         raise ToolkitError(
             f"{folder} leaves its prompt out of the pooling, which is not supported. Choose another encoder."
         )
-    text_settings = layout.read_settings(folder / layout.SENTENCE_CONFIG)
+    text_settings = files.read_settings(folder / files.SENTENCE_CONFIG)
     return SentenceSettings(
         pooling, prompt, text_settings.get("max_seq_length"), bool(text_settings.get("do_lower_case"))
     )

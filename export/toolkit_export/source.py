@@ -7,7 +7,7 @@ from typing import Any
 from toolkit.errors import ToolkitError
 from toolkit.extras import require_modules
 from toolkit.storage import cached, checksums, digest
-from toolkit_export import hub, layout, process
+from toolkit_export import files, hub, process
 
 log = logging.getLogger("toolkit.export")
 
@@ -24,7 +24,7 @@ _REFUSED_KEYS = {
 
 def fingerprint(folder: Path) -> dict[str, str]:
     """Return the checksums of the files that decide what the model computes."""
-    return checksums(folder, layout.matching(folder, layout.SETTINGS) + layout.weight_files(folder))
+    return checksums(folder, files.matching(folder, files.SETTINGS) + files.weight_files(folder))
 
 
 def locate(model: str, offline: bool = False, encoder: bool = False) -> Path:
@@ -39,11 +39,11 @@ def locate(model: str, offline: bool = False, encoder: bool = False) -> Path:
         ToolkitError: The model cannot be had, or is not a checkpoint.
     """
     folder = Path(model) if Path(model).is_dir() else hub.fetch(model, offline, encoder)
-    weights = layout.weight_files(folder)
-    if layout.is_adapter(folder) and weights:
+    weights = files.weight_files(folder)
+    if files.is_adapter(folder) and weights:
         return _merged_adapter(model, folder, offline, encoder)
-    if not (folder / layout.CONFIG).is_file() or not weights:
-        raise layout.not_a_checkpoint(model)
+    if not (folder / files.CONFIG).is_file() or not weights:
+        raise files.not_a_checkpoint(model)
     return folder
 
 
@@ -63,7 +63,7 @@ def is_sentence_encoder(model: str) -> bool:
     if "For" not in architectures and "LMHead" not in architectures:
         # A model with no head is of no other use, and transformers may have cached it without its pooling layer.
         folder = locate(model, encoder=True)
-    return (folder / layout.POOLING).is_file()
+    return (folder / files.POOLING).is_file()
 
 
 def revision_of(model: str) -> str | None:
@@ -80,7 +80,7 @@ def _base_model(name: str, adapter: Path, settings: dict[str, Any]) -> str:
             f"{name} does not name its base model. Set `base_model_name_or_path` in its adapter_config.json."
         )
     for folder in (Path(base), adapter / base, adapter.resolve().parent / base):
-        if layout.is_adapter(folder):
+        if files.is_adapter(folder):
             raise ToolkitError(f"The base of {name}, {base}, is an adapter too. Merge that one, and name the result.")
         if folder.is_dir():
             return str(folder)
@@ -89,9 +89,9 @@ def _base_model(name: str, adapter: Path, settings: dict[str, Any]) -> str:
 
 def _merged_adapter(name: str, adapter: Path, offline: bool, encoder: bool) -> Path:
     """A plain checkpoint in the cache, made of a LoRA adapter and its base model."""
-    if not layout.weight_files(adapter)[0].startswith("adapter_model."):
+    if not files.weight_files(adapter)[0].startswith("adapter_model."):
         raise ToolkitError(f"{name} holds both a whole model and an adapter. Keep each in a folder of its own.")
-    settings = _read_vetted(adapter / layout.ADAPTER_CONFIG)
+    settings = _read_vetted(adapter / files.ADAPTER_CONFIG)
     if settings.get("peft_type") != "LORA":
         raise ToolkitError(
             f"{name} is a PEFT adapter of type {settings.get('peft_type')}, and only LoRA is read. If PEFT can merge "
@@ -101,23 +101,23 @@ def _merged_adapter(name: str, adapter: Path, offline: bool, encoder: bool) -> P
     base_name = _base_model(name, adapter, settings)
     try:
         base = Path(base_name) if Path(base_name).is_dir() else hub.fetch(base_name, offline, encoder)
-        if layout.is_adapter(base) or not (base / layout.CONFIG).is_file() or not layout.weight_files(base):
-            raise layout.not_a_checkpoint(base_name)
+        if files.is_adapter(base) or not (base / files.CONFIG).is_file() or not files.weight_files(base):
+            raise files.not_a_checkpoint(base_name)
     except ToolkitError as error:
         raise ToolkitError(f"{name} is an adapter for `base_model_name_or_path` {base_name}. {error}") from None
-    further = (layout.ADAPTER_CONFIG, *layout.SENTENCE_FILES)
-    files = [fingerprint(folder) | checksums(folder, layout.matching(folder, further)) for folder in (adapter, base)]
+    further = (files.ADAPTER_CONFIG, *files.SENTENCE_FILES)
+    both = [fingerprint(folder) | checksums(folder, files.matching(folder, further)) for folder in (adapter, base)]
 
     def merge(target: Path) -> None:
         log.info("Merging %s into %s. This happens once.", name, base_name)
         process.run_task(f"Cannot merge {name}", "merge", adapter, base, target)
 
     def read(folder: Path) -> Path:
-        if not layout.is_whole(folder):
-            raise layout.not_a_checkpoint(str(folder))
+        if not files.is_whole(folder):
+            raise files.not_a_checkpoint(str(folder))
         return folder
 
-    return cached("merged", digest(files), merge, read)
+    return cached("merged", digest(both), merge, read)
 
 
 def _read_vetted(path: Path) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def _read_vetted(path: Path) -> dict[str, Any]:
                 )
         return {key: value for key, value in pairs.items() if key not in _IMPLEMENTATION_KEYS | _REFUSED_KEYS}
 
-    settings = layout.read_json(path, object_hook=vet)
+    settings = files.read_json(path, object_hook=vet)
     return settings if isinstance(settings, dict) else {}
 
 
@@ -141,7 +141,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     Raises:
         ToolkitError: The file is damaged, or asks for code or for files from elsewhere.
     """
-    path = folder / layout.CONFIG
+    path = folder / files.CONFIG
     config = _read_vetted(path)
     if not isinstance(config.get("model_type"), str):
         raise ToolkitError(f"{path} has no `model_type`. Save the model again with `save_pretrained`.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from toolkit_export import exporters
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.decoder import Decoder
-from toolkit_export.encoder import Encoder, as_base_output, mean_pool, pick
+from toolkit_export.encoder import Encoder, as_base_output, gather_positions, mean_pool
 from toolkit_export.families import family_of
 
 _TOKENS = {0: "rows", 1: "tokens"}
@@ -27,12 +27,18 @@ _AXES = {
 
 
 class Exportable(nn.Module):
-    """The checkpoint's own head, on our encoder or decoder where the family has one and else on the original."""
+    """The checkpoint's own head, on our encoder or decoder where the family has one and else on the original.
+
+    Args:
+        checkpoint: The loaded model.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.model, self.config = checkpoint.model, checkpoint.model.config
-        self.head, self.typed = checkpoint.head, checkpoint.special_tokens.typed
+        self.model = checkpoint.model
+        self.config = checkpoint.model.config
+        self.head = checkpoint.head
+        self.typed = checkpoint.special_tokens.typed
         self.decoder = Decoder(self.model, checkpoint.max_tokens) if self.head == "causal-lm" else None
         self.averages = checkpoint.averages
         family = family_of(self.config)
@@ -49,13 +55,28 @@ class Exportable(nn.Module):
         words: Tensor,
         past: Tensor,
     ) -> dict[str, Tensor]:
+        """Run a batch. The arguments have the names of the graph's inputs, which stored exports fix.
+
+        Args:
+            ids: The input ids: [rows, tokens].
+            types: The token type ids, or for a causal model each token's branch: [rows, tokens].
+            places: The position ids, from 0: [rows, tokens].
+            mask: The attention mask: [rows, tokens].
+            picks: The output positions, as indices into the flattened batch: [positions].
+            pooled: For a sentence encoder, the flat positions to average over: [positions, span].
+            words: For a language model, the tokens whose logits are wanted: [words].
+            past: For a causal model, the prefix's keys and values.
+
+        Returns:
+            `logits`, of shape [positions, columns], and for a causal model the keys and values as `present`.
+        """
         if self.decoder is not None:
             final, present = self.decoder(ids, types, places, picks, past)
             return {"logits": _word_logits(self.model.lm_head, final, words).flatten(1), "present": present}
         base = self.model.base_model
 
         def gather(hidden: Tensor) -> Tensor:
-            return mean_pool(hidden, picks, pooled) if self.averages else pick(hidden, picks)
+            return mean_pool(hidden, picks, pooled) if self.averages else gather_positions(hidden, picks)
 
         if self.encoder is not None and self.averages:
             return {"logits": gather(self.encoder(ids, types, places, None)).flatten(1)}
@@ -76,20 +97,29 @@ class Exportable(nn.Module):
                 inputs["input_ids"] = ids.long().masked_fill(mask == 0, self.config.pad_token_id or 0)
             if self.config.is_encoder_decoder and hasattr(self.model, "classification_head"):
                 # BART reads the last token. Its own search for it needs every row to have as many separators.
-                logits = self.model.classification_head(pick(base(**inputs)[0], picks + mask.sum(1) - 1))
+                logits = self.model.classification_head(gather_positions(base(**inputs)[0], picks + mask.sum(1) - 1))
             else:
                 logits = self.model(**inputs)[0]
         return {"logits": logits.flatten(1)}
 
 
 def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
-    # One product per position: a single product rounds differently when the batch has one row.
+    # Each position gets a product of its own, since a single product rounds differently when the batch has one row.
     logits = (decoder.weight.index_select(0, words) @ states.transpose(1, 2)).transpose(1, 2)
     return logits if decoder.bias is None else logits + decoder.bias.index_select(0, words)
 
 
 def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onnx.ModelProto:
-    """Return the fp32 graph, traced on the `example` inputs. Inputs that the model does not read are left out of it."""
+    """Trace a model to an fp32 graph.
+
+    Args:
+        checkpoint: The loaded model.
+        example: A batch, with a value for every argument of `Exportable.forward`.
+        scratch: A folder with room for a temporary copy of the weights.
+
+    Returns:
+        The graph with its weights. It lacks the inputs that the model does not read.
+    """
     module = Exportable(checkpoint).eval()
     output_axes = {"logits": {0: "picked", 1: "columns"}}
     if module.decoder is not None:

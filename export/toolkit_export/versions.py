@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 
 from toolkit.errors import ToolkitError
-from toolkit_export import layout
+from toolkit_export import files
 
 INSTALLED_MAJOR = int(transformers.__version__.split(".")[0])
 
@@ -138,7 +138,7 @@ def load_tokenizer(folder: Path, config: Any, settings: dict[str, Any]) -> Any:
     Raises:
         ToolkitError: The installed release would split texts in another way.
     """
-    stored = layout.read_settings(folder / layout.TOKENIZER_CONFIG)
+    stored = files.read_settings(folder / files.TOKENIZER_CONFIG)
     from_version_5 = (
         "backend" in stored
         or stored.get("tokenizer_class") == "TokenizersBackend"
