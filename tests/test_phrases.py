@@ -9,8 +9,15 @@ from tests.conftest import TEXTS, texts
 from tests.oracle import scores, softmax
 from tests.test_scoring import label
 from tests.test_tiers import watch
-from toolkit import Labeler, Task, ToolkitError
+from toolkit import Labeler, Plan, Task, ToolkitError
+from toolkit.api.bundles import load_task
+from toolkit.config import RunConfig
+from toolkit.distillation.cascade import score_shortlists
+from toolkit.distillation.deferral import DeferralRule, can_shortlist
+from toolkit.pipeline.predictor import Predictor
+from toolkit.scoring.decisions import ABSENT
 from toolkit.task.spec import OwnWords
+from toolkit.task.template import row_key
 
 MIXED = ["great", "unhelpfulness", "unhelpfully", "good sports", "good politics", "bad good okay"]
 CLOZE = {"template": "{text} It was {label}.", "labels": MIXED}
@@ -164,3 +171,29 @@ def test_a_row_needs_only_the_fields_of_its_own_template(mlm):
     )
     assert first == second
     assert "no field 'b'" in neither.error
+
+
+def test_a_causal_model_runs_only_a_shortlists_branches_unless_the_prompt_is_long(checkpoint, monkeypatch):
+    folder = checkpoint("gpt2")
+    words = [f"{first} {second} okay" for first in tiny.WORDS.split()[:8] for second in tiny.WORDS.split()[:9]]
+    task = Task(model=folder, template="It was {text}: {label}", labels=words, calibration="none")
+    assets = load_task(task)
+    rows = ["good", "slow " * 60]
+    likely = np.tile(-np.arange(len(words), dtype=float), (len(rows), 1))
+    rule = DeferralRule(1.0, [0.01] * (len(words) + 1), [], [0, 0, 0, 0, -50], 0.1)  # No list grows beyond two.
+    with Predictor(RunConfig.of(assets, device="cpu"), assets).running() as predictor:
+        assert can_shortlist(predictor.method)
+        lengths, run = [], predictor.backend.run
+        monkeypatch.setattr(
+            predictor.backend,
+            "run",
+            lambda batch, *rest, **keys: lengths.extend(batch.input_ids.lengths) or run(batch, *rest, **keys),
+        )
+        cascade = predictor.cascade(Plan([0.0] * len(words)))
+        cache = cascade.logit_cache({row_key((row,)): (row,) for row in rows})
+        short, long = score_shortlists(cascade, cache, rule, likely, cache.everything)[0]["logits"]
+    assert len(lengths) == 2
+    assert lengths[0] < 15 < 200 < lengths[1]
+    assert (short[2:] == ABSENT).all()
+    assert_allclose(short[:2], continuations(folder, "It was good:", words[:2]), atol=1e-3)
+    assert_allclose(long[-3:], continuations(folder, f"It was {rows[1]}:", words[-3:]), atol=1e-3)

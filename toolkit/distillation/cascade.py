@@ -64,7 +64,9 @@ def score_shortlists(
     def score(wanted: Array) -> Array:
         return logit_cache.logits(teacher.plan.precision, wanted) + offsets
 
-    scored, miss_probabilities = rule.shortlist(teacher.method.decision, student_logits, allowed, score)
+    gains = teacher.method.scorer.gains_from_shortlist(logit_cache.rendered)[:, None]
+    shortlists, miss_probabilities = rule.shortlist(teacher.method.decision, student_logits, allowed & gains, score)
+    scored = np.where(gains, shortlists, allowed)
     return teacher.resolve(logit_cache, None, scored), miss_probabilities
 
 

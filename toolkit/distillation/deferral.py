@@ -28,7 +28,7 @@ def can_shortlist(method: Method) -> bool:
     scorer = method.scorer
     # A minimum score among rival labels is a share of all their probability, so it needs them all.
     has_relative_cut = method.decision.cut > -np.inf and not scorer.independent
-    return scorer.separable and len(scorer.names) > _FIRST_LABELS and not has_relative_cut
+    return scorer.takes_shortlists and len(scorer.names) > _FIRST_LABELS and not has_relative_cut
 
 
 def _ranks(values: Array) -> Array:

@@ -17,6 +17,8 @@ from toolkit.tokens import Array
 
 _MOST_BRANCH_TOKENS = 1024  # All branches share one pass, whose memory grows with the square of its length.
 _TOKENS_PER_PASS = 32  # of a typical prompt, for estimating what the branches cost
+# Each step by which a shortlist grows reads the prompt again, so the branches must be so many times as long as that.
+_BRANCH_TOKENS_PER_PROMPT_TOKEN = 4
 
 
 class Phrases(Scorer):
@@ -42,8 +44,9 @@ class Phrases(Scorer):
         # Content-free calibration takes out each label's rarity, and with it the cost of being long.
         self.default_calibration = "none" if verbalizer.per_row else "content-free"
         word_lengths = (verbalizer.constant_tokens[0][0] >= 0).sum(axis=1)
+        self._branch_tokens = self._count_branch_tokens() if prompts.causal else 0
         if prompts.causal:
-            self.runs_per_pass = 1 + self._count_branch_tokens() / _TOKENS_PER_PASS
+            self.runs_per_pass = 1 + self._branch_tokens / _TOKENS_PER_PASS
         elif task.decoding == "one-pass":
             self.runs_per_pass = len(set(word_lengths))
         else:
@@ -59,6 +62,18 @@ class Phrases(Scorer):
                 f"{_MOST_BRANCH_TOKENS:,}. Give the labels shorter words, or use an NLI model."
             )
         return count
+
+    @property
+    def takes_shortlists(self) -> bool:
+        # A causal model is not separable, because the last digits of a label's score depend on the other branches.
+        return self.separable or self._branch_tokens >= _BRANCH_TOKENS_PER_PROMPT_TOKEN * _TOKENS_PER_PASS
+
+    def gains_from_shortlist(self, rendered: Rendered) -> Array:
+        if not self.prompts.causal:
+            return super().gains_from_shortlist(rendered)
+        cached_tokens = max(map(len, self.prompts.prefixes))
+        prompt_tokens = rendered.sequences.input_ids.lengths[: len(rendered.too_long)] - cached_tokens
+        return _BRANCH_TOKENS_PER_PROMPT_TOKEN * prompt_tokens <= self._branch_tokens
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         candidates = self.verbalizer.candidates(rows)
@@ -105,7 +120,9 @@ class Phrases(Scorer):
         order_margins = np.full(wanted.shape, np.inf)
         if (mask_id := self.prompts.special_tokens.mask) is None:
             queries = np.flatnonzero(needed.any(axis=1))
-            scores[queries] = score_continuations(rendered.sequences.take(queries), tokens[queries], run)
+            branches = np.where(needed[queries, :, None], tokens[queries], -1)
+            scores[queries] = score_continuations(rendered.sequences.take(queries), branches, run)
+            scores[~needed] = np.nan
         else:
             queries, candidates = np.nonzero(needed)
             lengths = (tokens >= 0).sum(axis=2)

@@ -329,6 +329,15 @@ class Scorer:
         """About how many sequences a row needs."""
         return self.prompts.passes * self.runs_per_pass
 
+    @property
+    def takes_shortlists(self) -> bool:
+        """Whether scoring a shortlist of the labels can save work."""
+        return self.separable
+
+    def gains_from_shortlist(self, rendered: Rendered) -> Array:
+        """Mark the rows for which a shortlist that grows in a few steps costs less than all labels at once: [rows]."""
+        return np.full(len(rendered.too_long), self.takes_shortlists)
+
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         """Render every prompt of every row.
 
