@@ -153,6 +153,6 @@ def test_a_kernel_that_is_wrong_only_on_long_rows_is_found_at_load(mlm, output_h
 def test_fp16_is_not_allowed_the_error_of_int8(mlm):
     export = cached_export(mlm)
     rough_in_int8 = msgspec.structs.replace(export.manifest.parity_cases, fast_tolerance=1.0)
-    export = replace(export, manifest=msgspec.structs.replace(export.manifest, replay=rough_in_int8))
+    export = replace(export, manifest=msgspec.structs.replace(export.manifest, parity_cases=rough_in_int8))
     assert Engine(export, faulty_gpu("fp16", 0.02)).fastest == "fp16"
     assert Engine(export, faulty_gpu("fp16", 0.1)).fastest == "fp32"

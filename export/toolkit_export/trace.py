@@ -1,6 +1,7 @@
 """Trace a checkpoint to ONNX, computing only the positions and words that are asked about."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from unittest.mock import patch
 import onnx
 import torch
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from toolkit_export import exporters
 from toolkit_export.checkpoint import Checkpoint
@@ -93,7 +95,9 @@ class Exportable(nn.Module):
             inputs = {"input_ids": ids.long(), "attention_mask": mask.long()}
             if self.typed:
                 inputs["token_type_ids"] = types.long()
-            if self.encoder is None:  # Some models find a row's end by the padding id.
+            if self.encoder is None:
+                changes.enter_context(patch.object(masking_utils, "padding_mask_function", _padding_mask_function))
+                # Some models find a row's end by the padding id.
                 inputs["input_ids"] = ids.long().masked_fill(mask == 0, self.config.pad_token_id or 0)
             if self.config.is_encoder_decoder and hasattr(self.model, "classification_head"):
                 # BART reads the last token. Its own search for it needs every row to have as many separators.
@@ -101,6 +105,17 @@ class Exportable(nn.Module):
             else:
                 logits = self.model(**inputs)[0]
         return {"logits": logits.flatten(1)}
+
+
+def _padding_mask_function(mask: Tensor) -> Callable[..., Tensor]:
+    """Stand in for transformers' own, whose lookup by row and key makes a GPU wait for the CPU to send the width."""
+
+    def is_real(row: Tensor, _head: Tensor, _query: Tensor, key: Tensor) -> Tensor:
+        if key.ndim == 0:  # Under vmap, the indices come one at a time.
+            return mask[row, key]
+        return mask.index_select(1, key.flatten())[:, None, None, :]
+
+    return is_real
 
 
 def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
