@@ -22,14 +22,18 @@ import typer
 from bench.common import print_table
 from bench.footprint import MEASURED
 from bench.made_up import bundle_named
-from toolkit.corpus.inputs import ROW_BYTES
+from toolkit.corpus.inputs import ROW_BYTES, ROW_CONTAINERS
 from toolkit.corpus.tables import MOST_COLUMNS
 from toolkit.corpus.writing import write_rows
 
+RESULTS = {0: "labelled", 3: "error rows"}  # by exit status
 MIB = 1 << 20
 FULL = ROW_BYTES - 1000  # the bytes that a row has beside its short text
 WIDE_TEXT = "\U0001f600" + "a" * FULL  # One emoji makes Python store every character in 4 bytes.
 NESTED = "[[[]]],"  # JSON that takes the most memory once parsed
+NESTED_LISTS = pa.list_(pa.list_(pa.int8()))
+OBJECT = '{"ab":"cd"},'
+STRING = '"ab",'
 
 
 def text(path: Path, head: str, row: str, rows: int, tail: str = "") -> None:
@@ -70,9 +74,14 @@ LONG_CELL = f'<c t="inlineStr"><is><t>{WIDE_TEXT[:32_000]}</t></is></c>'
 CASES: dict[str, Callable[[Path], None]] = {
     "one short row.jsonl.gz": lambda path: text(path, "", json_row("1"), 1),
     "texts at the row limit.txt.gz": lambda path: text(path, "", WIDE_TEXT.replace("aaaa", "the ") + "\n", 6),
+    "words at the row limit.txt.gz": lambda path: text(path, "", WIDE_TEXT + "\n", 3),
     "values at the row limit.jsonl.gz": lambda path: text(path, "", json_row(f'"{WIDE_TEXT}"'), 6),
     "empty lists at the row limit.jsonl.gz": lambda path: text(path, "", nested(FULL), 3),
     "empty lists at the row limit.json.gz": lambda path: text(path, "[", nested(FULL) + ",", 3, '"good"]'),
+    "the most objects in a row.jsonl.gz": lambda path: text(
+        path, "", json_row(f"[{OBJECT * (ROW_CONTAINERS - 2)}0]"), 6
+    ),
+    "short strings at the row limit.jsonl.gz": lambda path: text(path, "", json_row(f"[{STRING * (FULL // 5)}0]"), 6),
     "many rows of empty lists.jsonl.gz": lambda path: text(path, "", nested(100_000), 700),
     "cells at the row limit.csv.gz": lambda path: text(path, "text,other\n", f"good,{WIDE_TEXT}\n", 6),
     "the most columns.csv.gz": lambda path: text(path, HEADER, "good" + ",ab" * (MOST_COLUMNS - 1) + "\n", 100),
@@ -82,6 +91,9 @@ CASES: dict[str, Callable[[Path], None]] = {
     ),
     "400 random values of 1 MiB in a page.parquet": lambda path: parquet(path, [os.urandom(MIB) for _ in range(400)]),
     "long lists of zeros.parquet": lambda path: parquet(path, [[]] + [[0] * 1_000_000] * 17),
+    "lists of empty lists.parquet": lambda path: parquet(
+        path, pa.array([[[]] * 5_000_000], NESTED_LISTS).take([0] * 4)
+    ),
     "rows at the row limit.xlsx": lambda path: workbook(
         path, "sheet1", "</sheetData>", repeat(f"<row>{LONG_CELL * 500}</row>", 6)
     ),
@@ -99,7 +111,7 @@ def main(bundle: str, only: str = "") -> None:
                 CASES[name](corpus := Path(scratch, name))
                 command = [sys.executable, "-c", MEASURED, "label", str(corpus), "--bundle", bundle, "-q"]
                 done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-            return [name, f"{int(done.stdout.split()[-1]) / 1024:,.0f}", "refused" if done.returncode else "labelled"]
+            return [name, f"{int(done.stdout.split()[-1]) / 1024:,.0f}", RESULTS.get(done.returncode, "refused")]
 
         print_table(["input", "peak MB", "result"], (measure(name) for name in CASES if only in name))
 

@@ -9,11 +9,21 @@ from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests.conftest import SENTIMENT, TOPICS, cli, read_output, texts, write_corpus
+from tests.corpora import fields_in
 from tests.predictions import as_cells, noisy, row
 from toolkit import Filler, Labeler, Task, ToolkitError, UsageError, evaluate, sample
 from toolkit.api.training import train_bundle
 from toolkit.config import ModelAssets
+from toolkit.corpus.writing import write_rows
 from toolkit.scoring.learned import Learned, fingerprints
+
+
+@pytest.fixture(scope="module")
+def trained(mlm, tmp_path_factory):
+    """A bundle, and 20 labelled rows, of which it was trained on the first 8."""
+    rows = [{"text": f"{text} {at}", "label": ["negative", "positive"][at % 2]} for at, text in enumerate(texts(20))]
+    folder = tmp_path_factory.mktemp("trained") / "bundle"
+    return train_bundle(Task(model=mlm, **SENTIMENT), rows[:8], folder, steps=1).bundle, rows
 
 
 def sides(rows):
@@ -198,7 +208,7 @@ def test_a_model_and_its_labelled_file_agree(kind, mlm, nli, tmp_path):
     direct = evaluate(corpus, model.task if kind == "fill" else model, report=tmp_path / "report.html")
     stored = evaluate(tmp_path / "in.labeled.jsonl")
     assert (direct.rows, direct.left_out.first_error) == (24, "line 25: 'text' holds no text")
-    assert json.dumps(direct.to_dict() | {"source": ""}) == json.dumps(stored.to_dict() | {"source": ""})
+    assert direct.to_dict() | {"source": ""} == stored.to_dict() | {"source": ""}
 
 
 def test_rows_that_were_trained_on_are_left_out(bundle, tmp_path):
@@ -230,6 +240,20 @@ def test_a_sample_trains_a_bundle_whose_rows_then_stay_out(mlm, bundle, tmp_path
     trained = train_bundle(Task(model=mlm, **SENTIMENT), few, tmp_path / "trained", steps=1).bundle
     for result in (evaluate(rows, trained), evaluate(rows, trained_on=trained), evaluate(rows, trained_on=few)):
         assert (result.rows, result.left_out.trained_on, result.corpus_rows) == (4, 8, 40)
+
+
+@pytest.mark.parametrize("name", ["jsonl", "csv", "parquet", "xlsx"])
+def test_a_trained_bundle_marks_its_training_rows_and_they_are_left_out_unasked(trained, tmp_path, name):
+    bundle, rows = trained
+    write_rows(corpus := tmp_path / f"in.{name}", rows)
+    output = Labeler.from_bundle(bundle).label_file(corpus).output
+    labelled = fields_in(output)
+    assert [bool(item.get("pred_trained_on")) for item in labelled] == [True] * 8 + [False] * 12
+    result = evaluate(output)
+    assert (result.rows, result.left_out.trained_on) == (12, 8)
+    assert result.accuracy == pytest.approx(np.mean([item["label"] == item["pred_label"] for item in labelled[8:]]))
+    drawn = sample(output, 20)
+    assert {item["text"] for item in fields_in(drawn.output)} == {item["text"] for item in rows[8:]}
 
 
 def test_the_command(bundle, tmp_path):

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from tests.conftest import cli, read_output, texts, write_corpus
 from tests.corpora import fields_in, saved
 from toolkit import Labeler, ToolkitError, sample
-from toolkit.corpus import arrays, source
+from toolkit.corpus import arrays, scan
 from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import write_rows
@@ -73,7 +73,7 @@ def test_samples_are_the_same_in_every_format(labeler, tmp_path, monkeypatch, na
     rows = [{"id": str(at), "text": text} for at, text in enumerate(texts(1500, longest=3))]
     write_rows(corpus := tmp_path / f"in.{name}", rows)
     expected = [row.fields for row in sample_rows(Source(write_corpus(tmp_path / "plain.jsonl", rows)), 20)]
-    monkeypatch.setattr(source, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(scan, "SAMPLE_BYTES", 200)
     assert [row.fields for row in sample_rows(Source(corpus), 20)] == expected
     found = fields_in(labeler.label_file(corpus, limit=20).output)
     assert [row["id"] for row in found] == sorted((row["id"] for row in expected), key=int)

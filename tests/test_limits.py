@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from toolkit import ToolkitError
-from toolkit.corpus import workbook
+from toolkit.corpus import inputs, jsonl, workbook
 from toolkit.corpus.inputs import NESTING, ROW_BYTES
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import write_rows
@@ -57,6 +57,17 @@ def test_nesting(tmp_path):
     path.write_text(f"[{lines[-1]}]")
     with pytest.raises(ToolkitError, match="line 1: the row nests too deeply"):
         list(Source(path).rows())
+
+
+def test_a_row_with_too_many_lists_is_an_error_row(tmp_path, monkeypatch):
+    for module in (inputs, jsonl):
+        monkeypatch.setattr(module, "ROW_CONTAINERS", 10)
+    rows = [{"text": '\\"[{' * 20, "lists": [[1]] * count} for count in (8, 9)]
+    for name in ("in.jsonl", "in.json", "in.parquet"):
+        write_rows(tmp_path / name, rows)
+        within, beyond = Source(tmp_path / name).rows()
+        assert (within.fields, beyond.fields) == (rows[0], None)
+        assert "more lists and objects than the limit" in beyond.problem
 
 
 def test_a_workbook_that_unpacks_too_far(tmp_path, monkeypatch):

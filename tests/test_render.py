@@ -65,6 +65,14 @@ def test_a_long_premise_leaves_the_hypothesis_whole(kit, premise):
     assert sequences.segment_start[0] == expected.get("token_type_ids", [0] * 128).count(0)
 
 
+def test_a_huge_word_is_not_tokenised_whole(checkpoint, monkeypatch):
+    monkeypatch.setattr("toolkit.task.render._MOST_CHARACTERS", 2000)
+    kit = Kit(checkpoint("bert"))
+    text = f"good {'a' * 5000} bad{' ' * 5000}slow"
+    assert len(kit.renderer("{text} {label}", 20)._cut_roughly(text, keep_end=False)) < 2000
+    assert kit.ids("{text} {label}", text, limit=20) == kit.original.encode(f"{text} {kit.mask}")
+
+
 def test_the_longest_field_shrinks_first(kit):
     ids = kit.ids("{a} okay {b} {label}", "good " * 99 + "good", "bad bad bad", limit=20)
     assert ids == kit.original.encode(f"{'good ' * 13}okay bad bad bad {kit.mask}")

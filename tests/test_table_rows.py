@@ -5,7 +5,9 @@ import csv
 import pytest
 
 from tests.corpora import extended, fields_in, saved
-from toolkit import ToolkitError
+from toolkit import ToolkitError, UsageError
+from toolkit.cli.options import ReadFlags
+from toolkit.cli.train import with_sources
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import write_rows
 
@@ -70,7 +72,18 @@ def test_a_refusal_names_the_option_that_reads_the_file(tmp_path, name, content,
 
 @pytest.mark.parametrize(
     ("heading", "is_doubtful"),
-    [("refund please", True), ("Great!", True), ("请给我退款吧", True), ("review_body", False), ("评论", False)],
+    [
+        ("refund please", True),
+        ("Great!", True),
+        ("请给我退款吧", True),
+        ("thanks", True),
+        ("Hello", True),
+        ("review_body", False),
+        ("Review", False),
+        ("Kommentar", False),
+        ("col1", False),
+        ("评论", False),
+    ],
 )
 def test_a_heading_that_could_be_a_text_is_noted(tmp_path, heading, is_doubtful):
     source = Source(saved(tmp_path / "a.csv", f"{heading}\nwhere is my order\n"))
@@ -82,6 +95,34 @@ def test_a_heading_that_could_be_a_text_is_noted(tmp_path, heading, is_doubtful)
 def test_a_header_line_that_cannot_be_is_refused(tmp_path, reading):
     with pytest.raises(ToolkitError, match="--header-line"):
         fields_in(saved(tmp_path / "a.csv", "March\n\ntext\ngood\n"), **reading)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("a.csv", "sheet", "Sheet1"),
+        ("a.csv", "rows_field", "data"),
+        ("a.jsonl", "delimiter", ";"),
+        ("a.jsonl", "no_header", True),
+        ("a.xlsx", "quote", "none"),
+        ("a.parquet", "header_line", 2),
+        ("a.parquet", "encoding", "cp1252"),
+    ],
+)
+def test_an_option_that_the_format_has_no_use_for_is_refused(tmp_path, name, option, value):
+    write_rows(path := tmp_path / name, [{"text": "good"}])
+    with pytest.raises(UsageError, match=f"--{option.replace('_', '-')} is for .* is read as {path.suffix[1:]}"):
+        Source(path, **{option: value})
+
+
+def test_an_option_may_be_for_only_some_of_the_files(tmp_path):
+    table = saved(tmp_path / "a.csv", "id;text\n1;good\n")
+    lines = saved(tmp_path / "b.jsonl", '{"text": "bad"}\n')
+    assert last_cells(tmp_path, delimiter=";") == ["good", "bad"]
+    files = {"examples": table, "unlabeled": lines}
+    assert with_sources(files, ReadFlags(delimiter=";")).keys() == files.keys()
+    with pytest.raises(UsageError, match="--sheet is for xlsx"):
+        with_sources(files, ReadFlags(sheet="Sheet1"))
 
 
 def test_a_hive_export(tmp_path):

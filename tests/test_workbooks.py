@@ -77,9 +77,21 @@ def test_a_number_is_copied_with_its_format_and_is_a_time_only_if_it_can_be(tmp_
 
 
 def test_text_that_xlsxwriter_would_change_is_written_exactly(tmp_path):
-    texts = ["_x0020_x0020_", "_x0041\r", "<r>_x0020_</r>", "<r>a\rb</r>"]
+    texts = ["_x0020_x0020_", "_x0041\r", "<r>_x0020_</r>", "<r>a\rb</r>", "First_x0020_Name", " a & b "]
     write_rows(path := tmp_path / "in.xlsx", [{"text": text} for text in texts])
     assert [cells[0] for cells in values_in(path)[1:]] == texts
+    assert [cell.value for cell in openpyxl.load_workbook(path).active["A"][1:]] == texts
+    assert [row["text"] for row in fields_in(path)] == texts
+
+
+def test_control_characters_are_written_as_escapes(tmp_path):
+    write_rows(path := tmp_path / "in.xlsx", [{"text": "a\x1bb_\x00"}])
+    assert fields_in(path) == [{"text": "a\x1bb_\x00"}]
+
+
+def test_scores_and_plain_numbers_are_shown_in_full(tmp_path):
+    output = extended(workbook(tmp_path / "in.xlsx", ["text", "price"], ["ok", 2.75]))
+    assert [cell.number_format for cell in openpyxl.load_workbook(output).active[2]] == ["General"] * 4
 
 
 def test_dates_that_count_from_1904(tmp_path):

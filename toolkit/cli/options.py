@@ -82,11 +82,11 @@ class ReadFlags:
         str | None, Option(help="The field of a JSON object that lists the rows, such as data.items.")
     ] = None
 
-    def source(self, paths: Path | list[Path]) -> "Source":
+    def source(self, paths: Path | list[Path], shares_options: bool = False) -> "Source":
         """Open the files, folders or patterns in `paths` with these options."""
         from toolkit import Source
 
-        return Source(paths, **vars(self))
+        return Source(paths, shares_options=shares_options, **vars(self))
 
 
 def allowed_words(given: str | None) -> list[str] | None:

@@ -44,10 +44,13 @@ class Tuning:
 
 
 def with_sources(settings: dict[str, Any], reading: options.ReadFlags) -> dict[str, Any]:
-    """The same settings, with the files of rows among them opened."""
-    return settings | {
-        name: reading.source(settings[name]) for name in ("dev", "unlabeled", "examples") if settings.get(name)
-    }
+    """The same settings, with the files of rows among them opened. Each reading option must apply to one of those."""
+    from toolkit.corpus.inputs import check_options_apply
+
+    names = [name for name in ("examples", "dev", "unlabeled") if settings.get(name)]
+    sources = {name: reading.source(settings[name], shares_options=True) for name in names}
+    check_options_apply([file for source in sources.values() for file in source.files])
+    return settings | sources
 
 
 def train(

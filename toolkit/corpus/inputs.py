@@ -7,24 +7,27 @@ import logging
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypedDict, TypeVar, cast
 
 import msgspec
 
-from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.errors import ToolkitError, UsageError, flag, suggest
 from toolkit.storage import file_state, remote
 
 log = logging.getLogger(__name__)
 
 ROW_BYTES = 16 << 20
 NESTING = 500
+ROW_CONTAINERS = 1_000_000  # the most lists and objects in a row
+TOO_MANY_CONTAINERS = f"the row has more lists and objects than the limit of {ROW_CONTAINERS:,}"
 BLOCK_BYTES = 1 << 20
-SAMPLE_BYTES = 24_000_000  # the most JSON that a sample holds in memory; its parsed fields take several times that
+SAMPLE_BYTES = 24_000_000  # the most that a sample holds in memory, by `weight`
 
 Fields = dict[str, Any]
 Item = TypeVar("Item")
@@ -32,7 +35,17 @@ Item = TypeVar("Item")
 to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "xlsx", "txt")
-BINARY, TABLES = ("parquet", "xlsx"), ("csv", "tsv")
+BINARY = ("parquet", "xlsx")
+TABLES = ("csv", "tsv")
+_FORMATS_BY_OPTION = {
+    "encoding": ("jsonl", "json", *TABLES, "txt"),
+    "no_header": (*TABLES, "xlsx", "txt"),
+    "header_line": (*TABLES, "xlsx"),
+    "delimiter": TABLES,
+    "quote": TABLES,
+    "sheet": ("xlsx",),
+    "rows_field": ("json",),
+}
 _EXTENSIONS = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".pq": "parquet", ".xlsm": "xlsx"}
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _CODECS = {".gz": "gzip", ".zst": _ZSTD, ".zstd": _ZSTD}
@@ -41,9 +54,9 @@ _UNSUPPORTED = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".bz2", ".xz"), "Use the plain files, or gzip or zstd."),
 }
 
-_JSON_VALUES = re.compile(
-    r'\s*(\[\s*\{\s*["}]|\[\s*\]\s*$|\{\s*\n\s*")'
-)  # an array of objects, or an object over lines
+# An array of objects, or an object that spans lines.
+_JSON_VALUES = re.compile(r'\s*(\[\s*\{\s*["}]|\[\s*\]\s*$|\{\s*\n\s*")')
+_UP_TO_CONTAINER = re.compile(rb'(?:[^"\[{]++|"(?:[^"\\]++|\\.)*+"?)*+[\[{]?')
 _JSON_LINES = re.compile(r'\s*\{\s*"')
 _HEADER = re.compile(r'(?=.*[\t,;])(\S*[,;]|.*\t)?"?text"?([\t,;](?! )|\r?\n)', re.IGNORECASE)
 _DELIMITER_NAMES: dict[str | None, str] = {"tab": "\t", r"\t": "\t", r"\x01": "\x01", r"\001": "\x01"}  # Hive's is 1.
@@ -58,11 +71,26 @@ class Row(msgspec.Struct, gc=False):  # Millions pass through, and the collector
 
     @classmethod
     def of(cls, line: int, fields: Fields) -> "Row":
-        return cls(line, to_json(fields), fields)
+        raw = to_json(fields)
+        return cls(line, raw, None, TOO_MANY_CONTAINERS) if has_too_many_containers(raw) else cls(line, raw, fields)
 
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}" if self.file else f"line {self.line}"
+
+
+def has_too_many_containers(json_text: bytes) -> bool:
+    """Count a row's lists and objects without building them. Brackets within strings do not count."""
+    if len(json_text) <= ROW_CONTAINERS or json_text.count(b"[") + json_text.count(b"{") <= ROW_CONTAINERS:
+        return False
+    # Each match ends with one opening bracket. After the last of those come the row's end, and an empty match.
+    return any(islice(_UP_TO_CONTAINER.finditer(json_text), ROW_CONTAINERS + 2, None))
+
+
+def weight(json_text: bytes) -> int:
+    """Return the size by which samples and shards are bounded. Parsed, JSON takes at most about six times this."""
+    containers = json_text.count(b"[") + json_text.count(b"{")
+    return len(json_text) + 24 * containers + 6 * json_text.count(b",")
 
 
 class Block(NamedTuple):
@@ -220,19 +248,29 @@ class Reading:
 
 
 class Input:
+    """One file or stream, with how to read it.
+
+    Attributes:
+        doubtful_headings: Once a table has been read, its headings that could be a first row's texts.
+
+    Raises:
+        ToolkitError: The path does not exist, or its format cannot be read from there.
+    """
+
     def __init__(self, path: Path, reading: Reading) -> None:
         path = cast(Path, url.pinned()) if (url := remote(path)) else path
-        self.path, self.reading, self.parts = path, reading, FileName.of(path)
+        self.path = path
+        self.reading = reading
+        self.parts = FileName.of(path)
         self._piped = str(path) == "-"
         self.name = "standard input" if self._piped else str(path)
         if not self._piped and not path.exists():
             raise ToolkitError(f"{path} does not exist. Check the path.")
         self.parts.check()
         self.is_file = not self._piped and path.is_file()
-        self._state, self._notices = self._stat(path), set[str]()
-        self.doubtful_headings: set[str] = (
-            set()
-        )  # Once a table is read: its headings that could be a first row's texts.
+        self._state = self._stat(path)
+        self._notices: set[str] = set()
+        self.doubtful_headings: set[str] = set()
         if self.format_of(b"") in BINARY and not self.is_file:
             raise UsageError(f"{self.format} cannot be read from a pipe. Name the file.")
 
@@ -320,3 +358,13 @@ class Input:
         finally:
             if not binary.closed:
                 stream.detach()  # or else it would close standard input
+
+
+def check_options_apply(files: Sequence[Input]) -> None:
+    """Raise UsageError for a reading option that none of the files, which share their options, has a use for."""
+    for option, formats in _FORMATS_BY_OPTION.items():
+        if files and getattr(files[0].reading, option) and not any(file.format in formats for file in files):
+            raise UsageError(
+                f"{flag(option)} is for {', '.join(formats)}, and {files[0].name} is read as {files[0].format}. "
+                "Leave it out, or name the real format with --format."
+            )

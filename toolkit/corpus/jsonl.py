@@ -10,7 +10,19 @@ from typing import Any
 
 import msgspec
 
-from toolkit.corpus.inputs import NESTING, ROW_BYTES, Block, Input, Row, to_json, too_large, write_pieces
+from toolkit.corpus.inputs import (
+    NESTING,
+    ROW_BYTES,
+    ROW_CONTAINERS,
+    TOO_MANY_CONTAINERS,
+    Block,
+    Input,
+    Row,
+    has_too_many_containers,
+    to_json,
+    too_large,
+    write_pieces,
+)
 from toolkit.storage import will_read
 
 _decode = msgspec.json.Decoder().decode
@@ -77,11 +89,14 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def parse(row: Row) -> Row:
-    """Give a row its fields, or else its problem."""
+def parse(row: Row, is_output: bool = False) -> Row:
+    """Give a row its fields, or else its problem. With its answers, a row of output may be a little over the limits."""
     if row.fields is not None or row.problem:
         return row
     raw = row.raw
+    if len(raw) > ROW_CONTAINERS and not is_output and has_too_many_containers(raw):
+        row.problem = TOO_MANY_CONTAINERS
+        return row
     try:
         try:
             value = _decode(raw)

@@ -265,7 +265,7 @@ class OutputFile:
     def _split_lines(self) -> Iterator[tuple[Row, Fields]]:
         """Take each whole line apart again, into the input's row and the added fields."""
         for line in self._lines():
-            row = jsonl.parse(Row(0, line))
+            row = jsonl.parse(Row(0, line), is_output=True)
             fields = row.fields or {}
             yield row, {name: fields.pop(name) for name in self.columns if name in fields}
 

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.inputs import BLOCK_BYTES, SAMPLE_BYTES, Input, Row, in_groups, zstd
+from toolkit.corpus.inputs import BLOCK_BYTES, SAMPLE_BYTES, Input, Row, in_groups, weight, zstd
 from toolkit.corpus.source import Source, blocks_of, module_for
 from toolkit.errors import ToolkitError
 from toolkit.storage import digest, open_new, will_read
@@ -42,7 +42,7 @@ class StoredBlock(msgspec.Struct, array_like=True, gc=False):
     first_row: int  # in the whole corpus
     first_line: int | None  # None in a temporary file, whose rows know their lines
     file: str  # the input's name, where the corpus has several files
-    row_bytes: int  # about what the rows take as JSON
+    row_bytes: int  # the `weight` of the rows as JSON
 
     def parse(self, content: bytes) -> list[Row]:
         """Return the rows in the block's bytes.
@@ -86,7 +86,7 @@ class Reservoir:
     def add(self, number: float, position: int, row: Row | None) -> None:
         """Add a row whose number is drawn already."""
         self._entries.append((number, position, row))
-        self._new_bytes += len(row.raw) if row else 0
+        self._new_bytes += weight(row.raw) if row else 0
         if len(self._entries) > 2 * self._size or self._new_bytes > SAMPLE_BYTES:
             self.entries()
 
@@ -97,7 +97,7 @@ class Reservoir:
         self._new_bytes = held_bytes = 0
         for number, position, row in lowest:
             held = row if held_bytes < SAMPLE_BYTES else None
-            held_bytes += len(held.raw) if held else SAMPLE_BYTES
+            held_bytes += weight(held.raw) if held else SAMPLE_BYTES
             self._entries.append((number, position, held))
         if lowest and len(lowest) == self._size:
             self._highest = lowest[-1][0]
@@ -237,14 +237,14 @@ def _read_segment(
             rows = jsonl.split_rows(content, first_line, name)
             scan.last_line += content.count(b"\n")
             place = file.path, offset, len(content), zlib.crc32(content)
-            yield StoredBlock(*place, len(rows), scan.rows, first_line, name, len(content)), content, rows
+            yield StoredBlock(*place, len(rows), scan.rows, first_line, name, weight(content)), content, rows
         return
     every_row = (row for block in blocks_of(file, segment.row_groups) for row in block.rows)
     for rows in in_groups(every_row, lambda row: len(row.raw), settings.block_bytes):
         for row in rows if name else ():
             row.file = name
         content = b"".join([row.raw for row in rows])
-        yield StoredBlock(file.path, 0, 0, 0, len(rows), scan.rows, None, name, len(content)), content, rows
+        yield StoredBlock(file.path, 0, 0, 0, len(rows), scan.rows, None, name, weight(content)), content, rows
 
 
 def _copy_block(block: StoredBlock, rows: list[Row], temporary_file: Any) -> None:

@@ -12,19 +12,25 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, Unpack, cast
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.inputs import Block, FileName, Input, Reading, ReadOptions, Row, as_text, in_blocks
+from toolkit.corpus.inputs import (
+    Block,
+    FileName,
+    Input,
+    Reading,
+    ReadOptions,
+    Row,
+    as_text,
+    check_options_apply,
+    in_blocks,
+)
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.nested import text_paths
 from toolkit.storage import INCOMPLETE, as_path, listed, remote
 
 log = logging.getLogger(__name__)
 
-_LEFTOVERS = (
-    ".parts",
-    ".partial",
-    ".checkpoint",
-    ".tmp",
-)  # of an unfinished run, which a pattern would match on resuming
+# An unfinished run leaves these, and a pattern would match them on resuming.
+_LEFTOVERS = (".parts", ".partial", ".checkpoint", ".tmp")
 _HIDDEN = (".", "_", "~$", "README.", "LICENSE.")
 
 StrPath = str | os.PathLike[str]
@@ -167,21 +173,26 @@ class Source:
 
     Args:
         path: A file, a folder or a pattern, here or as a URL; several of those; or `-` for standard input.
+        shares_options: Whether the options are for other corpora too, so that some need not apply to this one.
         **reading: The options that settle an ambiguous file, such as `encoding` or `delimiter`.
 
     Raises:
-        ToolkitError: A path does not exist, or holds no corpus file.
+        ToolkitError: A path does not exist, or holds no corpus file, or an option applies to none of the files.
 
     Example:
         >>> toolkit.evaluate(toolkit.Source("check.csv", encoding="cp1252"))
     """
 
-    def __init__(self, path: StrPath | Sequence[StrPath], **reading: Unpack[ReadOptions]) -> None:
+    def __init__(
+        self, path: StrPath | Sequence[StrPath], *, shares_options: bool = False, **reading: Unpack[ReadOptions]
+    ) -> None:
         named = [*map(as_path, path)] if isinstance(path, Iterable) and not isinstance(path, str) else [as_path(path)]
         paths, self.folders, self.root = list_files(named)
         self.files = [Input(file, Reading(**reading)) for file in paths]
         self.path = named[0] if len(named) == 1 and str(named[0]) != "-" else None
         self.is_file = self.files[0].is_file
+        if not shares_options:
+            check_options_apply(self.files)
 
     @property
     def name(self) -> str:

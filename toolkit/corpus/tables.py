@@ -15,6 +15,14 @@ HEAD_CHARACTERS = 1 << 16  # how much of a table is looked at to tell its form
 
 # A heading that nobody would write as a text to label. Scripts without spaces get only a few characters.
 _NAME = re.compile(r"\s*((?:(?![\u0e00-\u0eff\u3040-\u9fff])[\w.#/-]){0,30}[^\W\u0e00-\u9fff]|\w{1,4})\s*")
+# Above a single column, a plain word such as `thanks` could be a text. An identifier, or a word for texts, is not.
+_TEXT_HEADING = re.compile(
+    r"\w[_.\d]|(?-i:[a-z][A-Z])|abstract|answer|article|body|caption|claim|column|[ck]omm?ent|complaint|conten|data"
+    r"|descri|doc|e?mail|feedback|headline|input|item|line|mensa|message|name|note|opinion|paragraph|passage|phrase"
+    r"|post|prompt|query|question|remark|reply|request|response|review|sentence|snippet|statement|subject|summary"
+    r"|te(x|ks|s)t|ticket|title|transcript|tweet|utterance|value|verbatim|avis|bewertung|nachricht|评论|文本|内容",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"\W*\d[\d\WTZ]*")  # or a date
 _MISSING = ("", "na", "n/a", "nan", "null", "none", r"\n")
 
@@ -86,6 +94,8 @@ def _check_header(file: Input, header: list[str], body: list[Line]) -> None:
             "row is data, or give the header's line number with --header-line."
         )
     file.doubtful_headings = {heading for heading in header if not _NAME.fullmatch(heading)}
+    if len(header) == 1 and not _TEXT_HEADING.search(header[0]):
+        file.doubtful_headings = set(header)
 
 
 def _without_empty_end(lines: Iterable[Line]) -> Iterator[Line]:

@@ -13,11 +13,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, cast
 from xml.parsers.expat import ExpatError
+from xml.sax.saxutils import escape
 from zipfile import BadZipFile, ZipFile
 
 import xlsxwriter
 from openpyxl.styles import numbers
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
+from xlsxwriter.utility import xl_rowcol_to_cell_fast
 
 from toolkit.corpus.inputs import Input, Row, as_text
 from toolkit.corpus.sheets import MOST_ROWS, Cell, Workbook
@@ -30,7 +32,8 @@ log = logging.getLogger(__name__)
 _DAMAGE = (BadZipFile, zlib.error, EOFError, ExpatError, ValueError, LookupError, TypeError, RuntimeError)
 _UNPACKED_BYTES = 1 << 30
 _CELL_CHARACTERS = 32_767
-_NEEDS_ESCAPE = re.compile(r"_(?=x[0-9a-fA-F]{4}[_\x00-\x1f\ufffe\uffff])|^<(?=r>)|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
+_LIKE_ESCAPE = re.compile(r"(?<=_)(?=x[0-9a-fA-F]{4})")  # Between these two characters, a text may look like an escape.
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _LAST_DAY = 2_957_003  # the end of the year 9999, counted from 1904
 _EAST_ASIAN_DATES = dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")  # built-in formats, by id
 _TIME_FORMATS = {
@@ -49,11 +52,23 @@ class _Exact(float):
 
 
 class _Sheet(xlsxwriter.worksheet.Worksheet):
-    """XlsxWriter misses escapes that overlap, as in `_x0020_x0020_`, and takes a text in `<r>` for its own markup."""
+    """Writes a text so that every reader gets it back.
 
-    @staticmethod
-    def _escape_control_characters(value: object) -> str:
-        return _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
+    Excel decodes `_x0020_` in an inline string and openpyxl does not, so no way of escaping that text suits both. It is
+    split over two runs, which they all join. XlsxWriter would also take a text in `<r>` for its own markup.
+    """
+
+    def _write_cell(self, row: int, column: int, cell: Any) -> None:
+        if type(cell).__name__ != "String":
+            return super()._write_cell(row, column, cell)
+        runs = [
+            _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", escape(run, {"\r": "&#13;"}))
+            for run in _LIKE_ESCAPE.split(cell.string)
+        ]
+        texts = [f'<t xml:space="preserve">{run}</t>' for run in runs]
+        markup = texts[0] if len(texts) == 1 else "".join(f"<r>{text}</r>" for text in texts)
+        attributes = [("r", xl_rowcol_to_cell_fast(row, column)), ("s", cell.format._get_xf_index())]
+        return self._xml_rich_inline_string(markup, attributes)
 
 
 @lru_cache(1024)
@@ -164,7 +179,8 @@ def write(
     options = {"constant_memory": True, "tmpdir": path.parent, "use_zip64": True, "date_1904": from_1904}
     book = xlsxwriter.Workbook(path, options)
     book.set_properties({"created": datetime.datetime(2000, 1, 1)})  # The same rows give the same bytes.
-    style = cache(lambda number_format: book.add_format({"num_format": number_format}))
+    # XlsxWriter takes the id 0, which is "General", for the format "0", which would show a score of 0.3 as 0.
+    style = cache(lambda number_format: book.add_format({"num_format": number_format or "General"}))
     cut = 0
 
     def put(sheet: Any, row: int, column: int, given: Any) -> None:

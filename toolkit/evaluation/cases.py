@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from toolkit.corpus.inputs import Row
+from toolkit.corpus.inputs import Row, weight
 from toolkit.errors import ToolkitError, suggest
 from toolkit.evaluation.cells import Fields, has_prediction, key_of, one_line, stored_prediction
 from toolkit.evaluation.check_file import SAMPLE_FIELDS, StrataCheck, Stratum, order_of, stratum_of
@@ -106,7 +106,7 @@ class GoldRows:
                 self.predictions.add(stored_prediction(case.fields, prefix))
             if len(self.first) < _FIRST_ROWS and first_bytes < _FIRST_BYTES:
                 self.first.append(row)
-                first_bytes += len(row.raw)
+                first_bytes += weight(row.raw)
         if not self.field_names:
             cause = f"; {left_out.first_error}" if left_out.errors else ""
             raise ToolkitError(

@@ -91,6 +91,8 @@ def stored_prediction(fields: Fields, prefix: str) -> Prediction:
         score = max(scores.values())
 
     label = cell(fields, f"{prefix}_label")
+    if label is None and scores and (key := key_of(fields, f"{prefix}_label")) and fields[key] in list(scores):
+        label = fields[key]  # A language model may fill a slot with a token that looks blank.
     is_list_text = isinstance(label, str) and label.lstrip().startswith("[") and label not in (scores or ())
     if is_list_text and (labels := as_list(label)) is not None:
         label = labels

@@ -24,6 +24,7 @@ from toolkit.scoring.tiers import AuditedRow, AuditState
 log = logging.getLogger(__name__)
 
 MOST_SHARD_BYTES = 16_000_000
+_MOST_PENDING_BYTES = 24_000_000  # for each worker. Where single rows fill a shard, fewer shards are under way.
 PROCESSES_FROM_BYTES = 8_000_000  # A smaller corpus does not repay the start of a process.
 _MOST_WEIGHTS_TO_COPY = 500_000_000  # One interpreter feeds every GPU with a larger model, whose copies cost memory.
 
@@ -159,6 +160,8 @@ def audited_in_order(
     while True:
         # A finished result goes out first, since a pipe's next rows may be slow to come.
         while len(pending) < executor.slots and not (len(pending) > 1 and pending[0][1].done()):
+            if sum(shard.weight for shard, _ in pending) > _MOST_PENDING_BYTES * executor.workers:
+                break
             if (shard := next(shards, None)) is None:
                 break
             pending.append((shard, submit(state.plan, shard)))

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
 import msgspec
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.inputs import BLOCK_BYTES, ReadOptions, Row, open_stream
+from toolkit.corpus.inputs import BLOCK_BYTES, ReadOptions, Row, open_stream, weight
 from toolkit.corpus.output import Output, OutputFile, read_lines, without_earlier_output
 from toolkit.corpus.scan import Reservoir, Scan, ScanSettings, StoredBlock, read_blocks, scan_corpus
 from toolkit.corpus.source import Source, StrPath, find_text_field
@@ -372,7 +372,7 @@ class Run:
         if self.held_rows is not None:
             texts_of = self.shard_settings.texts_of
             return held_shards(
-                self.predictor, self.held_rows, start, shard_tokens, lambda row: (texts_of(row), len(row.raw))
+                self.predictor, self.held_rows, start, shard_tokens, lambda row: (texts_of(row), _size_of(row))
             )
         sample_tokens = sum(map(self.predictor.row_tokens, self.sample)) or 1
         shard_bytes = min(shard_tokens * sum(map(_size_of, self.sample_rows)) / sample_tokens, MOST_SHARD_BYTES)
@@ -501,7 +501,7 @@ class Summary:
 
 
 def _size_of(row: Row) -> int:
-    return len(row.raw)
+    return weight(row.raw)
 
 
 def _stored_shards(blocks: Sequence[StoredBlock], start: int, shard_bytes: float, workers: int) -> Iterator[Shard]:

@@ -34,6 +34,11 @@ class Shard:
     blocks: Sequence[StoredBlock] = ()
     held: Sequence[Any] = ()
 
+    @property
+    def weight(self) -> int:
+        """The `weight` of its stored rows, which bounds the memory that labelling them takes."""
+        return sum(block.row_bytes for block in self.blocks)
+
     def read(self) -> Sequence[Any]:
         """Return the rows."""
         if not self.blocks:

@@ -5,6 +5,7 @@ it in one string, and once for all the prompts that share it. A prompt that is t
 fields."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _PUNCTUATION = (*".,!?@#\"'\u2026\u3001\u3002\uff01\uff0c\uff1f", "..", "...", "
 
 _CHARACTERS_PER_TOKEN = 12  # A generous guess, which only decides where to try cutting a huge text before tokenising.
 _SPARE_TOKENS = 64  # Such a cut keeps so many tokens beyond the limit, so that it changes none of those that stay.
+_MOST_CHARACTERS = 500_000  # of a field that are tokenised at once. A tokenizer takes about 150 bytes for each.
+_LONG_RUN = re.compile(r"(\S{200})\S+|(\s{200})\s+")
 
 _WINDOW_BLOCK_CHARACTERS = 200_000  # of a text that is split into windows, tokenised at once
 _WINDOW_SPARE_TOKENS = 4  # A window's first and last words may split into more tokens once it stands alone.
@@ -312,12 +315,17 @@ class Renderer:
     def _cut_roughly(self, text: str, *, keep_end: bool) -> str:
         """Return a text's start or end, with more tokens than can fit. Tokenising all of a book would be wasted."""
         size = _CHARACTERS_PER_TOKEN * self.limit
-        while size < len(text):
+        most = max(size, _MOST_CHARACTERS)
+        while size < len(text) and size <= most:
             part = text[-size:] if keep_end else text[:size]
             if len(self.tokenizer.encode(part, add_special_tokens=False)) >= self.limit + _SPARE_TOKENS:
                 return part
             size *= 4
-        return text
+        if len(text) <= most:
+            return text
+        # So few tokens mean a huge unknown word, or endless blanks. A shorter run of either gives the same tokens.
+        text = _LONG_RUN.sub(r"\1\2", text)
+        return text[-most:] if keep_end else text[:most]
 
     def _assemble(
         self, prompt: list[_Piece], tokenised: dict[_TextSpan, _TokenisedSpan], limits: Array
