@@ -6,7 +6,7 @@ import pytest
 from tests import oracle
 from tests.conftest import SENTIMENT, read_output, texts, write_corpus
 from toolkit import Demonstrations, Labeler, Task, ToolkitError
-from toolkit.scoring import tiers
+from toolkit.scoring import scorer
 
 LONG = " ".join(texts(12, seed=3))
 
@@ -16,7 +16,7 @@ def labeler(model, **keys):
 
 
 def windows_of(loaded, *row):
-    return list(tiers.split(loaded.predictor.method.scorer, row))
+    return list(scorer.split(loaded.predictor.method.scorer, row))
 
 
 def test_cloze_pools_the_mean_by_tokens(mlm):
@@ -47,7 +47,7 @@ def test_a_label_judged_on_its_own_takes_its_best_window(nli):
 @pytest.mark.parametrize("labels", [["good", "bad"], ["unhelpfully slow", "great"]])
 def test_only_truncation_counts_as_shortened_and_tiers_agree(mlm, tmp_path, monkeypatch, labels):
     monkeypatch.setattr("toolkit.task.render._WINDOW_BLOCK_CHARACTERS", 500)
-    monkeypatch.setattr(tiers, "_SEQUENCES_AT_ONCE", 50)
+    monkeypatch.setattr(scorer, "_SEQUENCES_AT_ONCE", 50)
     corpus, found = write_corpus(tmp_path / "in.jsonl", [*texts(200, longest=60), LONG]), {}
     for name, mode, exact in (("cut", "truncate", True), ("exact", "windows", True), ("fast", "windows", False)):
         task = Task(model=mlm, labels=labels, max_tokens=64, long_text=mode)

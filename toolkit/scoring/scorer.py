@@ -4,9 +4,10 @@ A scorer says which sequences to run. It never knows on what device.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +17,7 @@ from toolkit.backends.export import ModelDescription, OutputHead, Problem
 from toolkit.errors import ToolkitError
 from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import ExamplePool
-from toolkit.task.render import Readability, Rendered, Renderer
+from toolkit.task.render import Readability, Rendered, Renderer, even_windows
 from toolkit.task.spec import Calibration, Pattern, Task
 from toolkit.task.template import Field, Part, Slot, Values, field_names
 from toolkit.tokens import Array, Sequences, SpecialTokens
@@ -26,6 +27,7 @@ _DEFAULT_MAX_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 4  # for estimating work
 # A template's words may split into this many more tokens where they touch an unknown character.
 _SPLIT_TOKENS = 8
+_SEQUENCES_AT_ONCE = 1024  # of long rows' windows
 NO_DEMONSTRATIONS: Values = ()  # As the `like` of `render`, it leaves the demonstrations out.
 
 PromptsOf = Callable[[Pattern], list[tuple[Part, ...]]]
@@ -414,3 +416,96 @@ class Scorer:
     def _run_rows(self, rendered: Rendered, wanted: Array, run: RunModel, words: Array | None = None) -> Array:
         """Run every prompt of each row that has a wanted label. Returns [passes, rows, outputs]."""
         return self._run_passes(rendered, np.tile(wanted.any(axis=1), (self.prompts.passes, 1)), run, words)
+
+
+def split(scorer: Scorer, row: Values) -> Iterator[tuple[Values, int]]:
+    """Split a row's longest field into even windows that fit the prompt.
+
+    Args:
+        scorer: The scorer whose prompts must hold each window.
+        row: The row's field values.
+
+    Yields:
+        The row with one window in place of that field, and the window's number of tokens.
+    """
+    prompts = scorer.prompts
+    occurrences = prompts.truncatable_fields(row)
+    column = max(occurrences, key=lambda index: len(row[index]))
+
+    def with_text(text: str) -> Values:
+        return (*row[:column], text, *row[column + 1 :])
+
+    # Where the other fields leave little room, a window still gets half of it, and they are truncated.
+    room = max(scorer.room(with_text("")), prompts.limit // 2 - prompts.template_tokens // 2) // occurrences[column]
+    for window, tokens in even_windows(prompts.tokenizer, row[column], room):
+        yield with_text(window), tokens
+
+
+class Windowed:
+    """Rendered rows, of which those that do not fit are scored in windows.
+
+    Args:
+        scorer: The scorer.
+        rows: Each row's field values.
+        enabled: If false, rows that do not fit are truncated instead.
+
+    Attributes:
+        rendered: The rows as the scorer renders them. A row counts as shortened only if it loses text.
+    """
+
+    def __init__(self, scorer: Scorer, rows: Sequence[Values], enabled: bool) -> None:
+        self._scorer = scorer
+        self.rendered = scorer.render(rows)
+        long_rows = np.flatnonzero(self.rendered.shortened & self.rendered.scorable & enabled).tolist()
+        self._windows = {row: windows for row in long_rows if (windows := list(split(scorer, rows[row])))}
+        if self._windows:
+            self.rendered = replace(self.rendered, shortened=self.rendered.shortened.copy())
+            self.rendered.shortened[list(self._windows)] = False
+            if self.rendered.demonstrations is not None:
+                self.rendered.demonstrations[list(self._windows)] = -1
+
+    def logits(self, wanted: Array, run: RunModel) -> Logits:
+        """Score the rows.
+
+        An independent label gets its best window's logit. Other logits are averaged, weighted by the windows' tokens.
+
+        Args:
+            wanted: Marks the logits that are needed: [rows, labels].
+            run: Runs sequences through the model.
+
+        Returns:
+            A logit for each row and label. Those that are not wanted are undefined.
+        """
+        scorer = self._scorer
+        long_rows = [row for row in self._windows if wanted[row].any()]
+        if not long_rows:
+            return scorer.logits(self.rendered, wanted, run)
+        values = np.zeros(wanted.shape)
+        order_margins = np.full(wanted.shape, np.inf)
+        wanted_short = wanted.copy()
+        wanted_short[long_rows] = False
+        if wanted_short.any():
+            values[:], order_margins[:] = scorer.logits(self.rendered, wanted_short, run)
+        values[long_rows] = -np.inf if scorer.independent else 0
+        order_margins[long_rows] = np.inf
+
+        windows = self._weighted_windows(long_rows)
+        while batch := list(islice(windows, int(_SEQUENCES_AT_ONCE / scorer.cost) + 1)):
+            rows, texts, weights = map(list, zip(*batch, strict=True))
+            # A window fills its prompt, and a demonstration chosen for it might be the very row that it came from.
+            rendered = scorer.render(texts, NO_DEMONSTRATIONS)
+            found = scorer.logits(rendered, wanted[rows], run)
+            np.logical_or.at(self.rendered.shortened, rows, rendered.shortened)
+            np.minimum.at(order_margins, rows, found.order_margins)
+            if scorer.independent:
+                np.maximum.at(values, rows, found.values)
+            else:
+                np.add.at(values, rows, found.values * np.array(weights)[:, None])
+        return Logits(values, order_margins)
+
+    def _weighted_windows(self, rows: list[int]) -> Iterator[tuple[int, Values, float]]:
+        """Yield each window's row, its field values, and its share of the row's tokens."""
+        for row in rows:
+            total = sum(tokens for _, tokens in self._windows[row])
+            for values, tokens in self._windows[row]:
+                yield row, values, tokens / total

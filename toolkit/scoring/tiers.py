@@ -5,9 +5,8 @@ Under one plan, a row's answer depends on the row alone.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from itertools import islice
@@ -21,8 +20,7 @@ from toolkit.backends.base import Backend
 from toolkit.backends.export import Precision
 from toolkit.scoring.decisions import ABSENT, Decision
 from toolkit.scoring.method import Method
-from toolkit.scoring.scorer import NO_DEMONSTRATIONS, ORDER_JUMP, Logits, RunModel, Scorer
-from toolkit.task.render import even_windows
+from toolkit.scoring.scorer import ORDER_JUMP, Logits, Windowed
 from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
 
@@ -33,8 +31,6 @@ _AUDIT_SHARE_STEP = 4  # The share is divided by this after each test that the p
 _LEAST_AUDIT_SHARE = _FIRST_AUDIT_SHARE / _AUDIT_SHARE_STEP**2
 _ROWS_TO_PASS = 2000
 _REMEMBERED_TEXTS = 2000
-
-_SEQUENCES_AT_ONCE = 1024
 
 _MEMO_BYTES = 4_000_000
 
@@ -132,99 +128,6 @@ class AuditState(msgspec.Struct, frozen=True):
                 changed_after = position + 1
                 break
         return AuditState(plan, test, total, tuple(seen)), changed_after
-
-
-def split(scorer: Scorer, row: Values) -> Iterator[tuple[Values, int]]:
-    """Split a row's longest field into even windows that fit the prompt.
-
-    Args:
-        scorer: The scorer whose prompts must hold each window.
-        row: The row's field values.
-
-    Yields:
-        The row with one window in place of that field, and the window's number of tokens.
-    """
-    prompts = scorer.prompts
-    occurrences = prompts.truncatable_fields(row)
-    column = max(occurrences, key=lambda index: len(row[index]))
-
-    def with_text(text: str) -> Values:
-        return (*row[:column], text, *row[column + 1 :])
-
-    # Where the other fields leave little room, a window still gets half of it, and they are truncated.
-    room = max(scorer.room(with_text("")), prompts.limit // 2 - prompts.template_tokens // 2) // occurrences[column]
-    for window, tokens in even_windows(prompts.tokenizer, row[column], room):
-        yield with_text(window), tokens
-
-
-class Windowed:
-    """Rendered rows, of which those that do not fit are scored in windows.
-
-    Args:
-        scorer: The scorer.
-        rows: Each row's field values.
-        enabled: If false, rows that do not fit are truncated instead.
-
-    Attributes:
-        rendered: The rows as the scorer renders them. A row counts as shortened only if it loses text.
-    """
-
-    def __init__(self, scorer: Scorer, rows: Sequence[Values], enabled: bool) -> None:
-        self._scorer = scorer
-        self.rendered = scorer.render(rows)
-        long_rows = np.flatnonzero(self.rendered.shortened & self.rendered.scorable & enabled).tolist()
-        self._windows = {row: windows for row in long_rows if (windows := list(split(scorer, rows[row])))}
-        if self._windows:
-            self.rendered = replace(self.rendered, shortened=self.rendered.shortened.copy())
-            self.rendered.shortened[list(self._windows)] = False
-            if self.rendered.demonstrations is not None:
-                self.rendered.demonstrations[list(self._windows)] = -1
-
-    def logits(self, wanted: Array, run: RunModel) -> Logits:
-        """Score the rows.
-
-        An independent label gets its best window's logit. Other logits are averaged, weighted by the windows' tokens.
-
-        Args:
-            wanted: Marks the logits that are needed: [rows, labels].
-            run: Runs sequences through the model.
-
-        Returns:
-            A logit for each row and label. Those that are not wanted are undefined.
-        """
-        scorer = self._scorer
-        long_rows = [row for row in self._windows if wanted[row].any()]
-        if not long_rows:
-            return scorer.logits(self.rendered, wanted, run)
-        values = np.zeros(wanted.shape)
-        order_margins = np.full(wanted.shape, np.inf)
-        wanted_short = wanted.copy()
-        wanted_short[long_rows] = False
-        if wanted_short.any():
-            values[:], order_margins[:] = scorer.logits(self.rendered, wanted_short, run)
-        values[long_rows] = -np.inf if scorer.independent else 0
-        order_margins[long_rows] = np.inf
-
-        windows = self._weighted_windows(long_rows)
-        while batch := list(islice(windows, int(_SEQUENCES_AT_ONCE / scorer.cost) + 1)):
-            rows, texts, weights = map(list, zip(*batch, strict=True))
-            # A window fills its prompt, and a demonstration chosen for it might be the very row that it came from.
-            rendered = scorer.render(texts, NO_DEMONSTRATIONS)
-            found = scorer.logits(rendered, wanted[rows], run)
-            np.logical_or.at(self.rendered.shortened, rows, rendered.shortened)
-            np.minimum.at(order_margins, rows, found.order_margins)
-            if scorer.independent:
-                np.maximum.at(values, rows, found.values)
-            else:
-                np.add.at(values, rows, found.values * np.array(weights)[:, None])
-        return Logits(values, order_margins)
-
-    def _weighted_windows(self, rows: list[int]) -> Iterator[tuple[int, Values, float]]:
-        """Yield each window's row, its field values, and its share of the row's tokens."""
-        for row in rows:
-            total = sum(tokens for _, tokens in self._windows[row])
-            for values, tokens in self._windows[row]:
-                yield row, values, tokens / total
 
 
 class Outcome(IntEnum):
