@@ -48,7 +48,7 @@ def stand_ins(folder):
             "zeroshot|nli": tiny.save(folder / "nli", "bert", tiny.NLI, num_hidden_layers=1),
             "classifier|finetuned": tiny.save(folder / "classifier", "bert", LABELS, num_hidden_layers=1),
             "SmolLM|gpt2": tiny.save(folder / "causal", "llama", max_position_embeddings=1024, num_hidden_layers=1),
-            "bert|sentence-transformers/": tiny.save(folder / "mlm", "bert", num_hidden_layers=1),
+            "bert|sentence-transformers/|/e5-": tiny.save(folder / "mlm", "bert", num_hidden_layers=1),
         }
 
 

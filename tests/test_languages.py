@@ -31,7 +31,7 @@ def _load_the_identifier_once():
 @pytest.mark.parametrize("words", [1, 2, 100])
 def test_english_stays_english_however_short(words):
     found = detect_languages([" ".join(text.split()[-words:]) for text in ENGLISH])
-    assert (found.encoder, found.nli_model) == (languages.ENGLISH_ENCODER, languages.ENGLISH_NLI)
+    assert (found.encoder, found.nli_model) == (languages.ENGLISH_ENCODER, languages.DEFAULT_MODEL)
     assert found.shares["en"] > 0.95
 
 

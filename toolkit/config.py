@@ -1,5 +1,6 @@
 """What a run is: its task, its models and every option, in a form that can be sent to a worker."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,11 +12,19 @@ from toolkit.backends.engine import Engine
 from toolkit.backends.export import REMEDY, Bundle, Export, OutputHead, local_bundle
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
 from toolkit.scoring.learned import Learned
 from toolkit.scoring.pool import ExamplePool
 from toolkit.storage import digest, read_record, remote
 from toolkit.task.spec import Task, task_from
+
+
+class OpenModels(NamedTuple):
+    """The models that a task leaves open. They are chosen for each corpus, by its languages."""
+
+    keys: tuple[str, ...]  # of the task: "model", "encoder" or both
+    export: Callable[[str, bool], Export]  # gives a model by its name, and whether it is to be a sentence encoder
 
 
 class ModelAssets(NamedTuple):
@@ -29,6 +38,9 @@ class ModelAssets(NamedTuple):
     engines: dict[tuple[str, OutputHead], Engine] | None = None  # lets predictors on one device share loaded graphs
     bundle_url: Path | None = None  # where the models came from, if they are a copy in this machine's cache
     task_file: Path | None = None  # that a bundle on this machine was made from
+    encoder: Export | None = None  # of the adaptive method
+    head: AdaptiveHead | None = None  # that `export --corpus` has frozen
+    open_models: OpenModels | None = None
 
     @classmethod
     def from_bundle(cls, folder: Path) -> "ModelAssets":
@@ -39,19 +51,19 @@ class ModelAssets(NamedTuple):
         """
         bundle = Bundle.open(local_bundle(folder))
         try:
-            task = task_from(msgspec.json.decode(bundle.task))
+            task = task_from(msgspec.json.decode(bundle.task)).with_default_model()  # Release 0.3 left that out.
         except ToolkitError as error:
             raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
         pool = ExamplePool(bundle.pool_folder, task.demonstrations) if task.demonstrations else None
         learned = read_record(bundle.learned, Learned, LEARNED_FORMAT, REMEDY) if bundle.learned else None
-        if remote(folder):
-            return cls(task, bundle.export, pool, learned, bundled=True, bundle_url=folder)
-        return cls(task, bundle.export, pool, learned, bundled=True, task_file=bundle.task_file)
+        head = msgspec.json.decode(bundle.head, type=AdaptiveHead) if bundle.head else None
+        assets = cls(task, bundle.export, pool, learned, bundled=True, encoder=bundle.encoder, head=head)
+        return assets._replace(bundle_url=folder) if remote(folder) else assets._replace(task_file=bundle.task_file)
 
     @property
     def exports(self) -> dict[str, Export]:
         """Every model, by its role."""
-        encoder = self.pool and self.pool.encoder
+        encoder = self.pool.encoder if self.pool else self.encoder
         return {MAIN: self.export, ENCODER: encoder} if encoder else {MAIN: self.export}
 
     @property
@@ -70,6 +82,7 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     task: bytes  # as JSON, since pickling a Task would change its digest
     export_folder: Path  # within the bundle, if that has a URL
     pool_folder: Path | None = None  # likewise
+    encoder_folder: Path | None = None  # likewise
     bundle_url: Path | None = None  # Each node downloads it to its own cache.
     learned: Learned | None = None
     fill: FillOptions | None = None
@@ -93,18 +106,11 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def of(cls, assets: ModelAssets, **options: object) -> Self:
         """Describe a run of these assets with these options."""
+        return cls(**_places(assets), **options)  # type: ignore[arg-type]
 
-        def place(folder: Path) -> Path:
-            return Path(folder.name) if assets.bundle_url else folder.resolve()
-
-        return cls(
-            task=msgspec.json.encode(assets.task),
-            export_folder=place(assets.export.folder),
-            pool_folder=place(assets.pool.folder) if assets.pool else None,
-            bundle_url=assets.bundle_url,
-            learned=assets.learned,
-            **options,  # type: ignore[arg-type]
-        )
+    def with_assets(self, assets: ModelAssets) -> Self:
+        """Describe a run of other assets with the same options."""
+        return msgspec.structs.replace(self, **_places(assets))
 
     def open_assets(self) -> ModelAssets:
         """Open and verify the models again, as a worker does."""
@@ -115,7 +121,8 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             if self.pool_folder and task.demonstrations
             else None
         )
-        return ModelAssets(task, Export.open(root / self.export_folder), pool, self.learned)
+        encoder = Export.open(root / self.encoder_folder) if self.encoder_folder else None
+        return ModelAssets(task, Export.open(root / self.export_folder), pool, self.learned, encoder=encoder)
 
     def identity(self, assets: ModelAssets) -> dict[str, object]:
         """Return all that decides a row's logits and answer, under names that an error message can use."""
@@ -130,9 +137,28 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             identity["--show-demonstrations setting"] = self.show_demonstrations
         if assets.pool:
             identity["demonstrations"] = assets.pool.identity
+        if assets.encoder:
+            identity["encoder"] = assets.encoder.digest
+            identity["frozen head"] = assets.head and assets.head.digest
         if self.learned:
             identity["learned offsets"] = self.learned.offsets
         return identity
+
+
+def _places(assets: ModelAssets) -> dict[str, object]:
+    """Return the fields of a `RunConfig` from which a worker opens these assets."""
+
+    def place(folder: Path) -> Path:
+        return Path(folder.name) if assets.bundle_url else folder.resolve()
+
+    return {
+        "task": msgspec.json.encode(assets.task),
+        "export_folder": place(assets.export.folder),
+        "pool_folder": place(assets.pool.folder) if assets.pool else None,
+        "encoder_folder": place(assets.encoder.folder) if assets.encoder else None,
+        "bundle_url": assets.bundle_url,
+        "learned": assets.learned,
+    }
 
 
 def check_agreement(agreement: float | None, student: str | None, exact: bool) -> None:

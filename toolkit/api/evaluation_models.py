@@ -111,7 +111,7 @@ class EvaluatedModel:
             else:
                 learned = structs.replace(learned, offsets=None)
                 task = structs.replace(task, calibration="content-free")
-        return EvaluatedModel(self._parts._replace(task=task, learned=learned), **self._options)
+        return EvaluatedModel(self._parts._replace(task=task, learned=learned, head=None), **self._options)
 
     def training_rows(self, text_field: str | None) -> "TrainingRows":
         """Return the rows that the model was trained on. An untrained model has none."""

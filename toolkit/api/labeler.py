@@ -24,7 +24,7 @@ from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path
-from toolkit.task.spec import DEFAULT_MODEL, Task, task_from
+from toolkit.task.spec import Task, task_from
 
 if TYPE_CHECKING:
     from toolkit.api.examples import Rows
@@ -103,7 +103,8 @@ class Runner:
         """Fit a plan for rows like these, under which a row gets the same answer in every call.
 
         Args:
-            rows: Strings or mappings. A few hundred typical ones are enough.
+            rows: Strings or mappings. The adaptive method learns from a few thousand typical ones, and for other
+                methods a few hundred are enough.
             text_field: The key that `{text}` reads in a mapping.
 
         Example:
@@ -111,8 +112,8 @@ class Runner:
             >>> predictions = list(labeler.label(texts[:2], plan=plan))
         """
         sample, has_more, _ = self._sample(_checked(rows), text_field)
-        with self.predictor.running() as predictor:
-            return predictor.fit(sample, has_more)
+        with self.predictor.for_sample(sample).running() as predictor:
+            return predictor.fit(sample, has_more, is_random=_is_random(rows, has_more))
 
     def bench(
         self,
@@ -171,7 +172,8 @@ class Runner:
             )
         sample, has_more, every_row = self._sample(rows, text_field)
         with ExitStack() as stack:
-            executor = stack.enter_context(thread_executor(self.predictor))
+            suited = self.predictor.for_plan(plan) if plan else self.predictor.for_sample(sample, more_calls=True)
+            executor = stack.enter_context(thread_executor(suited))
             predictor = executor.predictor
             if agreement:
                 from toolkit.pipeline.agreement import RowPopulation, certify, items_at
@@ -182,7 +184,7 @@ class Runner:
                 plan, certificate = certify(predictor, population, plan, folder, None, self._trainer, no_progress)
                 log.info("%s", format_summary(certificate.lines()))
             else:
-                plan = predictor.fit(sample, has_more, plan)
+                plan = predictor.fit(sample, has_more, plan, is_random=_is_random(rows, has_more))
             cascade = predictor.cascade(plan)
             shards = held_shards(predictor, every_row, 0, executor.shard_tokens * cascade.speedup, _texts_and_size)
             for _, predicted, _ in audited_in_order(executor, _predict_shard, shards, AuditState(plan)):
@@ -220,7 +222,8 @@ class Labeler(Runner):
         cls,
         labels: Iterable[str] | Mapping[str, str | list[str]],
         *,
-        model: StrPath = DEFAULT_MODEL,
+        model: StrPath | None = None,
+        encoder: StrPath | None = None,
         template: str | Sequence[str] | None = None,
         multi_label: bool = False,
         none_label: str | None = None,
@@ -230,7 +233,9 @@ class Labeler(Runner):
 
         Args:
             labels: The names, or a mapping from each name to the words that stand for it in the prompt.
-            model: A Hugging Face model or a folder. It is exported on first use, and then cached.
+            model: A Hugging Face model or a folder. It is exported on first use, and then cached. Without one, the
+                adaptive method is used, with models that suit the rows' languages.
+            encoder: A sentence encoder for the adaptive method. `model` must then be an NLI model.
             template: The prompt, or several whose scores are averaged. By default, the model's usual one.
             multi_label: Whether to give every label that applies.
             none_label: The name to give where no label applies.
@@ -240,7 +245,8 @@ class Labeler(Runner):
         if isinstance(labels, str) or not named:
             raise UsageError("Give the labels as a list, such as ['sports', 'business'].")
         keys = {"labels": named, "template": template, "multi_label": multi_label, "none_label": none_label}
-        return cls.from_task(task_from({"model": str(model), **keys}), **options)
+        models = {key: str(name) for key, name in (("model", model), ("encoder", encoder)) if name is not None}
+        return cls.from_task(task_from(models | keys), **options)
 
     @classmethod
     def from_model(cls, model: StrPath, **options: Unpack[LabelOptions]) -> Self:
@@ -409,6 +415,11 @@ def _by_position(rows: Any) -> Any:
     """Return what gives the rows by position, if anything does. A pandas column's own indices are not positions."""
     indexed = getattr(rows, "iloc", rows)
     return indexed if hasattr(rows, "__len__") and hasattr(indexed, "__getitem__") else None
+
+
+def _is_random(rows: Any, has_more: bool) -> bool:
+    """Return whether the sample of these rows stands for them all. That of a long stream is only its start."""
+    return _by_position(rows) is not None or not has_more
 
 
 def _checked(rows: Iterable[PythonRow]) -> Iterable[PythonRow]:

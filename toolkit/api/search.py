@@ -151,6 +151,7 @@ def search_prompts(
     if output is not None and Path(output).exists() and not overwrite:
         raise ToolkitError(f"{output} already exists. Add --overwrite to replace it, or choose another with -o.")
     given, task_file = given_task(task)
+    given = given.with_default_model()
     _check_task(given, target)
     own, answers = (
         structs.replace(given, demonstrations=None, calibration=given.calibration or "none"),

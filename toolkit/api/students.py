@@ -134,6 +134,7 @@ def distill(
     check_replaceable(folder, overwrite)
     pool = reading.unlabelled(reading.opened(corpus) or [], predictor.assets.task, text_field, _POOL_FACTOR * rows)
     random.Random(0).shuffle(pool)  # A stream's first rows may be sorted.
+    predictor = predictor.for_sample(pool)
     student_task = predictor.student_task()
     decision = predictor.method.decision
     job_digest = digest([predictor.identity, predictor.device.kind, pool])
@@ -144,7 +145,7 @@ def distill(
         backend = stack.enter_context(predictor.running()).backend
         teacher = predictor.on(stack.enter_context(replaying(backend, job_digest)))
         with Progress(min(rows, len(pool)), 0, progress) as bar:
-            sampled = min(rows, sample_size(predictor.method))
+            sampled = max(min(rows, sample_size(predictor.method)), predictor.method.scorer.sample_rows)
             sample, has_more = teacher.take_sample(pool[:sampled], lambda texts: sum(map(len, texts)))
             cascade = teacher.cascade(teacher.fit(sample, has_more, advance=bar.advance))
             model = distill_standalone(cascade, student_task, pool, rows, trainer, Path(scratch, "export"), bar.advance)

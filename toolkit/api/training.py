@@ -142,9 +142,11 @@ def train_bundle(
         raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
     check_replaceable(as_path(output), overwrite)
     sources, (given, task_file) = list(map(reading.opened, (examples, dev, unlabeled))), given_task(task)
-    own = given
+    if given.encoder:
+        raise UsageError("`encoder` is for labelling with the adaptive method, which is not trained. Leave it out.")
+    own = given.with_default_model()
     if options.demonstrations and not given.demonstrations:
-        own = structs.replace(given, demonstrations=Demonstrations(""))
+        own = structs.replace(own, demonstrations=Demonstrations(""))
     cache.require_libraries("Training")
 
     from toolkit.train import hardware

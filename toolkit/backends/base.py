@@ -1,7 +1,9 @@
 """The interface between scoring and whatever runs a model."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, MutableMapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 if TYPE_CHECKING:
     from toolkit.backends.devices import Device
@@ -51,3 +53,52 @@ class Backend(Protocol):
         Returns:
             The outputs [output positions, columns], in the order of the sequences.
         """
+
+
+class OutputMemo:
+    """A backend that keeps each sequence's output, so that rows which a plan was fitted on are not run again.
+
+    It suits models that give one output for each sequence, and take no words.
+
+    Args:
+        backend: Runs the sequences that are not known.
+        outputs: Where the outputs are kept.
+
+    Attributes:
+        is_recording: Whether further outputs are kept.
+    """
+
+    def __init__(self, backend: Backend, outputs: "MutableMapping[bytes, Array] | None" = None) -> None:
+        self.device = backend.device
+        self.window_tokens = backend.window_tokens
+        self.supports = backend.supports
+        self.is_recording = True
+        self._backend = backend
+        self._outputs = {} if outputs is None else outputs
+
+    def run(
+        self,
+        sequences: "Sequences",
+        words: "Array | None" = None,
+        top: int = 1,
+        *,
+        precision: "Precision",
+        model: str = MAIN,
+        rank: int = 0,
+        on_batch: Callable[[float], object] | None = None,
+    ) -> "Array":
+        """See `Backend.run`."""
+        ids = sequences.input_ids
+        graph = f"{model} {precision} ".encode()
+        spans = zip(ids.starts.tolist(), ids.lengths.tolist(), strict=True)
+        keys = [graph + ids.values[start : start + length].tobytes() for start, length in spans]
+        outputs: list[Any] = list(map(self._outputs.get, keys))
+        missing = [index for index, output in enumerate(outputs) if output is None]
+        if missing:
+            unknown = sequences.take(np.array(missing))
+            found = self._backend.run(unknown, precision=precision, model=model, rank=rank, on_batch=on_batch)
+            for index, output in zip(missing, found, strict=True):
+                outputs[index] = output
+                if self.is_recording:
+                    self._outputs[keys[index]] = output
+        return np.array(outputs)

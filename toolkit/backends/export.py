@@ -30,6 +30,7 @@ from toolkit.storage import (
 from toolkit.tokens import Array, Layout, Ragged, Sequences, SpecialTokens, plain_tokenizer
 
 FORMAT = 2  # which added linear students, and CPU graphs that take `groups`
+ADAPTIVE_FORMAT = 3  # of a bundle with the adaptive method's encoder; other bundles keep FORMAT
 POOLING_FORMAT = 3  # of an export whose graphs average a sentence encoder's states; other exports keep FORMAT
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
@@ -51,6 +52,7 @@ _FP16_FACTOR = 20
 LEARNED = "training.json"
 CHECKPOINT = "checkpoint"  # the folder of the tuned weights, beside LEARNED
 _INDEX, _TASK, _MODEL, _POOL = "bundle.json", "task.json", "model", "demonstrations"
+_ENCODER, _HEAD = "encoder", "head.json"
 _TRAINING = "training"
 _LEARNED_PATH = f"{_TRAINING}/{LEARNED}"
 
@@ -233,6 +235,8 @@ class Bundle:
     task_file: Path | None  # the one that it was made from
     pool_folder: Path
     learned: Path | None  # the record of training, if there was any
+    encoder: Export | None  # of the adaptive method
+    head: bytes | None  # what that method learned from a corpus, as JSON
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -244,12 +248,15 @@ class Bundle:
         if not (folder / _INDEX).is_file() and not (folder / _TRAINING).is_dir():
             raise ToolkitError(f"{folder} is not a bundle: it has no {_INDEX}. Make one with `toolkit export`.")
         remedy = _remedy(folder)
-        index = read_record(folder / _INDEX, _Index, FORMAT, remedy)
+        index = read_record(folder / _INDEX, _Index, ADAPTIVE_FORMAT, remedy)
         _verify_records(folder, index)
         verify(folder, index.checksums, remedy)
         learned = folder / _LEARNED_PATH if _LEARNED_PATH in index.checksums else None
         export = replace(Export.open(folder / _MODEL, remedy), revision=index.revision)
-        return cls(export, (folder / _TASK).read_bytes(), index.task_path(folder), folder / _POOL, learned)
+        encoder = Export.open(folder / _ENCODER, remedy) if f"{_ENCODER}/{MANIFEST}" in index.checksums else None
+        head = (folder / _HEAD).read_bytes() if _HEAD in index.checksums else None
+        task = (folder / _TASK).read_bytes()
+        return cls(export, task, index.task_path(folder), folder / _POOL, learned, encoder, head)
 
 
 def _verify_records(folder: Path, index: _Index) -> None:
@@ -289,8 +296,8 @@ class TrainedParts:
         index = _Index(FORMAT, None, {})
         with suppress(OSError, ValueError, msgspec.DecodeError):
             index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index)
-        if index.format > FORMAT:
-            read_record(folder / _INDEX, _Index, FORMAT, "")  # This raises the error that asks for an upgrade.
+        if index.format > ADAPTIVE_FORMAT:
+            read_record(folder / _INDEX, _Index, ADAPTIVE_FORMAT, "")  # This raises the error that asks for an upgrade.
         _verify_records(folder, index)
         for name in (_TASK, _LEARNED_PATH):
             if not (folder / name).is_file():
@@ -330,7 +337,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
         return
     if not any((folder / name).is_file() for name in (_INDEX, _LEARNED_PATH, INCOMPLETE)):
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    known = {_INDEX, _TASK, _MODEL, _POOL, _TRAINING, INCOMPLETE, ".DS_Store"}
+    known = {_INDEX, _TASK, _MODEL, _POOL, _ENCODER, _HEAD, _TRAINING, INCOMPLETE, ".DS_Store"}
     if foreign := sorted({path.name for path in folder.iterdir()} - known):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
     if overwrite:
@@ -342,7 +349,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
             f"Choose another folder with -o.{rebuild}"
         )
     if not (folder / INCOMPLETE).exists():  # An interrupted upload has no index.
-        read_record(folder / _INDEX, _Index, FORMAT, "Replace the bundle with --overwrite.")
+        read_record(folder / _INDEX, _Index, ADAPTIVE_FORMAT, "Replace the bundle with --overwrite.")
 
 
 def write_bundle(
@@ -354,6 +361,8 @@ def write_bundle(
     learned: Path | None = None,
     *,
     overwrite: bool,
+    encoder: Export | None = None,
+    head: object = None,
 ) -> None:
     """Copy the parts into a bundle, which takes the folder's name only when it is whole.
 
@@ -367,8 +376,11 @@ def write_bundle(
         pool_index: The index of the demonstrations, whose folder is copied.
         learned: The record of training, whose folder is copied.
         overwrite: As for `check_replaceable`.
+        encoder: The adaptive method's sentence encoder.
+        head: What that method learned from a corpus, which is stored as JSON.
     """
     parts = {_MODEL: export.folder / MANIFEST, _POOL: pool_index, _TRAINING: learned}
+    parts[_ENCODER] = encoder.folder / MANIFEST if encoder else None
     indexes = {name: index for name, index in parts.items() if index}
     folder = folder.resolve()
     relative = None
@@ -382,6 +394,10 @@ def write_bundle(
             shutil.copytree(index.parent, scratch / name)
         write_record(scratch / _TASK, task)
         indexed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
+        if head is not None:
+            write_record(scratch / _HEAD, head)
+            indexed.append(_HEAD)
         checkpoint = scratch / _TRAINING / CHECKPOINT
         weights = checksums(checkpoint, [path.name for path in checkpoint.glob("[!.]*") if path.is_file()])
-        write_record(scratch / _INDEX, _Index(FORMAT, relative, checksums(scratch, indexed), export.revision, weights))
+        version = ADAPTIVE_FORMAT if encoder else FORMAT
+        write_record(scratch / _INDEX, _Index(version, relative, checksums(scratch, indexed), export.revision, weights))

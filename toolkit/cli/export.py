@@ -19,6 +19,10 @@ def export(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The bundle's folder.  [default: bundle, or the trained bundle]")
     ] = None,
+    corpus: Annotated[
+        str | None, Option(help="A corpus that the adaptive method learns from, once and for all.")
+    ] = None,
+    text_field: options.TextField = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an unreadable bundle, or a trained one and its weights.")
     ] = False,
@@ -28,5 +32,5 @@ def export(
 
     Labelling with a bundle needs no torch and no network. Given a trained bundle, this exports its tuned weights again.
     """
-    folder = toolkit.export(task, output, overwrite=overwrite)
+    folder = toolkit.export(task, output, corpus=corpus, text_field=text_field, overwrite=overwrite)
     log.info("Wrote %s. Use it with: toolkit label CORPUS --bundle %s", folder, folder)

@@ -138,6 +138,7 @@ class TaskKeys:
     model: Annotated[
         str | None, Option(help="A Hugging Face model or a folder. Without labels, a tuned classifier.")
     ] = None
+    encoder: Annotated[str | None, Option(help="A sentence encoder for the adaptive method.")] = None
     template: Annotated[list[str] | None, Option(help="The prompt, such as '{text}{sep}It is about {label}.'")] = None
     multi_label: Annotated[bool, Option("--multi-label", help="Give every label that applies.")] = False
     none_label: Annotated[str | None, Option(help="The name to give where no label applies.")] = None
@@ -147,6 +148,7 @@ class TaskKeys:
         keys = {
             "labels": self._label_words(),
             "model": self.model,
+            "encoder": self.encoder,
             "template": self.template or None,
             "multi_label": self.multi_label or None,
             "none_label": self.none_label,
@@ -206,7 +208,7 @@ class StoredTask:
                 f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}."
             )
         loaded = kind(assets, **options)
-        log.info("Running %s on %s.", loaded.task.model, loaded.device)
+        log.info("Running %s on %s.", " and ".join(loaded.task.models), loaded.device)
         return loaded
 
 

@@ -44,7 +44,9 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
     Raises:
         ToolkitError: The job or its input has changed, or the earlier run's files are damaged.
     """
-    unchecked = ("input", "kind of output", *_EXPORT_KEYS)
+    unchecked = ["input", "kind of output", *_EXPORT_KEYS]
+    if earlier.identity.get("task") in run.predictor.assets.task.released_digests():
+        unchecked.append("task")
     checkpoint.check_identity({key: value for key, value in run.identity.items() if key not in unchecked})
     partial = checkpoint.beside("partial")
     if not partial.exists() or partial.stat().st_size < earlier.size:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 import numpy as np
 from msgspec import structs
 
-from toolkit.backends.base import ENCODER, MAIN, Backend
+from toolkit.backends.base import ENCODER, MAIN, Backend, OutputMemo
 from toolkit.backends.devices import Device
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import LINEAR, OutputHead, Precision
@@ -25,10 +25,12 @@ from toolkit.corpus.inputs import SAMPLE_BYTES
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import MultiLabel, Prediction, SingleLabel
+from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.method import Method
 from toolkit.scoring.scorer import log_softmax
 from toolkit.scoring.tiers import ERROR_CAUSES, AuditedRow, Cascade, LogitCache, Outcome, Plan, close_calls
 from toolkit.storage import cached_copy, digest
+from toolkit.task.spec import DEFAULT_MODEL, Task
 from toolkit.task.template import Unusable, Values, row_key
 from toolkit.tokens import Array
 
@@ -51,6 +53,7 @@ _USUAL_ROWS, _MOST_ROWS, _SAMPLE_TOKENS = 512, 2048, 32_768
 _TARGETS = 0.4, 0.6  # the share of the allowance that plans from those samples expect to use; the rest absorbs luck
 _SCORE_ERROR = 0.025
 _MOST_WORK = 0.88  # The fast tier and its reruns may cost this share of running every row in fp32.
+_FEWEST_FOREIGN_CHARACTERS = 100  # A few words in another language may be names, and do not change the models.
 EXACT = "exact scores were asked for"
 
 
@@ -82,7 +85,7 @@ class Predictor:
             self.method = Method.filling(assets.task, assets.export, config.fill, config.min_score)
         else:
             offsets = assets.learned.offsets if assets.learned else None
-            method = Method.of(assets.task, assets.export, config.min_score, assets.pool, offsets)
+            method = Method.of(assets.task, assets.export, config.min_score, assets.pool, offsets, assets.encoder)
             self.method = replace(method, shows_demonstrations=config.show_demonstrations)
         self.engines = {MAIN: self._load(MAIN, self.method.scorer.output_head, device)}
         self.engines[MAIN] = self.engines[MAIN].with_prefix_cache(self.method.scorer.prompts.prefixes)
@@ -94,19 +97,77 @@ class Predictor:
         self._cascades: dict[str, Cascade] = {}  # by the digest of their plans
         self._student_folder: Path | None = None
         self._lock = threading.Lock()
+        self._alternatives: dict[str, Predictor] = {}  # with other models, by the digest of their tasks
 
     def _load(self, role: str, output_head: OutputHead, device: Device | None) -> Engine:
         loaded = {} if self.assets.engines is None else self.assets.engines
-        if (role, output_head) not in loaded:
-            export = self.assets.exports[role]
+        export = self.assets.exports[role]
+        if (export.digest, output_head) not in loaded:
             name = self.config.device if self.config.ray is None else "cpu"  # A cluster's driver may have no GPU.
             engine = (
                 Engine(export, device, output_head)
                 if device
                 else Engine.open(export, name, self.config.threads, output_head)
             )
-            loaded[role, output_head] = engine
-        return loaded[role, output_head]
+            loaded[export.digest, output_head] = engine
+        return loaded[export.digest, output_head]
+
+    def for_sample(self, sample: Sequence[Texts], *, more_calls: bool = False) -> "Predictor":
+        """Return the predictor whose models suit a corpus's languages. That is this one, if the task names its own.
+
+        Args:
+            sample: Rows of the corpus.
+            more_calls: Whether to keep the language identifier loaded.
+        """
+        if self.assets.open_models is None:
+            return self
+        from toolkit.scoring.languages import ENGLISH, detect_languages
+
+        texts = [" ".join(values) for values in sample if not isinstance(values, Unusable)]
+        languages = detect_languages(texts, keep_loaded=more_calls)
+        foreign_characters = (1 - languages.shares.get(ENGLISH, 0)) * sum(map(len, texts))
+        if not languages.multilingual or foreign_characters < _FEWEST_FOREIGN_CHARACTERS:
+            return self
+        task = self._task_with(languages.nli_model, languages.encoder)
+        if task != self.assets.task:
+            log.info("The corpus's languages are %s: using %s.", languages.describe(), " and ".join(task.models))
+        return self._for_task(task)
+
+    def for_plan(self, plan: Plan) -> "Predictor":
+        """Return the predictor with the models that a plan was fitted with, where the task leaves them open."""
+        return self._for_task(self._task_with(*plan.models)) if self.assets.open_models and plan.models else self
+
+    def for_unfinished_run(self, task_digest: object) -> "Predictor":
+        """Return the predictor with the models that a run began with, where the task leaves them open."""
+        if self.assets.open_models is None:
+            return self
+        from toolkit.scoring.languages import MULTILINGUAL_ENCODER, MULTILINGUAL_NLI
+
+        multilingual = self._task_with(MULTILINGUAL_NLI, MULTILINGUAL_ENCODER)
+        if digest(multilingual) == task_digest:
+            return self._for_task(multilingual)
+        entailment = self._task_with(DEFAULT_MODEL, None)
+        if entailment != self.assets.task and task_digest in entailment.released_digests():
+            log.info("The unfinished run began with entailment alone, and goes on with that.")
+            return self._for_task(entailment)
+        return self
+
+    def _task_with(self, model: str, encoder: str | None = None) -> Task:
+        """Return the task with these models in the places that it leaves open."""
+        assert self.assets.open_models is not None
+        names = {"model": model, "encoder": encoder}
+        return structs.replace(self.assets.task, **{key: names[key] for key in self.assets.open_models.keys})
+
+    def _for_task(self, task: Task) -> "Predictor":
+        open_models = self.assets.open_models
+        if open_models is None or task == self.assets.task:
+            return self
+        if digest(task) not in self._alternatives:
+            assets = self.assets._replace(task=task, export=open_models.export(task.model, False))
+            if "encoder" in open_models.keys:
+                assets = assets._replace(encoder=open_models.export(task.encoder, True) if task.encoder else None)
+            self._alternatives[digest(task)] = Predictor(self.config.with_assets(assets), assets, self.device)
+        return self._alternatives[digest(task)]
 
     @property
     def could_use_student(self) -> bool:
@@ -158,15 +219,17 @@ class Predictor:
         plan: Plan | None = None,
         advance: Advance = no_progress,
         exact_reason: str = "",
+        is_random: bool = True,
     ) -> Plan:
         """Fit a plan, or check that an earlier one can be followed here.
 
         Args:
             sample: Rows like those to come, in random order.
             has_more: Whether the corpus has rows beyond the sample.
-            plan: An earlier plan. If this device cannot run its fast tier, only its calibration is kept.
+            plan: An earlier plan. If this device cannot run its fast tier, its head and calibration are kept.
             advance: Hears of the sample's rows as they are scored. `predict` does not score or report them again.
             exact_reason: Why the plan must use fp32 alone, if it must.
+            is_random: Whether the sample is drawn from the whole corpus, and is not just its start.
 
         Raises:
             UsageError: The earlier plan was fitted for another model or task.
@@ -174,36 +237,59 @@ class Predictor:
         made_for = digest(self.identity)
         if plan is not None:
             scorer = self.method.scorer
-            if plan.made_for not in ("", made_for) or len(plan.offsets) != len(scorer.names) * len(
-                scorer.prompts.patterns
-            ):
+            has_offsets = len(plan.offsets) == len(scorer.names) * len(scorer.prompts.patterns)
+            has_head = bool(plan.head) == bool(scorer.sample_rows)
+            if plan.made_for not in ("", made_for) or not has_offsets or not has_head:
                 raise UsageError("The plan was fitted for another model, task or minimum score. Fit one here.")
             if self.config.exact:
                 plan = plan.exact(EXACT)
-            if plan.precision in ("fp32", self.backend.device.fast) and self.backend.supports(plan.precision):
+            if plan.precision in ("fp32", self.backend.device.fast) and _supports(
+                self.method, plan.precision, self.backend
+            ):
                 return structs.replace(plan, made_for=made_for)
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, self.device)
-        return self.refit(sample, has_more, plan, advance, exact_reason)
+        return self.refit(sample, has_more, plan, advance, exact_reason, is_random)
 
     def refit(
-        self, sample: Sequence[Texts], has_more: bool, earlier: Plan | None, advance: Advance, exact_reason: str = ""
+        self,
+        sample: Sequence[Texts],
+        has_more: bool,
+        earlier: Plan | None,
+        advance: Advance,
+        exact_reason: str = "",
+        is_random: bool = True,
     ) -> Plan:
-        """Fit new tiers, and keep the calibration of an earlier plan if there is one. See `fit`."""
-        plan, evidence = fit_plan(
-            self.method,
+        """Fit new tiers, and keep the head and calibration of an earlier plan if there is one. See `fit`."""
+        backend = self.backend
+        head = earlier.head if earlier else self.assets.head
+        if head is None and self.method.scorer.sample_rows:
+            backend = memo = OutputMemo(backend)
+            head = self.fit_head(sample, memo, is_random)
+            memo.is_recording = False
+        plan, logit_cache = fit_plan(
+            self.method.with_head(head),
             self.fitting_rows(sample),
-            self.backend,
+            backend,
             advance,
             why_exact=EXACT if self.config.exact else exact_reason,
             large=has_more or len(sample) >= sample_size(self.method),
             known_offsets=earlier.offsets if earlier else None,
         )
-        plan = structs.replace(plan, made_for=digest(self.identity))
-        if evidence:
-            cascade = Cascade(self.method, plan, self.backend)
-            cascade.adopt(evidence)
-            self._cascades = {digest(plan): cascade}
+        models = self.assets.task.models if self.assets.open_models else ()
+        plan = structs.replace(plan, made_for=digest(self.identity), head=head, models=models)
+        if logit_cache or head:
+            cascade = Cascade(self.method, plan, backend)
+            if logit_cache:
+                cascade.adopt(logit_cache)
+            self._cascades = {plan.key: cascade}
         return plan
+
+    def fit_head(self, sample: Sequence[Texts], backend: Backend, is_random: bool = True) -> AdaptiveHead | None:
+        """Return what the method learns from a sample, if it learns anything. See `fit`."""
+        rows = [texts for texts in sample if not isinstance(texts, Unusable)]
+        if len(rows) >= _USUAL_ROWS:
+            log.info("Adapting to %s rows of the corpus, before the first output.", f"{len(rows):,}")
+        return self.method.scorer.fit_head(rows, backend, is_random=is_random)
 
     def fitting_rows(self, sample: Sequence[Texts]) -> list[Values]:
         """Return the rows of a sample that a plan is fitted on."""
@@ -225,13 +311,13 @@ class Predictor:
             if folder != self._student_folder:
                 local = cached_copy(folder, store.INDEX, "To start again, add --restart.")
                 plan, router, _ = store.load(local, store.read_index(local), self.student_task(), self.device)
-                self._cascades = {digest(plan): StudentCascade(Cascade(self.method, plan, self.backend), router)}
+                self._cascades = {plan.key: StudentCascade(Cascade(self.method, plan, self.backend), router)}
                 self._student_folder = folder
 
     def cascade(self, plan: Plan) -> Cascade:
         """Return the tiers that answer rows under a plan."""
         with self._lock:
-            key = digest(plan)
+            key = plan.key
             if key not in self._cascades:
                 current = next(iter(self._cascades.values()), None)
                 self._cascades[key] = current.under(plan) if current else Cascade(self.method, plan, self.backend)
@@ -281,7 +367,7 @@ def sample_size(method: Method) -> int:
 
 def largest_sample(method: Method) -> int:
     """Rows of one pass may be short enough for more of them, which fit a threshold more closely."""
-    return _MOST_ROWS if method.scorer.cost == 1 else sample_size(method)
+    return max(_MOST_ROWS if method.scorer.cost == 1 else sample_size(method), method.scorer.sample_rows)
 
 
 def affordable(method: Method, rows: Sequence[Values | str]) -> int:
@@ -346,7 +432,11 @@ def _why_not_fast(method: Method, rows: float, distinct: int, backend: Backend) 
         return f"too few rows to repay fitting {fast}"
     if not method.decision.tolerates_tiers:
         return f"{fast} needs the task's `range` to judge its error"
-    return "" if backend.supports(fast) else f"{fast} is not usable here"
+    return "" if _supports(method, fast, backend) else f"{fast} is not usable here"
+
+
+def _supports(method: Method, precision: Precision, backend: Backend) -> bool:
+    return all(backend.supports(precision, role) for role in method.scorer.roles)
 
 
 def largest_rerun_share(exact_cost: float) -> float:

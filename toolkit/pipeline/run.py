@@ -82,9 +82,16 @@ def label_corpus(
         else:
             checkpoint = stack.enter_context(open_checkpoint(job.output, job.overwrite, job.restart))
             folder = checkpoint.parts_folder
-        run = Run(job, stack.enter_context(open_executor(predictor, job.source.size)), checkpoint, folder)
+        if checkpoint and checkpoint.earlier:
+            predictor = predictor.for_unfinished_run(checkpoint.earlier.identity.get("task"))
+        workers = stack.enter_context(ExitStack())
+        run = Run(job, workers.enter_context(open_executor(predictor, job.source.size)), checkpoint, folder)
         run.scan()
         scan_seconds = time.perf_counter() - started
+        if not run.earlier and (suited := predictor.for_sample(run.sample)) is not predictor:
+            workers.close()
+            predictor = suited
+            run.change_executor(workers.enter_context(open_executor(predictor, job.source.size)))
         run.resume()
         resumed_at = run.state.tally.rows
         if predictor.config.agreement:
@@ -257,6 +264,12 @@ class Run:
         by_work = min(int(10 * self.executor.shard_tokens / row_tokens), BLOCK_BYTES)
         return max(by_work, _LEAST_BLOCK_BYTES, min(self.job.source.size // _MOST_BLOCKS, MOST_SHARD_BYTES))
 
+    def change_executor(self, executor: Executor) -> None:
+        """Go on with workers that hold other models for the same labels."""
+        self.executor = executor
+        self.predictor = executor.predictor
+        self.identity |= self.job.identity(self.predictor)
+
     def resume(self) -> None:
         """Take over an earlier run's finished rows, if it is the same job."""
         if self.checkpoint is None:
@@ -336,7 +349,9 @@ class Run:
         if not self.certificate:
             remove_folder(self.student_folder)  # Its certificate would know nothing of the rows to come.
             reported = progress.advance if self.executor.in_process else no_progress  # Workers score the sample again.
-            self._set_plan(self.predictor.fit(self.sample, self.has_more, self._earlier_plan(), reported))
+            is_random = self.job.source.is_file or not self.has_more
+            plan = self.predictor.fit(self.sample, self.has_more, self._earlier_plan(), reported, is_random=is_random)
+            self._set_plan(plan)
         assert self.state.audit is not None
         cascade = self.predictor.cascade(self.state.audit.plan)
 
@@ -467,6 +482,8 @@ class Summary:
             "rows": f"{tally.rows:,} in {self.seconds:,.1f} s ({self.rate:,.1f} rows/s{resumed})",
             "labels": self._label_shares(scored),
             "mean": "" if tally.total is None else f"{tally.total / scored:.4g}",
+            "method": self._method(),
+            "models": ", ".join(self.plan.models),
             "device": self.device,
             "revision": self.revision or "",
             "tiers": f"{tiers} ({self.plan.reason})" if tiers and self.plan.reason else tiers,
@@ -481,6 +498,11 @@ class Summary:
         if tally.errors:
             lines["errors"] = f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
         return format_summary(lines)
+
+    def _method(self) -> str:
+        if head := self.plan.head:
+            return f"adaptive: {head.description} ({head.passes:.1f} NLI passes a row)"
+        return "entailment alone" if self.plan.models else ""
 
     def _label_shares(self, scored: int) -> str:
         ranked = Counter(self.tally.labels).most_common()

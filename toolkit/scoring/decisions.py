@@ -186,6 +186,19 @@ class SingleLabelOrNone(SingleLabel):
         return np.where(has_label, np.where(np.isinf(gaps), logits, gaps), -logits)
 
 
+class SingleLabelOrRest(SingleLabelOrNone):
+    """The likeliest of the labels and of "none", which compete. Each logit is a label's log-odds against "none"."""
+
+    def _with_rest(self, logits: Array) -> Array:
+        return np.column_stack([logits, np.zeros(len(logits))])
+
+    def scores(self, logits: Array) -> Array:
+        return np.exp(log_softmax(self._with_rest(logits)))
+
+    def _confidence(self, logits: Array) -> Array:
+        return SingleLabel._confidence(self, self._with_rest(logits))
+
+
 class MultiLabel(Decision):
     """Multi-label classification: every label above the minimum score, or above one half if none is given.
 

@@ -64,6 +64,7 @@ class Entailment(Scorer):
     def __init__(self, task: Task, export: ModelDescription) -> None:
         self.names = list(task.labels)
         self.independent = task.multi_label or task.none_label is not None
+        self._gives_log_odds = self.independent
         self.yes, self.no = self._find_classes(task, export.manifest.classes)
         patterns = task.patterns(DEFAULT_TEMPLATE)
         self.prompts = Prompts(task, export, patterns, _hypotheses)
@@ -94,6 +95,6 @@ class Entailment(Scorer):
 
     def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         class_logits = self._run_passes(rendered, wanted.T[self._label_of_pass], run)  # [passes, rows, classes]
-        support = class_logits[..., self.yes] - (class_logits[..., self.no] if self.independent else 0)
+        support = class_logits[..., self.yes] - (class_logits[..., self.no] if self._gives_log_odds else 0)
         best_words = np.maximum.reduceat(support, self.first_words, axis=0)  # [templates * labels, rows]
         return Logits(mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T)

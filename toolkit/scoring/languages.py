@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit.scoring.embedding import ENGLISH_ENCODER, MULTILINGUAL_ENCODER
+from toolkit.task.spec import DEFAULT_MODEL
 
 ENGLISH = "en"
-ENGLISH_NLI = "MoritzLaurer/deberta-v3-base-zeroshot-v2.0"
 MULTILINGUAL_NLI = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
 
 _MOST_TEXTS = 512
@@ -46,7 +47,7 @@ class Languages(NamedTuple):
     @property
     def nli_model(self) -> str:
         """The default NLI model for these languages."""
-        return MULTILINGUAL_NLI if self.multilingual else ENGLISH_NLI
+        return MULTILINGUAL_NLI if self.multilingual else DEFAULT_MODEL
 
     def describe(self) -> str:
         """Return the main languages for a message, such as "de 71%, en 27%"."""
@@ -54,11 +55,19 @@ class Languages(NamedTuple):
         return ", ".join(named) or "no main language"
 
 
-def detect_languages(texts: Sequence[str]) -> Languages:
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+
+
+def detect_languages(texts: Sequence[str], *, keep_loaded: bool = False) -> Languages:
     """Identify the languages of some texts, offline. Loading the identifier takes most of a second.
 
     Args:
         texts: A sample of a corpus. Of a large one, a few hundred evenly spaced texts are read.
+        keep_loaded: Whether to keep the identifier, which takes 100 MB, for further calls.
 
     Returns:
         Their languages. Texts with no language, such as numbers, are left out.
@@ -67,10 +76,9 @@ def detect_languages(texts: Sequence[str]) -> Languages:
         >>> detect_languages(["Stelle den Wecker auf sieben Uhr."]).describe()
         'de 100%'
     """
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
-
-    # The identifier takes 100 MB, so it is not kept for the run.
-    identifier = LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
+    identifier = _identifier()
+    if not keep_loaded:
+        _identifier.cache_clear()
     counts = Counter[str]()
     for index in np.linspace(0, len(texts) - 1, min(len(texts), _MOST_TEXTS), dtype=int).tolist():
         text = texts[index].lstrip()[:_MOST_CHARACTERS]

@@ -5,18 +5,28 @@ The model decides how `{label}` is scored, and the task how to decide.
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from msgspec import structs
 
-from toolkit.backends.export import Head, ModelConfig, ModelDescription
+from toolkit.backends.export import Export, Head, ModelConfig, ModelDescription
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.scoring import classifier, entailment, fill, similarity
+from toolkit.scoring.adaptive import Adaptive
 from toolkit.scoring.cloze import Cloze, Verbalizer
-from toolkit.scoring.decisions import Decision, MultiLabel, Regression, SingleLabel, SingleLabelOrNone, SingleOutput
+from toolkit.scoring.decisions import (
+    Decision,
+    MultiLabel,
+    Regression,
+    SingleLabel,
+    SingleLabelOrNone,
+    SingleLabelOrRest,
+    SingleOutput,
+)
 from toolkit.scoring.fill import Fill, FillOptions
+from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.phrases import Phrases
 from toolkit.scoring.pool import ExamplePool
 from toolkit.scoring.scorer import Prompts, RunModel, Scorer, up_to_label
@@ -44,11 +54,20 @@ class ScorerSpec:
     head: Head  # the kind of model that it runs
     takes_labels: bool  # whether the task names the labels
     default_template: str
-    build: Callable[[Task, ModelDescription, ExamplePool | None], Scorer]
+    build: Callable[[Task, ModelDescription, ExamplePool | None, Export | None], Scorer]  # The last is an encoder.
     task_keys: tuple[str, ...] = ()  # The keys that it reads, of those that only some methods do.
+    takes_encoder: bool = False  # whether the task names a sentence encoder beside its model
 
 
-def _build_language_model_scorer(task: Task, export: ModelDescription, pool: ExamplePool | None) -> Scorer:
+def _build_adaptive(task: Task, export: ModelDescription, pool: ExamplePool | None, encoder: Export | None) -> Scorer:
+    if encoder is None:
+        raise ToolkitError("`encoder` is for labelling with the adaptive method, which is not trained. Remove it.")
+    return Adaptive(task, export, encoder)
+
+
+def _build_language_model_scorer(
+    task: Task, export: ModelDescription, pool: ExamplePool | None, encoder: Export | None
+) -> Scorer:
     """Where every label word is one token, a single pass scores them all without the vocabulary's softmax."""
     patterns = task.patterns(_LANGUAGE_MODEL_TEMPLATES[export.manifest.head])
     prompts = Prompts(task, export, patterns, up_to_label(export), pool)
@@ -62,11 +81,20 @@ SCORERS = {
     spec.name: spec
     for spec in (
         ScorerSpec(
+            name="adaptive",
+            head="classifier",
+            takes_labels=True,
+            takes_encoder=True,
+            default_template=entailment.DEFAULT_TEMPLATE,
+            build=_build_adaptive,
+            task_keys=("encoder", "entailment", "contradiction"),
+        ),
+        ScorerSpec(
             name="entailment",
             head="classifier",
             takes_labels=True,
             default_template=entailment.DEFAULT_TEMPLATE,
-            build=lambda task, export, pool: entailment.Entailment(task, export),
+            build=lambda task, export, *_: entailment.Entailment(task, export),
             task_keys=("entailment", "contradiction"),
         ),
         ScorerSpec(
@@ -74,7 +102,7 @@ SCORERS = {
             head="classifier",
             takes_labels=False,
             default_template=classifier.DEFAULT_TEMPLATE,
-            build=lambda task, export, pool: classifier.Classifier(task, export),
+            build=lambda task, export, *_: classifier.Classifier(task, export),
         ),
         ScorerSpec(
             name="cloze",
@@ -97,14 +125,14 @@ SCORERS = {
             head="sentence-encoder",
             takes_labels=True,
             default_template=similarity.DEFAULT_TEMPLATES[0],
-            build=lambda task, export, pool: similarity.Similarity(task, export),
+            build=lambda task, export, *_: similarity.Similarity(task, export),
         ),
         ScorerSpec(
             name="fill",
             head="masked-lm",
             takes_labels=False,
             default_template=fill.DEFAULT_TEMPLATE,
-            build=lambda task, export, pool: fill.Fill(task, export, fill.FillOptions()),
+            build=lambda task, export, *_: fill.Fill(task, export, fill.FillOptions()),
         ),
     )
 }
@@ -142,7 +170,7 @@ def find_scorer(task: Task, model_config: ModelConfig) -> ScorerSpec:
     """
     suited = [spec for spec in SCORERS.values() if spec.head == model_config.head]
     for spec in suited:
-        if spec.takes_labels == bool(task.labels):
+        if spec.takes_labels == bool(task.labels) and (task.encoder or not spec.takes_encoder):
             return spec
     kind = "sentence encoder" if model_config.head == "sentence-encoder" else "language model"
     raise ToolkitError(f"{task.model} is a {kind} with no labels of its own. Give it labels.")
@@ -159,7 +187,7 @@ def check_task_keys(task: Task, spec: ScorerSpec) -> None:
         ToolkitError: If the task has a key that only other methods can follow.
     """
     for key in task.given:
-        heads = [other.head for other in SCORERS.values() if key in other.task_keys]
+        heads = dict.fromkeys(other.head for other in SCORERS.values() if key in other.task_keys)
         if not heads or key in spec.task_keys or getattr(task, key) == "":
             continue
         kinds = " and ".join(_MODEL_KINDS[head] for head in heads)
@@ -241,6 +269,7 @@ class Method:
         min_score: float | None = None,
         pool: ExamplePool | None = None,
         offsets: Sequence[float] | None = None,
+        encoder: Export | None = None,
     ) -> Self:
         """Build the method that labels rows with this task and model.
 
@@ -250,6 +279,7 @@ class Method:
             min_score: The score below which a row gets no label.
             pool: The examples, if the task has demonstrations.
             offsets: A learned bias for each label's logit. With them a masked LM can judge each label on its own.
+            encoder: The sentence encoder, if the task names one.
 
         Returns:
             The method.
@@ -263,13 +293,17 @@ class Method:
                 f"{task.model} is a language model with no labels of its own. Give it labels, or use `toolkit fill`."
             )
         check_task_keys(task, spec)
-        scorer = spec.build(task, export, pool)
+        scorer = spec.build(task, export, pool, encoder)
         scorer.independent |= _takes_sigmoid(task, scorer, min_score, has_offsets=offsets is not None)
         decision = _build_decision(task, scorer, min_score)
         calibration = task.calibration or scorer.default_calibration
         check_calibration(task, scorer, calibration)
         log_prior = _log_prior(task, scorer.names) + np.array(offsets or 0)
         return cls(scorer, decision, calibration, log_prior, windows=task.long_text != "truncate" and not task.spans)
+
+    def with_head(self, head: AdaptiveHead | None) -> Self:
+        """Return the method that follows a plan's head, if that has one."""
+        return replace(self, scorer=self.scorer.with_head(head)) if head else self
 
     def calibration_shift(self, rendered: Rendered, run: RunModel) -> Array | float:
         """Return what to add to the logits of rows that have no room for demonstrations.
@@ -319,6 +353,8 @@ def _build_decision(task: Task, scorer: Scorer, min_score: float | None) -> Deci
     names = [*scorer.names, task.none_label] if task.none_label else scorer.names
     if task.multi_label or scorer.problem == "multi-label":
         return MultiLabel(names, min_score)
+    if scorer.none_is_a_class:
+        return SingleLabelOrRest(names, min_score)
     return SingleLabelOrNone(names, min_score) if task.none_label else SingleOutput(names, min_score)
 
 

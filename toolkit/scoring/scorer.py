@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from msgspec import structs
 
+from toolkit.backends.base import MAIN, Backend
 from toolkit.backends.export import ModelDescription, OutputHead, Problem
 from toolkit.errors import ToolkitError
 from toolkit.scoring.demonstrations import Demonstrator
@@ -21,6 +22,9 @@ from toolkit.task.render import Readability, Rendered, Renderer, even_windows
 from toolkit.task.spec import Calibration, Pattern, Task
 from toolkit.task.template import Field, Part, Slot, Values, field_names
 from toolkit.tokens import Array, Sequences, SpecialTokens
+
+if TYPE_CHECKING:
+    from toolkit.scoring.head import AdaptiveHead
 
 # Attention's memory grows with the square of the length, so a model gets longer prompts only if the task says so.
 _DEFAULT_MAX_TOKENS = 2048
@@ -308,6 +312,9 @@ class Scorer:
         independent: Whether each logit is a yes-or-no of its own, and not relative to the others.
         separable: Whether scoring some labels costs less than scoring all.
         reads_pairs: Whether the text and the label must stand on either side of a `{sep}`.
+        none_is_a_class: Whether independent logits are instead the log-odds of each label against "none".
+        roles: The models that it runs, by their roles in a backend.
+        sample_rows: How many rows of a corpus it wants for `fit_head`, if it has a head.
         steps: About how many times `logits` calls `run`.
         runs_per_pass: About how many sequences it runs for each prompt.
     """
@@ -322,6 +329,9 @@ class Scorer:
     independent = False
     separable = False
     reads_pairs = False
+    none_is_a_class = False
+    roles: tuple[str, ...] = (MAIN,)
+    sample_rows = 0
     steps = 1
     runs_per_pass = 1.0
     _demonstration_bias: Array | None = None
@@ -355,6 +365,14 @@ class Scorer:
     def room(self, row: Values) -> int:
         """Return how many more tokens of text the row's longest prompt could hold."""
         return self.prompts.room(row)
+
+    def fit_head(self, sample: Sequence[Values], backend: Backend, *, is_random: bool) -> "AdaptiveHead | None":
+        """Return what the scorer learns from a sample of a corpus, if it learns anything. A plan holds that."""
+        return None
+
+    def with_head(self, head: "AdaptiveHead | None") -> Self:
+        """Return the scorer that follows what `fit_head` gave."""
+        return self
 
     def prepare(self, run: RunModel) -> None:
         """Work out what all rows share, unless that is done already. It precedes `logits`, and `run` is in fp32."""

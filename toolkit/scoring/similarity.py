@@ -48,6 +48,13 @@ def logit_scale(embedder: Embedder, run: Callable[[Sequences], Array]) -> float:
     return _LOGIT_RANGE / max(1 - float(unrelated), 1e-3)
 
 
+def embed_labels(embedder: Embedder, by_label: list[list[str]], run: Callable[[Sequences], Array]) -> Array:
+    """Return the mean direction of each label's texts: [labels, dimensions]. `run` runs the encoder."""
+    inputs = embedder.render([text for texts in by_label for text in texts])
+    counts = np.array([len(texts) for texts in by_label])
+    return normalise(np.add.reduceat(embedder.vectors(inputs, run), np.cumsum(counts) - counts))
+
+
 def _row_parts(pattern: Pattern) -> tuple[Part, ...]:
     """Return what stands before the template's last `{sep}`, which is embedded for each row."""
     separators = [index for index, part in enumerate(pattern.parts) if part is Slot.SEP]
@@ -124,13 +131,9 @@ class Similarity(Scorer):
             if not self._label_vectors:
                 self._scale = logit_scale(self._embedder, run)
                 self._label_vectors = [
-                    [self._embed_labels(by_label, run) for by_label in by_pass.values()] for by_pass in self._texts
+                    [embed_labels(self._embedder, by_label, run) for by_label in by_pass.values()]
+                    for by_pass in self._texts
                 ]
-
-    def _embed_labels(self, by_label: list[list[str]], run: RunModel) -> Array:
-        inputs = self._embedder.render([text for texts in by_label for text in texts])
-        counts = np.array([len(texts) for texts in by_label])
-        return normalise(np.add.reduceat(self._embedder.vectors(inputs, run), np.cumsum(counts) - counts))
 
     def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         vectors = normalise(self._run_rows(rendered, wanted, run))  # [passes, rows, dimensions]

@@ -19,8 +19,10 @@ from msgspec import structs
 from toolkit.backends.base import Backend
 from toolkit.backends.export import Precision
 from toolkit.scoring.decisions import ABSENT, Decision
+from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.method import Method
 from toolkit.scoring.scorer import ORDER_JUMP, Logits, Windowed
+from toolkit.storage import digest
 from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
 
@@ -45,6 +47,13 @@ class Plan(msgspec.Struct, frozen=True):
     tightened: int = 0  # how often the audit has failed
     made_for: str = ""  # a digest of the model, task and minimum score
     audit_share: float = _FIRST_AUDIT_SHARE  # of the texts, which are run in fp32 too
+    head: AdaptiveHead | None = None  # what the adaptive method learned from the corpus
+    models: tuple[str, ...] = ()  # the names of the NLI model and of any encoder, where the task left them open
+
+    @property
+    def key(self) -> str:
+        """A digest of the plan, which is quick to work out however large its head is."""
+        return digest([structs.replace(self, head=None), self.head and self.head.digest])
 
     def exact(self, reason: str) -> "Plan":
         """Return the plan with fp32 as its only tier."""
@@ -226,7 +235,7 @@ class Cascade:
 
     def __init__(self, method: Method, plan: Plan, backend: Backend) -> None:
         self.plan, self.backend = plan, backend
-        self.method = method
+        self.method = method.with_head(plan.head)
         self.fast = backend.device.fast if plan.precision == "fp32" else plan.precision
         prompts = method.scorer.prompts
         slots = prompts.demonstrator.slots if prompts.demonstrator and method.shows_demonstrations else 0
@@ -253,6 +262,7 @@ class Cascade:
     def under(self, plan: Plan) -> Self:
         """The same cascade with other tiers."""
         other = copy(self)
+        other.method = self.method.with_head(plan.head)
         other.plan, other._recent, other._older, other._reported = plan, {}, {}, set()
         return other
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from toolkit.errors import ToolkitError, suggest
-from toolkit.storage import local_path
+from toolkit.storage import digest, local_path
 from toolkit.task.entities import EntityReader, around_entities
 from toolkit.task.template import Field, FieldReader, Part, Slot, Soft, escape, field_names, merge_text, parse
 
@@ -114,7 +114,8 @@ class Pattern:
 class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     """The keys of a task file. Its `__dict__` holds only cached properties, which are neither stored nor compared."""
 
-    model: str = DEFAULT_MODEL
+    model: str = ""  # If it is empty, loading the task fills it in, and `encoder` too where that suits.
+    encoder: str | None = None
     template: str | list[str | OwnWords] | dict[str, str] | None = None
     template_by: str | None = None
     instruction: str | None = None
@@ -143,6 +144,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
             raise ToolkitError("A label's name is empty. Name it, or remove it.")
         if self.none_label in names:
             raise ToolkitError(f"{self.none_label!r} is both a label and `none_label`. Remove it from the labels.")
+        if self.encoder == "":
+            raise ToolkitError("`encoder` is empty. Name a sentence encoder, or leave it out.")
         if self.template is not None and not self.template:
             raise ToolkitError("`template` is empty. Give at least one, or leave the key out.")
         if bool(self.template_by) != isinstance(self.template, dict):
@@ -172,6 +175,20 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     def given(self) -> list[str]:
         """The keys that differ from their defaults."""
         return [key.name for key in msgspec.structs.fields(self) if getattr(self, key.name) not in (key.default, [])]
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The names of the model, and of the encoder if there is one."""
+        return (self.model, self.encoder) if self.encoder else (self.model,)
+
+    def released_digests(self) -> list[str]:
+        """Return the digests by which an unfinished run may know the task. Release 0.3 left out the default model."""
+        unnamed = [msgspec.structs.replace(self, model="")] if self.model == DEFAULT_MODEL else []
+        return [digest(task) for task in (self, *unnamed)]
+
+    def with_default_model(self) -> "Task":
+        """Return the task with the default NLI model, if it names none."""
+        return self if self.model else msgspec.structs.replace(self, model=DEFAULT_MODEL)
 
     @property
     def choices(self) -> list[str]:
@@ -297,6 +314,8 @@ def task_from(settings: Mapping[str, Any]) -> Task:
     for key in settings:
         if key not in _KEYS:
             raise ToolkitError(f"Unknown key {key!r}. {suggest(key.lower(), _KEYS)}")
+    if settings.get("model") == "":
+        raise ToolkitError("`model` is empty. Name a model or a folder, or leave it out.")
     table = settings.get("demonstrations")
     for key in table if isinstance(table, dict) else ():
         if key not in (known := Demonstrations.__struct_fields__):
@@ -363,7 +382,7 @@ def read_task(path: Path) -> Task:
         _check_placement(settings)
         task = task_from(settings)
         examples = task.demonstrations.examples if task.demonstrations else ""
-        if not task.model.isprintable() or not examples.isprintable():
+        if not f"{task.model}{task.encoder}{examples}".isprintable():
             raise ToolkitError(f"a path holds a control character. {_BACKSLASH}")
         return task
     except tomllib.TOMLDecodeError as error:

@@ -1,0 +1,271 @@
+"""The adaptive method: a head on a sentence encoder scores every label, and an NLI model the few that are in doubt."""
+
+import random
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Self
+
+import numpy as np
+from msgspec import structs
+
+from toolkit.backends.base import ENCODER, MAIN, Backend
+from toolkit.backends.export import Export, ModelDescription, Precision
+from toolkit.errors import ToolkitError
+from toolkit.scoring import similarity
+from toolkit.scoring.embedding import Embedder, EncoderInputs
+from toolkit.scoring.entailment import DEFAULT_TEMPLATE, Entailment
+from toolkit.scoring.head import AdaptiveHead, MultiLabelHead, SingleLabelHead, shortlist_weights
+from toolkit.scoring.scorer import Logits, RunModel, Scorer, Windowed, mean_of
+from toolkit.task.render import Rendered
+from toolkit.task.spec import Pattern, Task
+from toolkit.task.template import Values
+from toolkit.tokens import Array
+
+_SAMPLE_ROWS = 2048, 8192  # the fewest that are wanted, and the most
+_SAMPLE_ROWS_PER_LABEL = 40
+_SAMPLE_CHARACTERS = 2_000_000  # A sample of long texts ends here, once it has `_FEWEST_LONG_ROWS`.
+_FEWEST_LONG_ROWS = 300
+_FAST_FROM_ROWS = 200  # A smaller sample does not repay loading the fast graphs.
+_PAIRS_AT_ONCE = 2048
+_FEWEST_SHORTLISTED_LABELS = 9  # With fewer independent labels, the encoder would cost about what it saves.
+_WORD_FIELD = "adaptive_label_word"
+_LABEL_TEXTS = ("This is about {}.", "{}")
+
+Run = Callable[..., Array]  # `Backend.run`, with a precision
+
+
+def why_unsuited(task: Task) -> str:
+    """Return why the adaptive method cannot follow a task, or an empty string if it can."""
+    if len(task.labels) < 2:
+        return "it has fewer than two labels"
+    if task.has_row_words:
+        return "its labels' words come from each row"
+    if task.calibration not in (None, "none"):
+        return "it sets `calibration`"
+    for key in ("template_by", "spans", "range", "demonstrations"):
+        if getattr(task, key):
+            return f"it sets `{key}`"
+    return ""
+
+
+def why_not_default(task: Task) -> str:
+    """Return why a task that names no model is better served by entailment alone, or an empty string if it is not."""
+    if task.template:
+        return "it has its own template"
+    if task.multi_label and len(task.labels) < _FEWEST_SHORTLISTED_LABELS:
+        return "it judges a few labels, each on its own"
+    return why_unsuited(task)
+
+
+def _plain_words(pattern: Pattern) -> list[list[str]]:
+    return [["".join(map(str, word)).strip() for word in words] for words in pattern.words.values()]
+
+
+class PairScorer:
+    """Scores chosen pairs of a row and a label with an NLI model, and renders no others.
+
+    Each pair is given to `Entailment` as a row of its own, with the label's word in a further field.
+
+    Args:
+        task: A task whose labels have fixed words.
+        export: The NLI model.
+    """
+
+    def __init__(self, task: Task, export: ModelDescription) -> None:
+        self._reads_windows = task.long_text != "truncate"
+        self._templates = []
+        for pattern in task.patterns(DEFAULT_TEMPLATE)[0]:
+            labels = {"any": f"{{{_WORD_FIELD}}}"}
+            pair_task = structs.replace(task, template=pattern.source, labels=labels, multi_label=True, none_label=None)
+            scorer = Entailment(pair_task, export)
+            scorer.independent = task.multi_label  # This decides how a long text's windows are pooled.
+            columns = [task.fields.index(name) for name in pair_task.fields[:-1]]
+            self._templates.append((scorer, columns, _plain_words(pattern)))
+
+    def log_odds(self, rows: Sequence[Values], wanted: Array, run: RunModel) -> Array:
+        """Return the log-odds of entailment for each label's best word, averaged over the task's templates.
+
+        Args:
+            rows: Each row's field values.
+            wanted: Marks the pairs to score, among the first rows: [rows, labels].
+            run: Runs sequences through the NLI model.
+
+        Returns:
+            An array of the same shape, with 0 for the other pairs.
+        """
+        pairs = np.argwhere(wanted).tolist()
+        log_odds = np.zeros(wanted.shape)
+        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+            chunk = pairs[start : start + _PAIRS_AT_ONCE]
+            by_template = []
+            for scorer, columns, words in self._templates:
+                pair_rows = [
+                    (*(rows[row][column] for column in columns), word) for row, label in chunk for word in words[label]
+                ]
+                windowed = Windowed(scorer, pair_rows, self._reads_windows)
+                by_word = windowed.logits(np.ones((len(pair_rows), 1), bool), run).values[:, 0]
+                word_counts = np.array([len(words[label]) for _, label in chunk])
+                by_template.append(np.maximum.reduceat(by_word, np.cumsum(word_counts) - word_counts))
+            log_odds[tuple(np.transpose(chunk))] = mean_of(np.array(by_template))
+        return log_odds
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RenderedRows(Rendered):
+    """Rows as the encoder reads them. The NLI model's prompts are rendered once the shortlists are known."""
+
+    rows: Sequence[Values]
+    inputs: EncoderInputs
+    vectors: dict[int, Array] = field(default_factory=dict)  # in fp32, of the rows that have been embedded in that
+
+
+class Adaptive(Scorer):
+    """Scores rows under a head, which `fit_head` fits to a corpus and `with_head` puts in place.
+
+    Args:
+        task: A task with labels.
+        export: An NLI model.
+        encoder: A sentence encoder.
+
+    Raises:
+        ToolkitError: If the task does not suit the method or the NLI model.
+    """
+
+    logit_kind = "entailment"
+    reads_pairs = True
+    roles = (MAIN, ENCODER)
+    steps = 2
+
+    def __init__(self, task: Task, export: ModelDescription, encoder: Export) -> None:
+        if reason := why_unsuited(task):
+            raise ToolkitError(f"The adaptive method cannot follow this task: {reason}. Remove `encoder`.")
+        self.names = list(task.labels)
+        self.independent = task.multi_label or task.none_label is not None
+        self.none_is_a_class = self.independent and not task.multi_label
+        self.separable = task.multi_label
+        self.sample_rows = int(np.clip(_SAMPLE_ROWS_PER_LABEL * len(self.names), *_SAMPLE_ROWS))
+        self._task = task
+        self._entailment = Entailment(task, export)
+        self.prompts = self._entailment.prompts
+        self._pairs = PairScorer(task, export)
+        self._embedder = Embedder(encoder, windows=task.long_text != "truncate", max_tokens=task.max_tokens)
+        self._log_prior = np.log([(task.prior or {}).get(name, 1.0) for name in self.names])
+        self._label_vectors: tuple[Array, float] | None = None  # with the encoder's scale for cosines
+        self._head: AdaptiveHead | None = None
+
+    @property
+    def cost(self) -> float:
+        """About how many sequences a row needs."""
+        passes_per_label = self.prompts.passes / len(self.names)
+        return 1 + passes_per_label * (self._head.passes if self._head else 4 if self.separable else 1)
+
+    def with_head(self, head: AdaptiveHead | None) -> Self:
+        """Return a copy that scores rows under this head."""
+        other = copy(self)
+        other._head = head
+        return other
+
+    def fit_head(self, sample: Sequence[Values], backend: Backend, *, is_random: bool) -> AdaptiveHead:
+        """Fit a head to a sample of a corpus.
+
+        The models run in the device's fast precision, whatever the plan's will be. So a run in fp32 has the same head
+        as a default run.
+
+        Args:
+            sample: The rows. Repeats count once.
+            backend: Runs both models.
+            is_random: Whether the rows are drawn from the whole corpus, and are not just its first.
+        """
+        from toolkit.scoring import head_fitting
+
+        rows = self._affordable(list(dict.fromkeys(sample)))
+        fast = backend.device.fast
+        is_fast = len(rows) >= _FAST_FROM_ROWS and all(backend.supports(fast, role) for role in self.roles)
+        precision: Precision = fast if is_fast else "fp32"
+        vectors = np.zeros((0, self._embedder.dimensions), np.float32)
+        if rows:
+            inputs = self._embedder.render(list(map(" ".join, rows)))
+            encode = partial(backend.run, precision="fp32" if self.separable else precision, model=ENCODER)
+            vectors = self._embedder.vectors(inputs, encode)
+            usable = np.flatnonzero(~inputs.unreadable & np.isfinite(vectors).all(axis=1))
+            rows, vectors = [rows[index] for index in usable], vectors[usable]
+        vectors_of = head_fitting.Sample(vectors, *self._embed_labels(backend), is_random)
+        teacher = partial(self._pairs.log_odds, rows, run=partial(backend.run, precision=precision))
+        if self._task.multi_label:
+            return head_fitting.fit_multi_label(vectors_of, teacher)
+        return head_fitting.fit_single_label(
+            vectors_of, teacher, has_none=self.none_is_a_class, learns_shares=not self._task.prior
+        )
+
+    @staticmethod
+    def _affordable(rows: list[Values]) -> list[Values]:
+        """Return the rows in an order that does not depend on the corpus's, and fewer of them if they are long."""
+        rows = sorted(rows)
+        random.Random(0).shuffle(rows)
+        characters = np.cumsum([sum(map(len, row)) for row in rows])
+        return rows[: max(int(np.searchsorted(characters, _SAMPLE_CHARACTERS)), _FEWEST_LONG_ROWS)]
+
+    def _embed_labels(self, backend: Backend) -> tuple[Array, float]:
+        if self._label_vectors is None:
+            encode = partial(backend.run, precision="fp32", model=ENCODER)
+            texts: list[list[str]] = [[] for _ in self.names]
+            for pattern in self.prompts.patterns[0]:
+                for label_texts, words in zip(texts, _plain_words(pattern), strict=True):
+                    label_texts += [text.format(word) for text, word in product(_LABEL_TEXTS, words)]
+            vectors = similarity.embed_labels(self._embedder, texts, encode)
+            self._label_vectors = vectors, similarity.logit_scale(self._embedder, encode)
+        return self._label_vectors
+
+    def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
+        inputs = self._embedder.render(list(map(" ".join, rows)))
+        unreadable = inputs.unreadable.copy()
+        for index in np.flatnonzero(unreadable).tolist():
+            unreadable[index] = not self.prompts.readability.can_read(rows[index])
+        nowhere = np.zeros(len(rows), bool)
+        choices = np.zeros(len(rows), int)
+        return _RenderedRows(
+            inputs.sequences, inputs.shortened, nowhere, choices, unreadable=unreadable, rows=rows, inputs=inputs
+        )
+
+    def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
+        assert isinstance(rendered, _RenderedRows)
+        assert self._head is not None
+        indices = np.flatnonzero(wanted.any(axis=1))
+        values = np.full(wanted.shape, np.nan)
+        if isinstance(self._head, MultiLabelHead):
+            values[indices] = self._independent_logits(self._head, rendered, indices, wanted[indices], run)
+        else:
+            values[indices] = self._competing_logits(self._head, rendered, indices, run)
+        return Logits(values)
+
+    def _competing_logits(self, head: SingleLabelHead, rendered: _RenderedRows, indices: Array, run: Run) -> Array:
+        inputs = rendered.inputs.take(indices)
+        vectors = self._embedder.vectors(inputs, partial(run, model=ENCODER))
+        logits = head.linear(vectors)
+        weights = np.nan_to_num(shortlist_weights(logits + self._log_prior, head.band))
+        # A row that only the NLI model can read, such as one of emoji, is left to that.
+        logits[inputs.unreadable] = 0
+        weights[inputs.unreadable] = 1
+        rows = [rendered.rows[index] for index in indices]
+        return head.combine(vectors, logits, weights, self._pairs.log_odds(rows, head.needs_entailment(weights), run))
+
+    def _independent_logits(
+        self, head: MultiLabelHead, rendered: _RenderedRows, indices: Array, wanted: Array, run: Run
+    ) -> Array:
+        """The encoder runs in fp32 for every tier, since a label's place on a shortlist may decide its answer."""
+        missing = np.setdiff1d(indices, list(rendered.vectors))
+        encode = partial(run, model=ENCODER, precision="fp32")
+        rendered.vectors.update(
+            zip(missing, self._embedder.vectors(rendered.inputs.take(missing), encode), strict=True)
+        )
+        logits = head.linear(np.array([rendered.vectors[index] for index in indices]))
+        listed = head.shortlists(logits) | rendered.inputs.unreadable[indices, None]
+        rows = [rendered.rows[index] for index in indices]
+        return np.where(listed, self._pairs.log_odds(rows, listed & wanted, run), head.unlisted(logits))
+
+    def content_free(self, run: RunModel, *, with_demonstrations: bool = True) -> Array:
+        """Measure how much the NLI model favours each label when the row says nothing. See `Scorer.content_free`."""
+        return self._entailment.content_free(run)
