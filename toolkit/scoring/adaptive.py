@@ -1,6 +1,5 @@
 """The adaptive method: a head on a sentence encoder scores every label, and an NLI model the few that are in doubt."""
 
-import random
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from toolkit.scoring.head import AdaptiveHead, MultiLabelHead, SingleLabelHead, 
 from toolkit.scoring.scorer import Logits, RunModel, Scorer, Windowed, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
-from toolkit.task.template import Values
+from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
 
 _SAMPLE_ROWS = 2048, 8192  # the fewest that are wanted, and the most
@@ -202,9 +201,8 @@ class Adaptive(Scorer):
 
     @staticmethod
     def _affordable(rows: list[Values]) -> list[Values]:
-        """Return the rows in an order that does not depend on the corpus's, and fewer of them if they are long."""
-        rows = sorted(rows)
-        random.Random(0).shuffle(rows)
+        """Return the rows in the random order of their hashes, and fewer of them if they are long."""
+        rows = sorted(rows, key=row_key)
         characters = np.cumsum([sum(map(len, row)) for row in rows])
         return rows[: max(int(np.searchsorted(characters, _SAMPLE_CHARACTERS)), _FEWEST_LONG_ROWS)]
 
