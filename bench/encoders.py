@@ -1,8 +1,9 @@
-"""A sentence encoder alone beside each CPU back end of sentence-transformers, file to file.
+"""A sentence encoder alone: its speed beside each CPU back end of sentence-transformers, and its scores' calibration.
 
-    python -m bench.encoders corpus.jsonl --peers FOLDER
+    python -m bench.encoders speed corpus.jsonl --peers FOLDER
+    python -m bench.encoders scale agnews/train.jsonl trec/train.jsonl
 
-The corpus has the fields `text` and `label`. FOLDER holds the peers, which need an older transformers than toolkit's:
+A corpus has the fields `text` and `label`. FOLDER holds the peers, which need an older transformers than toolkit's:
 
     pip install --target FOLDER --no-deps -r bench/requirements-encoders.txt
 
@@ -13,18 +14,22 @@ in FOLDER.
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from bench.common import agreement, label_names, labels_in, print_table, read_rows, setting, timed, write_rows
 
+app = typer.Typer()
+MODEL = "intfloat/e5-base-v2"
+LOGIT_RANGES = (12, 16, 20, 25, 30, 40)
 FAITHFUL = 0.99
 BATCH_SIZES = (16, 64)
 TRIAL_ROWS = 128
@@ -94,7 +99,9 @@ def time_peers(checkpoint: str, prompt: str, names: list[str], converted: str, s
     Path(scratch, "seconds.json").write_text(json.dumps(seconds))
 
 
-def main(corpus: Path, peers: Path = typer.Option(), model: str = "intfloat/e5-base-v2", rows: int = 2000) -> None:  # noqa: B008
+@app.command()
+def speed(corpus: Path, peers: Annotated[Path, typer.Option()], model: str = MODEL, rows: int = 2000) -> None:
+    """Time each way to label the corpus, file to file."""
     from toolkit import Labeler
     from toolkit_export.cache import cached_export
     from toolkit_export.source import locate
@@ -132,5 +139,43 @@ def main(corpus: Path, peers: Path = typer.Option(), model: str = "intfloat/e5-b
     )
 
 
+@app.command()
+def scale(corpora: list[Path], model: str = MODEL, rows: int = 150) -> None:
+    """Print the mean log loss over the corpora for each range of logits, and how far top scores exceed the accuracy."""
+    from scipy.special import log_softmax
+
+    from toolkit.backends.base import MAIN
+    from toolkit.backends.engine import Engine, OnnxBackend
+    from toolkit.scoring import similarity
+    from toolkit.scoring.embedding import Embedder, normalise
+    from toolkit_export.cache import cached_export
+
+    export = cached_export(model)
+    embedder = Embedder(export, MAIN, windows=False, max_tokens=96)
+    results = []  # [corpora, ranges, 2]
+    with OnnxBackend(Engine.open(export, "cpu")) as backend:
+        embed = partial(embedder.embed, backend=backend, precision="int8")
+        unit = similarity.logit_scale(embedder, partial(backend.run, precision="fp32")) / similarity.LOGIT_RANGE
+        for corpus in corpora:
+            in_scope = [row for row in read_rows(corpus) if row["label"] not in ("oos", "out_of_scope")]
+            names = sorted({row["label"] for row in in_scope})
+            chosen = random.Random(0).sample(in_scope, rows)
+            gold = np.array([names.index(row["label"]) for row in chosen])
+            words = [name.replace("_", " ") for name in names]
+            labels = normalise(embed(words) + embed([f"This is about {word}." for word in words]))
+            cosines = embed([row["text"] for row in chosen]) @ labels.T
+            accuracy = (cosines.argmax(axis=1) == gold).mean()
+            by_range = log_softmax(np.multiply.outer(LOGIT_RANGES, unit * cosines), axis=2)
+            losses = -by_range[:, np.arange(rows), gold].mean(axis=1)
+            results.append(np.column_stack([losses, np.exp(by_range.max(axis=2)).mean(axis=1) - accuracy]))
+    print_table(
+        ["range", "log loss", "mean top score less accuracy, by corpus"],
+        [
+            [logit_range, f"{figures[:, 0].mean():.2f}", " ".join(f"{gap:+.2f}" for gap in figures[:, 1])]
+            for logit_range, figures in zip(LOGIT_RANGES, np.swapaxes(results, 0, 1), strict=True)
+        ],
+    )
+
+
 if __name__ == "__main__":
-    typer.run(main)
+    app()

@@ -20,7 +20,7 @@ from toolkit.tokens import Array, Sequences
 DEFAULT_TEMPLATES = ("{text}{sep}This is about {label}.", "{text}{sep}{label}")
 
 # The logit of a text's own vector, less that of an unrelated text's. docs/benchmarks.md says how it was chosen.
-_LOGIT_RANGE = 20.0
+LOGIT_RANGE = 20.0
 _UNRELATED_TEXTS = (
     "The ferry leaves the harbour at dawn.",
     "how do i reset my password",
@@ -45,7 +45,7 @@ def logit_scale(embedder: Embedder, run: Callable[[Sequences], Array]) -> float:
     """
     vectors = embedder.vectors(embedder.render(_UNRELATED_TEXTS), run)
     unrelated = cosines(vectors, vectors)[np.triu_indices(len(vectors), 1)].mean()
-    return _LOGIT_RANGE / max(1 - float(unrelated), 1e-3)
+    return LOGIT_RANGE / max(1 - float(unrelated), 1e-3)
 
 
 def embed_labels(embedder: Embedder, by_label: list[list[str]], run: Callable[[Sequences], Array]) -> Array:
