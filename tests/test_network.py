@@ -82,19 +82,19 @@ def test_words_of_several_tokens_share_one_pass_with_the_longest_ones_masks(mlm)
 def test_losses_by_hand():
     logits, hard = torch.tensor([[1.0, 2.5, -torch.inf, 0.5]], requires_grad=True), torch.tensor([[1.0, 0, 0, 0]])
     assert losses.hinge(logits, hard).item() == pytest.approx(2.5 + 0.5)
-    plain = losses.divergence(logits, hard)
+    plain = losses.kl_divergence(logits, hard)
     assert plain.item() == pytest.approx(-np.log(np.e / np.exp([1, 2.5, 0.5]).sum()))
     smoothed = torch.nn.functional.kl_div(
         logits[0, [0, 1, 3]].log_softmax(0), torch.tensor([0.8, 0.1, 0.1]), reduction="sum"
     )
-    assert losses.divergence(logits, hard, smoothing=0.3).item() == pytest.approx(smoothed.item())
+    assert losses.kl_divergence(logits, hard, smoothing=0.3).item() == pytest.approx(smoothed.item())
     plain.backward()
     assert logits.grad.isfinite().all()
 
     teacher, student = oracle.softmax(np.array([2.0, 0.0]) / 2), oracle.softmax(np.array([0.0, 1.0]) / 2)
-    found = losses.divergence(torch.tensor([[0.0, 1.0]]), torch.tensor(teacher[None]).float(), temperature=2)
+    found = losses.kl_divergence(torch.tensor([[0.0, 1.0]]), torch.tensor(teacher[None]).float(), temperature=2)
     assert found.item() == pytest.approx(4 * (teacher * np.log(teacher / student)).sum(), abs=1e-6)
-    assert losses.yes_or_no(logits, hard).item() == pytest.approx(np.log1p(np.exp([-1, 2.5, 0.5])).sum())
+    assert losses.binary_cross_entropy(logits, hard).item() == pytest.approx(np.log1p(np.exp([-1, 2.5, 0.5])).sum())
     found = losses.structure(torch.tensor([[3.0, 4.0], [0, 0]]), torch.tensor([[0.0, 1.0], [0, 2]]))
     assert found.item() == pytest.approx(np.log1p(np.exp([5 - 0.3, -0.3, 0.3 - 1, 0.3 - 2])).sum())
 
@@ -124,7 +124,7 @@ def test_small_parts_of_a_batch_add_up_to_its_gradient(checkpoint):
     for tokens in (10_000, 20):
         network = network_of(folder)
         network.batch_tokens = tokens
-        network.tunable(True, 0)
+        network.set_trainable(True, 0)
         terms = list(Learner(network, Task(**SENTIMENT)).loss(EXAMPLES)(np.arange(8), np.random.default_rng(0)))
         sum(terms).backward()
         gradients.append((len(terms), network.model.get_input_embeddings().weight.grad))
@@ -135,11 +135,11 @@ def test_small_parts_of_a_batch_add_up_to_its_gradient(checkpoint):
 def test_the_best_weights_on_dev_are_kept_and_the_later_of_equals(mlm):
     learner, seen, scores = Learner(network := network_of(mlm), Task(**SENTIMENT)), [], iter([0.9, 0.9, 0.5])
 
-    def judge():
+    def evaluate():
         seen.append(learner.logits(ROWS))
         return next(scores)
 
-    assert loop.fit(network, Recipe(8, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, no_progress, judge) == 0.9
+    assert loop.fit(network, Recipe(8, 4, 1e-3), learner.loss(EXAMPLES), 8, 0, no_progress, evaluate) == 0.9
     assert [np.allclose(learner.logits(ROWS), logits) for logits in seen] == [False, True, False]
 
 

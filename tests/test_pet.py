@@ -81,7 +81,7 @@ def test_no_ipet_model_labels_its_own_data(mlm, teaching, monkeypatch, few):
         mine = np.arange(len(self.rows)) % 3 == model
         return np.column_stack([np.where(mine, 50.0, -50.0), np.zeros(len(mine))])
 
-    monkeypatch.setattr(pet._Run, "scores", scores)
+    monkeypatch.setattr(pet._Ensemble, "scores", scores)
     teaching(Task(model=mlm, template=TEMPLATES, labels=LABELS), few, method="ipet")
     for (generation, model), drawn in sets.items():
         each = ([0, 4, 24] if few else [0, 5, 25])[generation]

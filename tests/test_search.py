@@ -18,7 +18,7 @@ from toolkit.task.spec import read_task
 from toolkit.train.options import Options
 from toolkit.train.search import assignments, rerank
 from toolkit.train.search.beams import Grammar, shared_beam_search
-from toolkit.train.search.templates import Writer, positions
+from toolkit.train.search.templates import TemplateGenerator, positions
 
 FEW = examples(24)
 
@@ -72,7 +72,7 @@ def test_the_shared_beam_search_agrees_with_brute_force(settings):
 
 
 def test_what_t5_reads_and_what_becomes_of_its_answer(writer):
-    own = Writer("t5", writer, torch.device("cpu"))
+    own = TemplateGenerator("t5", writer, torch.device("cpu"))
     single, pair = Task(**SENTIMENT), Task(template="{a} {b} {label}", labels=["x", "y"])
     (after, before), (between,) = positions(single), positions(pair)
 

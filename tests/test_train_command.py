@@ -12,7 +12,7 @@ from toolkit.api.training import train_bundle
 from toolkit.examples.labelled import Labelled
 from toolkit.task.answers import Answers
 from toolkit.train import finetune
-from toolkit.train.data import Data, split, with_swapped_choices
+from toolkit.train.data import TrainingData, split, with_swapped_choices
 from toolkit.train.options import Options
 from toolkit_export import cache
 
@@ -119,13 +119,13 @@ def test_splits():
     assert not set(data.train) & set(data.dev)
     assert data == drawn(shots=8) != drawn(shots=8, seed=1)
     assert sorted(Counter(e.answer for e in drawn(total=10).train).values()) == [3, 3, 4]
-    assert drawn() == Data(known, [])
+    assert drawn() == TrainingData(known, [])
     assert set(drawn(known, shots=8).dev) == set(known) - set(data.train)
 
 
 def test_two_choices_are_also_shown_exchanged():
     task = Task(template="{text} {x} or {y}? {label}", labels={"first": "{x}", "second": "{y}"})
-    data = with_swapped_choices(Data([Labelled(1, ("t", "u", "v"), "first")], [], [("a", "b", "c")]), task)
+    data = with_swapped_choices(TrainingData([Labelled(1, ("t", "u", "v"), "first")], [], [("a", "b", "c")]), task)
     assert data.train[1:] == [Labelled(1, ("t", "v", "u"), "second")]
     assert data.unlabelled[1:] == [("a", "c", "b")]
 

@@ -21,9 +21,9 @@ from toolkit.storage import local_path
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Task, given_task, model_of
 from toolkit.train import measure
-from toolkit.train.data import Data, split
+from toolkit.train.data import TrainingData, split
 from toolkit.train.options import Options, Preset
-from toolkit.train.search.candidates import Candidate, ZeroShot
+from toolkit.train.search.candidates import Candidate, ZeroShotEvaluator
 from toolkit.train.search.verbalizers import label_words
 from toolkit.train.vectors import has_vectors
 
@@ -35,7 +35,13 @@ _MOST_SHOTS = 64  # of each class; a search on more would take hours and find th
 
 @dataclass(frozen=True)
 class Search:
-    """Prompts from best to worst."""
+    """The result of a search.
+
+    Attributes:
+        target: What was searched for.
+        candidates: The prompts, from best to worst.
+        measure: The name of the metric that their scores are.
+    """
 
     target: Target
     candidates: list[Candidate]
@@ -43,19 +49,21 @@ class Search:
 
     @property
     def best(self) -> Task:
+        """The task with the best prompt."""
         return self.candidates[0].task
 
     def _prompt(self, task: Task) -> str:
         if self.target == "template":
             return " | ".join(template.text for template in task.templates("(the default)"))
         words = [str(words[0][0]).strip() for words in task.all_patterns()[0].words.values()]
-        return " / ".join(words[:12]) + " / ..." * (len(words) > 12)
+        return " / ".join([*words[:12], "..."] if len(words) > 12 else words)
 
     def __str__(self) -> str:
         lines = [f"rank  zero-shot    dev  steps  {self.target} ({self.measure})"]
-        for rank, own in enumerate(self.candidates, 1):
-            tuned = f"{'':12}" if own.dev is None else f"{own.dev:5.3f}  {own.steps:5}"
-            lines.append(f"{rank:4}  {own.zero_shot:9.3f}  {tuned}  {self._prompt(own.task)}{'  (given)' * own.given}")
+        for rank, candidate in enumerate(self.candidates, 1):
+            tuned = f"{'':12}" if candidate.dev is None else f"{candidate.dev:5.3f}  {candidate.steps:5}"
+            mark = "  (given)" if candidate.given else ""
+            lines.append(f"{rank:4}  {candidate.zero_shot:9.3f}  {tuned}  {self._prompt(candidate.task)}{mark}")
         return "\n".join(lines)
 
 
@@ -72,7 +80,9 @@ def _check_task(task: Task, target: Target) -> None:
         )
 
 
-def _data(known: list[Labelled], dev: list[Labelled] | None, task: Task, options: Options, reranks: bool) -> Data:
+def _data(
+    known: list[Labelled], dev: list[Labelled] | None, task: Task, options: Options, reranks: bool
+) -> TrainingData:
     """Without dev examples, a rerank takes half of each class's."""
     answers = Answers.of(task)
     counts = Counter(answers.classes(example.answer)[0] for example in known)
@@ -84,8 +94,8 @@ def _data(known: list[Labelled], dev: list[Labelled] | None, task: Task, options
         drawn = sorted([*data.train, *data.dev], key=lambda example: answers.classes(example.answer))
         groups = [list(group) for _, group in groupby(drawn, lambda example: answers.classes(example.answer))]
         train, rest = ([example for group in groups for example in group[half::2]] for half in (0, 1))
-        data = Data(train, rest)
-    log.info("Searching on %d examples%s.", len(data.train), f", with {len(data.dev)} more for dev" * reranks)
+        data = TrainingData(train, rest)
+    log.info("Searching on %d examples%s.", len(data.train), f", with {len(data.dev)} more for dev" if reranks else "")
     if reranks and not data.dev:
         raise ToolkitError("No examples are left for dev. Give more, or --dev FILE, or use --no-rerank.")
     return data
@@ -96,15 +106,12 @@ def _write_task(task: Task, task_file: Path | None, output: Path) -> None:
     import tomli_w
 
     def moved(path: str | Path) -> str:
-        return (
-            path
-            if isinstance(path, str) and not Path(path).is_dir()
-            else Path(os.path.relpath(path, output.parent)).as_posix()
-        )
+        if isinstance(path, str) and not Path(path).is_dir():
+            return path  # It is a name on the hub.
+        return Path(os.path.relpath(path, output.parent)).as_posix()
 
-    keys: dict[str, Any] = {"model": "", **msgspec.to_builtins(task)} | {
-        "model": moved(model_of(task.model, task_file))
-    }
+    keys: dict[str, Any] = {"model": "", **msgspec.to_builtins(task)}  # The model is the file's first key.
+    keys["model"] = moved(model_of(task.model, task_file))
     if settings := task.demonstrations:
         keys["demonstrations"]["examples"] = moved(examples_path(settings, task_file))
         keys["demonstrations"]["encoder"] = moved(model_of(settings.encoder, task_file))
@@ -135,7 +142,40 @@ def search_prompts(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Search:
-    """Find better label words ("verbalizer") or a better "template". With `output`, write the best as a task file."""
+    """Find better label words or a better template for a task, as LM-BFF does.
+
+    Args:
+        target: "verbalizer" for label words, or "template".
+        task: A task for a masked LM, or its file.
+        examples: Labelled rows, with some of every label.
+        output: A task file to write the best prompt to.
+        dev: Labelled rows to rank the prompts by. By default, half of the examples.
+        shots: How many examples of each class to use.
+        seed: The seed of that draw and of training.
+        preset: "laptop", or "paper" for the published settings.
+        candidates: How many prompts to keep from the zero-shot ranking.
+        rerank: Whether to rank those by fine-tuning with each.
+        steps: The steps of the longest fine-tuning.
+        beam: The width of the beam search.
+        top_k: How many of its likeliest words each class may take.
+        generator: The T5 model that writes templates.
+        gold: The field of the examples' labels.
+        class_names: The labels of the gold values 0, 1 and so on.
+        text_field: The field that holds the text, if it has to be named.
+        device: "auto", "cpu" or "cuda".
+        threads: The CPU's threads.
+        overwrite: Whether an existing output may be replaced.
+        progress: Whether to draw progress bars.
+
+    Returns:
+        The prompts with their scores, the given one among them.
+
+    Raises:
+        ToolkitError: The task, the model or the examples do not suit a search, or the output exists.
+
+    Example:
+        >>> toolkit.search_prompts("verbalizer", "task.toml", "few.jsonl").best
+    """
     from toolkit_export import cache, source
 
     options = Options(preset=preset, seed=seed, shots=shots, steps=steps)
@@ -153,43 +193,46 @@ def search_prompts(
     given, task_file = given_task(task)
     given = given.with_default_model()
     _check_task(given, target)
-    own, answers = (
-        structs.replace(given, demonstrations=None, calibration=given.calibration or "none"),
-        Answers.of(given),
-    )
+    searched = structs.replace(given, demonstrations=None, calibration=given.calibration or "none")
+    answers = Answers.of(given)
     known, held_out = (
-        None if rows is None else reading.labelled(rows, own, answers, text_field, gold, class_names)
+        None if rows is None else reading.labelled(rows, searched, answers, text_field, gold, class_names)
         for rows in map(reading.opened, (examples, dev))
     )
-    data, model = _data(known or [], held_out, own, options, rerank), model_of(own.model, task_file)
-    zero_shot = ZeroShot(cache.cached_export(model), device, threads)
+    data = _data(known or [], held_out, searched, options, rerank)
+    model = model_of(searched.model, task_file)
+    zero_shot = ZeroShotEvaluator(cache.cached_export(model), device, threads)
     if zero_shot.export.manifest.head != "masked-lm":
         raise ToolkitError(
-            f'A search needs a masked LM, and {own.model} is not one. Set `model = "FacebookAI/roberta-base"`.'
+            f'A search needs a masked LM, and {given.model} is not one. Set `model = "FacebookAI/roberta-base"`.'
         )
-    first = Candidate(own, zero_shot.judge(own, data.train)[0], given=True)
+    first = Candidate(searched, zero_shot.evaluate(searched, data.train)[0], given=True)
 
     from toolkit.train import hardware
     from toolkit.train.job import load_network
     from toolkit.train.search import rerank as reranking
-    from toolkit.train.search.templates import Writer, written_templates
+    from toolkit.train.search.templates import TemplateGenerator, written_templates
 
-    processor, count = hardware.torch_device(device), candidates or (100 if options.published else 12)
+    processor = hardware.torch_device(device)
+    count = candidates or (100 if options.published else 12)
     with hardware.session(processor, threads, seed):
         if target == "verbalizer":
-            found = label_words(own, data.train, zero_shot, top_k, count, beam)
+            found = label_words(searched, data.train, zero_shot, top_k, count, beam)
         else:
-            writer = Writer(generator, source.locate(model_of(generator, None)), processor)
-            found = written_templates(writer, own, data, zero_shot, options, beam, progress)
-            del writer
-        found = [*[candidate for candidate in found[:count] if candidate.task != own], first]
+            t5 = TemplateGenerator(generator, source.locate(model_of(generator, None)), processor)
+            found = written_templates(t5, searched, data, zero_shot, options, beam, progress)
+            del t5
+        found = [*[candidate for candidate in found[:count] if candidate.task != searched], first]
         if rerank:
             found = reranking.rerank(
-                load_network(own.model, source.locate(model), processor), found, data, options, progress
+                load_network(searched.model, source.locate(model), processor), found, data, options, progress
             )
         else:
             found.sort(key=lambda candidate: -candidate.zero_shot)
-    with_demonstrations = [replace(c, task=structs.replace(c.task, demonstrations=given.demonstrations)) for c in found]
+    with_demonstrations = [
+        replace(candidate, task=structs.replace(candidate.task, demonstrations=given.demonstrations))
+        for candidate in found
+    ]
     result = Search(target, with_demonstrations, measure.NAMES[answers.task_kind])
     if output is not None:
         _write_task(result.best, task_file, Path(output))

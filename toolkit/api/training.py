@@ -26,19 +26,19 @@ from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_w
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Demonstrations, Task, given_task, model_of
 from toolkit.task.template import Values
-from toolkit.train.data import Data, split, with_swapped_choices
+from toolkit.train.data import TrainingData, split, with_swapped_choices
 from toolkit.train.measure import NAMES
 from toolkit.train.options import Options
 
 if TYPE_CHECKING:
-    from toolkit.train.job import Job
+    from toolkit.train.job import TrainingJob
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Training:
-    """What a training run did."""
+    """What a training run did. `measure` names the metric that `dev_score` is."""
 
     bundle: Path
     examples: int
@@ -71,7 +71,7 @@ def _unlabelled_rows(options: Options, labels: int) -> int:
     return options.unlabeled_rows or (10_000 * labels if options.published else max(2000, 100 * labels))
 
 
-def _pool(task: Task, task_file: Path | None, examples: object, data: Data, device: str) -> ExamplePool | None:
+def _pool(task: Task, task_file: Path | None, examples: object, data: TrainingData, device: str) -> ExamplePool | None:
     """Demonstrations that come from the examples' own file are the drawn ones alone, so that none leaks in."""
     if task.demonstrations is None:
         return None
@@ -82,11 +82,13 @@ def _pool(task: Task, task_file: Path | None, examples: object, data: Data, devi
     return pool_of(task, task_file, demonstration_examples(task, task_file), device)
 
 
-def _train(job: "Job", source_task: str, out_of_scope: list[Values]) -> _Trained:
+def _train(job: "TrainingJob", source_task: str, out_of_scope: list[Values]) -> _Trained:
     from toolkit.train import finetune, knowprompt, pet
     from toolkit_export import source
 
-    options, data, folder = job.options, job.data, job.scratch / "training"
+    options = job.options
+    data = job.data
+    folder = job.scratch / "training"
     student = options.student and source.fingerprint(job.student)
     key = digest([job.model_key, job.task, options, data, job.pool and job.pool.identity, source_task, student])
     with suppress(ToolkitError):
@@ -100,7 +102,7 @@ def _train(job: "Job", source_task: str, out_of_scope: list[Values]) -> _Trained
     result = trainers.get(options.method, finetune.finetune)(job)
     seconds = time.perf_counter() - started
     result.network.save(folder / CHECKPOINT)
-    seen = Data([*data.train, *data.dev], [], out_of_scope).rearranged(job.task, result.task)
+    seen = TrainingData([*data.train, *data.dev], [], out_of_scope).rearranged(job.task, result.task)
     learned = Learned(
         method=options.method,
         settings={"model": job.task.model, "examples": len(data.train), **asdict(options), "steps": result.steps},
@@ -109,9 +111,8 @@ def _train(job: "Job", source_task: str, out_of_scope: list[Values]) -> _Trained
         seen=fingerprints([*(example.values for example in seen.train), *seen.unlabelled]),
     )
     write_record(folder / LEARNED, msgspec.to_builtins(learned, order="deterministic"))
-    write_record(
-        job.scratch / "trained.json", trained := _Trained(1, key, result.task, result.steps, seconds, result.dev_score)
-    )
+    trained = _Trained(1, key, result.task, result.steps, seconds, result.dev_score)
+    write_record(job.scratch / "trained.json", trained)
     return trained
 
 
@@ -131,28 +132,55 @@ def train_bundle(
     progress: bool = False,
     **settings: Any,
 ) -> Training:
-    """Train on a few examples, and write a bundle. `settings` are the other options of `toolkit train`."""
+    """Train a model on a few examples, and write it as a bundle.
+
+    Args:
+        task: A task, or its file.
+        examples: Labelled rows. PET and iPET can do without.
+        output: The bundle's folder.
+        dev: Labelled rows to choose the best weights by.
+        unlabeled: A corpus, for PET and iPET.
+        gold: The field of the examples' labels.
+        class_names: The labels of the gold values 0, 1 and so on.
+        text_field: The field that holds the text, if it has to be named.
+        device: "auto", "cpu" or "cuda".
+        threads: The CPU's threads.
+        overwrite: Whether an existing output may be replaced.
+        progress: Whether to draw progress bars.
+        **settings: The other options of `toolkit train`, such as `method` and `seed`.
+
+    Returns:
+        A summary of the run.
+
+    Raises:
+        ToolkitError: The task, the model and the examples do not go together, the output exists, or training fails.
+
+    Example:
+        >>> toolkit.train_bundle("task.toml", "few.jsonl", "bundle").bundle
+    """
     from toolkit_export import cache, source
 
-    options, folder = Options(**settings), as_path(output).resolve()
+    options = Options(**settings)
+    folder = as_path(output).resolve()
     options.check(dev=dev, unlabeled=unlabeled)
     check_device_name(device)
     if (unlabeled if options.method in ("pet", "ipet") else examples) is None:
         needed = "--unlabeled" if options.method in ("pet", "ipet") else "--examples"
         raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
     check_replaceable(as_path(output), overwrite)
-    sources, (given, task_file) = list(map(reading.opened, (examples, dev, unlabeled))), given_task(task)
+    examples, dev, unlabeled = map(reading.opened, (examples, dev, unlabeled))
+    given, task_file = given_task(task)
     if given.encoder:
         raise UsageError("`encoder` is for labelling with the adaptive method, which is not trained. Leave it out.")
-    own = given.with_default_model()
+    run_task = given.with_default_model()
     if options.demonstrations and not given.demonstrations:
-        own = structs.replace(own, demonstrations=Demonstrations(""))
+        run_task = structs.replace(run_task, demonstrations=Demonstrations(""))
     cache.require_libraries("Training")
 
     from toolkit.train import hardware
-    from toolkit.train.job import Job, load_network
+    from toolkit.train.job import TrainingJob, load_network
 
-    model = model_of(own.model, task_file)
+    model = model_of(run_task.model, task_file)
     checkpoint = source.locate(model)
     processor = hardware.torch_device(device)
     student = source.locate(model_of(options.student, None)) if options.student else checkpoint
@@ -160,29 +188,28 @@ def train_bundle(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(scratch):
         with hardware.session(processor, threads, options.seed):
-            network = load_network(own.model, checkpoint, processor)
-            answers = Answers.of(own, network.manifest.classes, network.manifest.problem)
+            network = load_network(run_task.model, checkpoint, processor)
+            answers = Answers.of(run_task, network.manifest.classes, network.manifest.problem)
             known, held_out = (
-                None if s is None else reading.examples_in(s, own, answers, text_field, gold, class_names)
-                for s in sources[:2]
+                None if rows is None else reading.examples_in(rows, run_task, answers, text_field, gold, class_names)
+                for rows in map(reading.opened, (examples, dev))
             )
             data = split(
-                known.labelled if known else [], held_out.labelled if held_out else None, own, answers, options
+                known.labelled if known else [], held_out.labelled if held_out else None, run_task, answers, options
             )
             # Where a file is used whole, evaluating must leave out its rows that no label fits too. They would
             # otherwise be all that remains of it, and each is a mistake.
             used_whole = [held_out] if options.shots or options.total else [known, held_out]
             out_of_scope = [values for file in used_whole if file for values in file.out_of_scope]
-            if sources[2] is not None:
-                data = Data(
-                    data.train,
-                    [],
-                    reading.unlabelled(sources[2], own, text_field, _unlabelled_rows(options, len(own.labels))),
-                )
-            pool, count = _pool(own, task_file, sources[0], data, device), len(data.train)
+            if (corpus := reading.opened(unlabeled)) is not None:
+                size = _unlabelled_rows(options, len(run_task.labels))
+                data = TrainingData(data.train, [], reading.unlabelled(corpus, run_task, text_field, size))
+            pool = _pool(run_task, task_file, examples, data, device)
             key = digest(source.fingerprint(checkpoint))
-            log.info("Training %s on %s%s.", own.model, processor, " in bf16" * network.bf16)
-            job = Job(own, network, with_swapped_choices(data, own), options, pool, progress, key, student, scratch)
+            log.info("Training %s on %s%s.", run_task.model, processor, " in bf16" if network.bf16 else "")
+            job = TrainingJob(
+                run_task, network, with_swapped_choices(data, run_task), options, pool, progress, key, student, scratch
+            )
             try:
                 trained = _train(job, digest(given), out_of_scope)
             except BaseException:
@@ -190,12 +217,16 @@ def train_bundle(
                 raise
         del network, job
         log.info("Exporting the trained model.")
-        shutil.rmtree(exported := scratch / "export", ignore_errors=True)
+        exported = scratch / "export"
+        shutil.rmtree(exported, ignore_errors=True)
         exported.mkdir()
-        cache.run_exporter(own.model, scratch / "training" / CHECKPOINT, exported, False)
-        index, learned = pool.folder / INDEX if pool else None, scratch / "training" / LEARNED
+        cache.run_exporter(run_task.model, scratch / "training" / CHECKPOINT, exported, False)
+        index = pool.folder / INDEX if pool else None
+        learned = scratch / "training" / LEARNED
         export = replace(Export.open(exported), revision=source.revision_of(model))
         write_bundle(folder, export, trained.task, task_file, index, learned, overwrite=overwrite)
         shutil.rmtree(scratch)
     measure = NAMES[answers.task_kind]
-    return Training(as_path(output), count, trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure)
+    return Training(
+        as_path(output), len(data.train), trained.steps, trained.seconds, len(data.dev), trained.dev_score, measure
+    )

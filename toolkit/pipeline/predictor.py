@@ -27,7 +27,7 @@ from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import MultiLabel, Prediction, SingleLabel
 from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.method import Method
-from toolkit.scoring.scorer import log_softmax
+from toolkit.scoring.scorer import batch_bias
 from toolkit.scoring.tiers import ERROR_CAUSES, AuditedRow, Cascade, LogitCache, Outcome, Plan, close_calls
 from toolkit.storage import cached_copy, digest
 from toolkit.task.spec import DEFAULT_MODEL, Task
@@ -417,7 +417,7 @@ def _batch_bias(logits: Array) -> Array:
             f"Batch calibration needs at least {_FEWEST_ROWS} different rows, and there are {len(sound)}. "
             'Label more rows at once, or set `calibration` to "content-free" or "none".'
         )
-    return log_softmax(sound).mean(axis=0)
+    return batch_bias(sound)
 
 
 def _why_not_fast(method: Method, rows: float, distinct: int, backend: Backend) -> str:

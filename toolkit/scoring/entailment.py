@@ -1,6 +1,7 @@
 """Entailment scoring: an NLI model judges the template with each label's words filled in."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -93,8 +94,12 @@ class Entailment(Scorer):
             )
         return entailment, (entailment + 1) % len(classes)
 
+    def support(self, class_logits: Any) -> Any:
+        """Reduce the model's logits [..., classes] to its support for each hypothesis, in numpy or in torch."""
+        return class_logits[..., self.yes] - (class_logits[..., self.no] if self._gives_log_odds else 0)
+
     def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         class_logits = self._run_passes(rendered, wanted.T[self._label_of_pass], run)  # [passes, rows, classes]
-        support = class_logits[..., self.yes] - (class_logits[..., self.no] if self._gives_log_odds else 0)
+        support = self.support(class_logits)
         best_words = np.maximum.reduceat(support, self.first_words, axis=0)  # [templates * labels, rows]
         return Logits(mean_of(best_words.reshape(-1, len(self.names), len(wanted))).T)

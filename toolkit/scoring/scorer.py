@@ -291,6 +291,11 @@ def log_softmax(logits: Array) -> Array:
     return logits - log_sum_exp(logits)[..., None]
 
 
+def batch_bias(logits: Array) -> Array:
+    """Return what batch calibration subtracts: each label's mean log-probability over the rows, as [labels]."""
+    return log_softmax(logits).mean(axis=0)
+
+
 def mean_of(arrays: Array) -> Array:
     """Return the mean over the first axis, added up in order. numpy's own order depends on the other axes' sizes."""
     return reduce(np.add, arrays) / len(arrays)

@@ -17,21 +17,25 @@ from toolkit.train.options import Options
 
 log = logging.getLogger(__name__)
 
-_MOST_DEV = 1000  # for each template of `template_by`
+_MOST_DEV = 1000  # dev examples for each template of `template_by`
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingData:
+    """Labelled examples to train on and to choose by, and unlabelled rows."""
+
     train: list[Labelled]
     dev: list[Labelled]
     unlabelled: list[Values] = field(default_factory=list)
 
-    def rearranged(self, source: Task, target: Task) -> "Data":
+    def rearranged(self, source: Task, target: Task) -> "TrainingData":
+        """Convert all rows from the fields that `source` reads to those of `target`."""
+
         def moved(examples: list[Labelled]) -> list[Labelled]:
             values = rearranged([example.values for example in examples], source, target)
-            return [example._replace(values=own) for example, own in zip(examples, values, strict=True)]
+            return [example._replace(values=row) for example, row in zip(examples, values, strict=True)]
 
-        return Data(moved(self.train), moved(self.dev), rearranged(self.unlabelled, source, target))
+        return TrainingData(moved(self.train), moved(self.dev), rearranged(self.unlabelled, source, target))
 
 
 def split(
@@ -41,25 +45,43 @@ def split(
     answers: Answers,
     options: Options,
     notices: bool = True,
-) -> Data:
-    """Draw what the options ask for. Given dev examples take the place of drawn ones."""
-    lines, drawn_dev = [example.line for example in examples], []
+) -> TrainingData:
+    """Draw the training and dev examples that the options ask for. No text is in both.
+
+    Args:
+        examples: The examples to draw from.
+        dev: Examples that take the place of drawn dev examples.
+        task: The task.
+        answers: Tells each example's classes.
+        options: The seed, and how many examples to draw.
+        notices: Whether to check the classes, and warn of those that have few examples.
+
+    Raises:
+        ToolkitError: All the training examples are of one class.
+    """
+
+    def template_of(example: Labelled) -> list[str]:
+        return [example.values[-1] if task.template_by else ""]
+
+    lines = [example.line for example in examples]
     # Filling has no classes, so there each template counts as one.
-    classes = [answers.classes(e.answer) or [e.values[-1] if task.template_by else ""] for e in examples]
+    classes = [answers.classes(example.answer) or template_of(example) for example in examples]
+    train_indices: Sequence[int] = range(len(examples))
+    dev_indices: Sequence[int] = []
     if options.shots:
-        train, drawn_dev = (
-            [examples[at] for at in own] for own in splits.per_class(lines, classes, options.shots, options.seed)
-        )
-    else:
-        chosen = splits.in_all(lines, classes, options.total, options.seed) if options.total else range(len(examples))
-        train = [examples[at] for at in chosen]
+        train_indices, dev_indices = splits.per_class(lines, classes, options.shots, options.seed)
+    elif options.total:
+        train_indices = splits.in_all(lines, classes, options.total, options.seed)
+    train = [examples[index] for index in train_indices]
     if notices:
         _report_classes(train, answers, options)
-    trained = {same_text(example.values) for example in train}
-    dev = [example for example in (drawn_dev if dev is None else dev) if same_text(example.values) not in trained]
-    groups = [[e.values[-1] if task.template_by else ""] for e in dev]
-    few = splits.per_class([example.line for example in dev], groups, _MOST_DEV, options.seed)[0]
-    return Data(train, [dev[at] for at in sorted(few)])
+
+    if dev is None:
+        dev = [examples[index] for index in dev_indices]
+    training_texts = {same_text(example.values) for example in train}
+    dev = [example for example in dev if same_text(example.values) not in training_texts]
+    kept, _ = splits.per_class([example.line for example in dev], list(map(template_of, dev)), _MOST_DEV, options.seed)
+    return TrainingData(train, [dev[index] for index in sorted(kept)])
 
 
 def _report_classes(train: Sequence[Labelled], answers: Answers, options: Options) -> None:
@@ -75,24 +97,23 @@ def _report_classes(train: Sequence[Labelled], answers: Answers, options: Option
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + f" and {len(names) - 10} more" * (len(names) > 10)
+    shown = ", ".join(map(repr, names[:10]))
+    return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown
 
 
-def with_swapped_choices(data: Data, task: Task) -> Data:
+def with_swapped_choices(data: TrainingData, task: Task) -> TrainingData:
     """Where two labels are two fields of the row, add each row with them exchanged, so that order teaches nothing."""
-    own = [field_names(words) for words in task.all_patterns()[0].words.values()]
-    if (
-        [len(names) for names in own] != [1, 1]
-        or own[0] == own[1]
-        or Answers.of(task).task_kind != "single-label"
-        or task.none_label
-    ):
+    label_fields = [field_names(words) for words in task.all_patterns()[0].words.values()]
+    are_two_fields = [len(names) for names in label_fields] == [1, 1] and label_fields[0] != label_fields[1]
+    if not are_two_fields or Answers.of(task).task_kind != "single-label" or task.none_label:
         return data
-    first, second = (task.fields.index(name) for (name,) in own)
-    other = dict(zip(task.labels, reversed(list(task.labels)), strict=True))
+    first, second = (task.fields.index(name) for (name,) in label_fields)
+    other_label = dict(zip(task.labels, reversed(list(task.labels)), strict=True))
 
     def swapped(values: Values) -> Values:
-        return tuple(values[{first: second, second: first}.get(at, at)] for at in range(len(values)))
+        row = list(values)
+        row[first], row[second] = row[second], row[first]
+        return tuple(row)
 
-    train = [*data.train, *(Labelled(e.line, swapped(e.values), other[e.answer]) for e in data.train)]
-    return Data(train, data.dev, [*data.unlabelled, *map(swapped, data.unlabelled)])
+    added = [Labelled(example.line, swapped(example.values), other_label[example.answer]) for example in data.train]
+    return TrainingData([*data.train, *added], data.dev, [*data.unlabelled, *map(swapped, data.unlabelled)])

@@ -14,7 +14,7 @@ from toolkit.task.spec import Task
 from toolkit.task.template import Values
 from toolkit.tokens import Array
 from toolkit.train import hardware, loop
-from toolkit.train.job import Result, load_network
+from toolkit.train.job import TrainedModel, load_network
 from toolkit.train.learner import Learner
 from toolkit.train.options import Options
 from toolkit_export import cache
@@ -23,7 +23,7 @@ TEMPERATURE = 2.0
 
 
 def load_student(task: Task, names: Sequence[str], name: str, folder: Path, device: torch.device, seed: int) -> Learner:
-    """The checkpoint in `folder`, with a new head for the teacher's task and its logits' names."""
+    """Load the checkpoint in `folder`, with a new head for a teacher that has this task and these logit names."""
     torch.manual_seed(seed)
     network = load_network(name, folder, device, classes=student_classes(task, names), multi_label=task.multi_label)
     return Learner(network, plain_task(task, name, network.manifest.max_tokens))
@@ -31,14 +31,23 @@ def load_student(task: Task, names: Sequence[str], name: str, folder: Path, devi
 
 def distill(
     task: Task, student: Learner, rows: Sequence[Values], logits: Array, options: Options, show_progress: bool
-) -> Result:
-    """`rows` hold the fields of the teacher's task, and `logits` are the teacher's for them."""
+) -> TrainedModel:
+    """Train a student on a teacher's soft labels.
+
+    Args:
+        task: The teacher's task.
+        student: What `load_student` gave.
+        rows: The fields that the teacher's task reads.
+        logits: The teacher's logits for them: [rows, labels].
+        options: The preset and the seed.
+        show_progress: Whether to draw a progress bar.
+    """
     rows = rearranged(rows, task, student.task)
     (recipe,) = options.recipes("distill", len(rows), student.network.width)
     loss = student.loss_towards(rows, soft_targets(task, logits, TEMPERATURE), TEMPERATURE)
     with Progress(recipe.steps * recipe.batch, 0, show_progress) as progress:
         loop.fit(student.network, recipe, loss, len(rows), options.seed, progress.advance)
-    return Result(student.network, student.task, recipe.steps)
+    return TrainedModel(student.network, student.task, recipe.steps)
 
 
 def train_transformer_student(
@@ -51,7 +60,23 @@ def train_transformer_student(
     logits: Array,
     folder: Path,
 ) -> Export:
-    options, processor = Options(), hardware.torch_device(device)
+    """Tune a small model on a teacher's logits, and export it.
+
+    Args:
+        name: What messages call the model.
+        checkpoint: Its folder.
+        device: Where to train.
+        threads: The CPU's threads.
+        student_task: What it learns.
+        rows: The fields that the teacher's task reads.
+        logits: The teacher's logits for them: [rows, labels].
+        folder: An empty folder for the export.
+
+    Raises:
+        ToolkitError: The model cannot be trained or exported.
+    """
+    options = Options()
+    processor = hardware.torch_device(device)
     with tempfile.TemporaryDirectory() as tuned:
         with hardware.session(processor, threads, options.seed):
             names = student_task.classes[: logits.shape[1]]

@@ -10,7 +10,8 @@ from toolkit.errors import ToolkitError
 from toolkit.examples.labelled import Labelled
 from toolkit.scoring.method import default_template
 from toolkit.scoring.scorer import rows_by_choice
-from toolkit.train.job import Job, Result, as_trained
+from toolkit.train.data import TrainingData
+from toolkit.train.job import TrainedModel, TrainingJob, as_trained
 from toolkit.train.learner import Learner
 from toolkit.train.options import Stage
 from toolkit.train.vectors import has_vectors, softened, vectors_of
@@ -20,34 +21,64 @@ log = logging.getLogger(__name__)
 _MANY_LABELS = 10
 
 
-def train_learner(job: Job, learner: Learner, stage: Stage) -> Result:
-    data, options = job.data.rearranged(job.task, learner.task), job.options
+def _independent_runs(learner: Learner, data: TrainingData, choices: Sequence[str]) -> list[TrainingData]:
+    """Split the examples by their template, for prompts that share no weights and so are trained one at a time."""
+
+    def by_template(examples: Sequence[Labelled]) -> dict[int, list[Labelled]]:
+        groups = rows_by_choice(learner.scorer.prompts.choices([example.values for example in examples]))
+        return {choice: [examples[index] for index in indices] for choice, indices in groups.items()}
+
+    train = by_template(data.train)
+    dev = by_template(data.dev)
+    if untrained := [name for choice, name in enumerate(choices) if choice not in train]:
+        log.warning("There is no example for the template of %s, which stays as it began.", ", ".join(untrained))
+    return [TrainingData(examples, dev.get(choice, [])) for choice, examples in train.items()]
+
+
+def train_learner(job: TrainingJob, learner: Learner, stage: Stage) -> TrainedModel:
+    """Train a learner on the job's examples, by the recipes of a stage.
+
+    Raises:
+        ToolkitError: An example cannot be put to the model, or training diverges.
+    """
+    options = job.options
+    data = job.data.rearranged(job.task, learner.task)
     learner.check_fit([*data.train, *data.dev])
-    learner.level([example.values for example in data.train], data.train)
-    groups: list[tuple[Sequence[Labelled], Sequence[Labelled]]] = [(data.train, data.dev)]
-    shared = options.tune_model or any(vector.is_answer for vector in vectors_of(learner.task, job.network.tokenizer))
-    if stage == "soft" and not shared:  # The prompts have nothing in common, so each has its own run.
-        train, dev = (rows_by_choice(learner.scorer.prompts.choices([e.values for e in own])) for own in groups[0])
-        groups = [([data.train[at] for at in own], [data.dev[at] for at in dev.get(c, [])]) for c, own in train.items()]
-        if untrained := [choice for at, choice in enumerate(job.task.choices) if at not in train]:
-            log.warning("There is no example for the template of %s, which stays as it began.", ", ".join(untrained))
-    # Without dev examples there is nothing to choose a recipe by.
-    plans = [
-        options.recipes(stage, len(own), job.network.width, bool(job.task.range))[: None if dev else 1]
-        for own, dev in groups
-    ]
-    with job.progress(sum(recipe.steps * recipe.batch for recipes in plans for recipe in recipes)) as progress:
+    learner.fit_offsets([example.values for example in data.train], data.train)
+    runs = [data]
+    has_soft_answers = any(vector.is_answer for vector in vectors_of(learner.task, job.network.tokenizer))
+    if stage == "soft" and not options.tune_model and not has_soft_answers:
+        runs = _independent_runs(learner, data, job.task.choices)
+
+    recipes_by_run = []
+    for run in runs:
+        recipes = options.recipes(stage, len(run.train), job.network.width, bool(job.task.range))
+        recipes_by_run.append(recipes if run.dev else recipes[:1])  # Without dev examples there is no way to choose.
+    every_recipe = [recipe for recipes in recipes_by_run for recipe in recipes]
+    with job.progress(sum(recipe.steps * recipe.batch for recipe in every_recipe)) as progress:
         scores = [
-            learner.fit(*group, recipes, options.seed, progress.advance)
-            for group, recipes in zip(groups, plans, strict=True)
+            learner.fit(run.train, run.dev, recipes, options.seed, progress.advance)
+            for run, recipes in zip(runs, recipes_by_run, strict=True)
         ]
-    judged, steps = [s for s in scores if s is not None], sum(recipe.steps for recipes in plans for recipe in recipes)
-    offsets = learner.offsets.tolist() if learner.has_offsets else None
-    return Result(job.network, learner.task, steps, float(np.mean(judged)) if judged else None, offsets)
+    dev_scores = [score for score in scores if score is not None]
+    return TrainedModel(
+        network=job.network,
+        task=learner.task,
+        steps=sum(recipe.steps for recipe in every_recipe),
+        dev_score=float(np.mean(dev_scores)) if dev_scores else None,
+        offsets=learner.offsets.tolist() if learner.has_offsets else None,
+    )
 
 
-def finetune(job: Job) -> Result:
-    task, network, options = job.task, job.network, job.options
+def finetune(job: TrainingJob) -> TrainedModel:
+    """Tune the model through its prompt, or with the method "soft" learn vectors in place of the prompt's words.
+
+    Raises:
+        ToolkitError: The task does not suit the method, or training fails.
+    """
+    task = job.task
+    network = job.network
+    options = job.options
     soft = options.method == "soft"
     if soft and options.random_vectors and has_vectors(task):
         raise ToolkitError("The task places its own {soft} vectors. Remove them, or leave out --random-vectors.")
@@ -63,6 +94,6 @@ def finetune(job: Job) -> Result:
         )
     network.add_vectors(vectors_of(task, network.tokenizer))
     task = as_trained(task, network.manifest, options)
-    if job.pool:  # One set of demonstrations at a time, drawn afresh.
+    if job.pool:  # Each step draws one new set of demonstrations.
         job.pool.settings = structs.replace(job.pool.settings, sets=1)
     return train_learner(job, Learner(network, task, job.pool, options.published), "soft" if soft else "finetune")

@@ -16,9 +16,9 @@ from toolkit.task.template import Soft, soft_ids
 from toolkit.tokens import Array, Sequences
 from toolkit.train import loop, losses, measure
 from toolkit.train.finetune import train_learner
-from toolkit.train.job import Job, Result
+from toolkit.train.job import TrainedModel, TrainingJob
 from toolkit.train.learner import Learner
-from toolkit.train.vectors import Vector, vectors_of
+from toolkit.train.vectors import SoftEmbedding, vectors_of
 
 TEMPLATE = "{soft} {head} {soft} {label} {soft} {tail} {soft}.{sep}{text}"
 STRUCTURE_WEIGHT = 0.001
@@ -27,7 +27,7 @@ _LONGEST_FALSE_SPAN = 5
 
 
 def relation_words(name: str) -> str:
-    """`per:city_of_birth` reads "person city of birth". Both directions of a relation read the same."""
+    """Spell a relation's name as words, such as "person city of birth", without its direction."""
     name = re.sub(r"\(e\d, ?e\d\)$", "", name).lower()
     if name in ("other", "na", "none"):
         return "no relation"
@@ -36,6 +36,8 @@ def relation_words(name: str) -> str:
 
 
 def with_virtual_words(task: Task) -> Task:
+    """Return the task with KnowPrompt's template, and a learned vector as each label's word."""
+
     def start(name: str) -> str:
         given = task.labels[name] if isinstance(task.labels, dict) else relation_words(name)
         return re.sub("[{}]", "", given if isinstance(given, str) else " ".join(given))
@@ -49,47 +51,63 @@ def _type_words(task: Task) -> list[Soft]:
 
 
 class KnowPromptLearner(Learner):
+    """Adds KnowPrompt's structure loss to the loss on the relation's virtual word."""
+
     def _spans(self, queries: Sequences, random: np.random.Generator) -> Array:
-        """Rows by 5 by positions: weights that average over the mask, subject, object and two spans at random."""
-        ids, lengths = queries.input_ids.padded(self.scorer.prompts.limit), queries.input_ids.lengths
+        """Return weights [rows, 5, positions] that average over the mask, subject, object and two random spans."""
+        ids = queries.input_ids.padded(self.scorer.prompts.limit)
+        lengths = queries.input_ids.lengths
+        masks = queries.output_positions[:, 0]
+        # The four type words stand before and after the subject, and before and after the object.
         edges = [(ids == soft_ids(word, self.network.tokenizer)[0]).argmax(axis=1) for word in _type_words(self.task)]
-        sizes = np.minimum(random.integers(1, _LONGEST_FALSE_SPAN + 1, (2, len(ids))), lengths - 2)
-        false = random.integers(1, lengths - sizes)
-        starts = np.stack([queries.output_positions[:, 0], edges[0] + 1, edges[2] + 1, *false], axis=1)
-        ends = np.stack([queries.output_positions[:, 0] + 1, edges[1], edges[3], *(false + sizes)], axis=1)
-        inside = (starts[..., None] <= np.arange(ids.shape[1])) & (np.arange(ids.shape[1]) < ends[..., None])
+        false_sizes = np.minimum(random.integers(1, _LONGEST_FALSE_SPAN + 1, (2, len(ids))), lengths - 2)
+        false_starts = random.integers(1, lengths - false_sizes)
+        starts = np.stack([masks, edges[0] + 1, edges[2] + 1, *false_starts], axis=1)
+        ends = np.stack([masks + 1, edges[1], edges[3], *(false_starts + false_sizes)], axis=1)
+        positions = np.arange(ids.shape[1])
+        inside = (starts[..., None] <= positions) & (positions < ends[..., None])
         return inside / np.maximum(inside.sum(axis=2, keepdims=True), 1)
 
-    def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
-        network, targets = self.network, measure.targets(self.answers, examples)
-        words = np.array([soft_ids(word, network.tokenizer)[0] for (word,) in self.task.all_patterns()[0].candidates])  # type: ignore[arg-type]
+    def _span_states(self, queries: Sequences, random: np.random.Generator) -> Tensor:
+        """Return the mean hidden state of each of the five spans: [rows, 5, width]."""
+        network = self.network
+        weights = self._spans(queries, random)
+        needed = weights.any(axis=1)
+        output_positions = np.where(needed, np.arange(needed.shape[1]), -1)
+        states = network.hidden_states(replace(queries, output_positions=output_positions))
+        by_position = states.new_zeros(*needed.shape, states.shape[1]).index_put((network.tensor(needed),), states)
+        return network.tensor(weights) @ by_position
 
-        absent = network.tensor(~targets.any(axis=0))
+    def loss(self, examples: Sequence[Labelled]) -> loop.Loss:
+        """Return the loss on these examples."""
+        network = self.network
+        targets = measure.targets(self.answers, examples)
+        words = np.array([soft_ids(word, network.tokenizer)[0] for (word,) in self.task.all_patterns()[0].candidates])  # type: ignore[arg-type]
+        has_no_example = network.tensor(~targets.any(axis=0))
+        smoothing = self.smoothing(len(examples))
 
         def loss(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
-            for part in self.parts([examples[at].values for at in batch]):
-                queries = self.scorer.render([examples[at].values for at in batch[part]]).sequences
-                weights, wanted = self._spans(queries, random), targets[batch[part]]
-                picked = weights.any(axis=1)
-                states = network.states(
-                    replace(queries, output_positions=np.where(picked, np.arange(picked.shape[1]), -1))
-                )
-                grid = states.new_zeros(*picked.shape, states.shape[1]).index_put((network.tensor(picked),), states)
-                relation, subject, object_, false_subject, false_object = (network.tensor(weights) @ grid).unbind(1)
-                total = losses.divergence(
-                    network.head(relation, words).masked_fill(absent, -torch.inf),
-                    network.tensor(wanted),
-                    smoothing=self.smoothing(len(examples)),
-                )
-                gold = network.word_vectors(network.tensor(words[wanted.argmax(axis=1)]))
-                triples = subject + relation - object_, false_subject + gold - false_object
-                yield (total + STRUCTURE_WEIGHT * losses.structure(*triples)) / len(batch)
+            for part in self.micro_batches([examples[index].values for index in batch]):
+                queries = self.scorer.render([examples[index].values for index in batch[part]]).sequences
+                part_targets = targets[batch[part]]
+                relation, subject, object_, false_subject, false_object = self._span_states(queries, random).unbind(1)
+                logits = network.head(relation, words).masked_fill(has_no_example, -torch.inf)
+                total = losses.kl_divergence(logits, network.tensor(part_targets), smoothing=smoothing)
+                gold = network.word_vectors(network.tensor(words[part_targets.argmax(axis=1)]))
+                structure = losses.structure(subject + relation - object_, false_subject + gold - false_object)
+                yield (total + STRUCTURE_WEIGHT * structure) / len(batch)
 
         return loss
 
 
-def knowprompt(job: Job) -> Result:
-    task, network = job.task, job.network
+def knowprompt(job: TrainingJob) -> TrainedModel:
+    """Train by KnowPrompt.
+
+    Raises:
+        ToolkitError: The task has no spans or has settings that do not apply, or the model does not suit.
+    """
+    task = job.task
+    network = job.network
     if not task.spans or not task.labels:
         raise ToolkitError(
             'KnowPrompt needs `labels` and the entities\' fields, as in `spans = ["head_span", "tail_span"]`. Add them.'
@@ -104,7 +122,8 @@ def knowprompt(job: Job) -> Result:
             'Set `model = "FacebookAI/roberta-base"`.'
         )
     task = with_virtual_words(task)
-    names, types = [word.token() for word in _type_words(task)], network.tokenizer.encode(_TYPES).ids
+    names = [word.token() for word in _type_words(task)]
+    types = network.tokenizer.encode(_TYPES).ids
     answers = [vector for vector in vectors_of(task, network.tokenizer) if vector.is_answer]
-    network.add_vectors([Vector(tuple(names[:2]), types), Vector(tuple(names[2:]), types), *answers])
+    network.add_vectors([SoftEmbedding(tuple(names[:2]), types), SoftEmbedding(tuple(names[2:]), types), *answers])
     return train_learner(job, KnowPromptLearner(network, task, published=job.options.published), "knowprompt")

@@ -5,20 +5,21 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def divergence(logits: Tensor, targets: Tensor, temperature: float = 1.0, smoothing: float = 0.0) -> Tensor:
-    """KL(targets, softmax(logits / temperature)) times the temperature squared: cross-entropy, for hard targets."""
+def kl_divergence(logits: Tensor, targets: Tensor, temperature: float = 1.0, smoothing: float = 0.0) -> Tensor:
+    """Return KL(targets, softmax(logits / T)) times T squared. For hard targets, that is cross-entropy."""
     targets = (1 - smoothing) * targets + smoothing * functional.normalize(logits.isfinite().float(), p=1)
     logs = (logits / temperature).log_softmax(-1).masked_fill(targets == 0, 0)
     return temperature**2 * functional.kl_div(logs, targets, reduction="sum")
 
 
 def hinge(scores: Tensor, targets: Tensor) -> Tensor:
-    """Every wrong label should score at least 1 below the right one."""
+    """Return by how much the wrong labels fall short of scoring 1 below the right one."""
     right = scores.gather(1, targets.argmax(dim=1, keepdim=True))
     return (1 - right + scores).clamp(min=0).masked_fill(targets > 0, 0).sum()
 
 
-def yes_or_no(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+def binary_cross_entropy(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """Return the loss for independent labels, times the temperature squared."""
     present = logits.isfinite()
     return temperature**2 * functional.binary_cross_entropy_with_logits(
         logits[present] / temperature, targets[present], reduction="sum"
@@ -26,6 +27,6 @@ def yes_or_no(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tens
 
 
 def structure(true: Tensor, false: Tensor, margin: float = 0.3) -> Tensor:
-    """KnowPrompt's: subject + relation - object should be short for a true triple, and long for a made-up one."""
+    """Return KnowPrompt's loss, by which subject + relation - object is short for true triples and long for false."""
     lengths = torch.linalg.vector_norm(torch.stack([true, false]), dim=-1)
     return -(functional.logsigmoid(margin - lengths[0]) + functional.logsigmoid(lengths[1] - margin)).sum()

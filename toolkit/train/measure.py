@@ -16,34 +16,41 @@ NAMES = {"single-label": "accuracy", "multi-label": "micro-F1", "regression": "P
 
 
 def raw_logits(scorer: Scorer, rows: Sequence[Values], run: RunModel, advance: Advance = no_progress) -> Array:
-    """Rows by labels. A row that does not fit the model gets zeros."""
-    found, size = [], int(np.clip(len(rows) // 16, 128, 2048))
+    """Return the scorer's logits as [rows, labels]. A row that does not fit the model gets zeros."""
+    chunks = []
+    size = int(np.clip(len(rows) // 16, 128, 2048))
     for start in range(0, len(rows), size):
         rendered = scorer.render(rows[start : start + size])
         wanted = np.repeat(~rendered.too_long[:, None], len(scorer.names), axis=1)
-        found.append(np.where(wanted, scorer.logits(rendered, wanted, run).values if wanted.any() else 0, 0))
+        logits = scorer.logits(rendered, wanted, run).values if wanted.any() else 0
+        chunks.append(np.where(wanted, logits, 0))
         advance(len(wanted))
-    return np.concatenate(found)
+    return np.concatenate(chunks)
 
 
-def correlation(found: Array, gold: Array) -> Array:
-    """Pearson's, along the last axis. It is 0 where either does not vary."""
-    found, gold = found - found.mean(axis=-1, keepdims=True), gold - gold.mean()
-    return found @ gold / np.maximum(np.linalg.norm(found, axis=-1) * np.linalg.norm(gold), 1e-12)
+def correlation(predicted: Array, gold: Array) -> Array:
+    """Return Pearson's correlation along the last axis. It is 0 where either does not vary."""
+    predicted = predicted - predicted.mean(axis=-1, keepdims=True)
+    gold = gold - gold.mean()
+    return predicted @ gold / np.maximum(np.linalg.norm(predicted, axis=-1) * np.linalg.norm(gold), 1e-12)
 
 
 def score(answers: Answers, decision: Decision, logits: Array, examples: Sequence[Labelled]) -> float:
-    """The figure that `NAMES` gives for this kind of answer."""
-    pairs = [(p.label, example.answer) for p, example in zip(decision.predictions(logits), examples, strict=True)]
+    """Return the metric that `NAMES` gives for this kind of task, from the examples' logits [rows, labels]."""
+    labels = [prediction.label for prediction in decision.predictions(logits)]
+    pairs = list(zip(labels, (example.answer for example in examples), strict=True))
     if answers.task_kind == "regression":
         return float(correlation(*np.transpose(pairs)))
     if answers.task_kind == "multi-label":
-        return 2 * sum(len({*a} & {*b}) for a, b in pairs) / max(sum(len(a) + len(b) for a, b in pairs), 1)
-    return float(np.mean([a == b or (answers.task_kind == "fill" and a == b.lower()) for a, b in pairs]))
+        hits = sum(len({*predicted} & {*gold}) for predicted, gold in pairs)
+        return 2 * hits / max(sum(len(predicted) + len(gold) for predicted, gold in pairs), 1)
+    if answers.task_kind == "fill":  # An uncased model can give only lower case.
+        return float(np.mean([predicted in (gold, gold.lower()) for predicted, gold in pairs]))
+    return float(np.mean([predicted == gold for predicted, gold in pairs]))
 
 
 def targets(answers: Answers, examples: Sequence[Labelled]) -> Array:
-    """Rows by labels: what the scores should be. For a model that gives a number, that number."""
+    """Return what the scores should be: [rows, labels]. For a model that gives a number, return that number."""
     if answers.task_kind != "regression":
         return np.array([np.isin(answers.names, answers.classes(example.answer)) for example in examples], float)
     values = np.array([[example.answer] for example in examples])
@@ -54,5 +61,5 @@ def targets(answers: Answers, examples: Sequence[Labelled]) -> Array:
 
 
 def likelihood(answers: Answers, logits: Array, examples: Sequence[Labelled]) -> float:
-    """The mean log-probability of the right label, which tells apart what a few examples' accuracy cannot."""
+    """Return the mean log-probability of the right label, which tells apart what a few examples' accuracy cannot."""
     return float((targets(answers, examples) * log_softmax(logits)).sum(axis=1).mean())

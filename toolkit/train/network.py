@@ -1,4 +1,4 @@
-"""A checkpoint in training. It reads what labelling renders, and computes its head only at the picks."""
+"""A checkpoint in training. It reads what labelling renders, and computes its head only at the output positions."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from toolkit.backends.export import OutputHead
 from toolkit.tokens import Array, Sequences, batches, concatenated_ranges, graph_inputs, plain_tokenizer
 from toolkit.train.hardware import has_bf16
 from toolkit.train.packed import PackedEncoder
-from toolkit.train.vectors import Vector
+from toolkit.train.vectors import SoftEmbedding
 from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.encoder import as_base_output
 from toolkit_export.families import family_of
@@ -25,11 +25,24 @@ _NEVER = -1e4  # the output bias of a vector that is only ever an input
 
 
 class Network(nn.Module):
-    rows: Tensor  # for each token, its row in `vectors`, or -1
+    """A transformers model with learned vectors. To a scorer, it describes itself as an export does.
+
+    Args:
+        checkpoint: The model and its tokenizer.
+        device: Where it computes.
+
+    Attributes:
+        vectors: The embeddings of the learned tokens: [vectors, width].
+        vector_indices: For each token id, its row in `vectors`, or -1.
+    """
+
+    vector_indices: Tensor
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         super().__init__()
-        self.checkpoint, self.model, self.device = checkpoint, checkpoint.model, device
+        self.checkpoint = checkpoint
+        self.model = checkpoint.model
+        self.device = device
         self.width: int = self.model.config.hidden_size
         self.bf16 = has_bf16(device)
         self.batch_tokens = 8192 if device.type == "cuda" else 1536
@@ -41,19 +54,18 @@ class Network(nn.Module):
         self.to(device).eval()
 
     def _describe(self) -> None:
-        self.manifest, self.tokenizer = (
-            self.checkpoint.model_config,
-            plain_tokenizer(self.checkpoint.tokenizer_definition()),
-        )
+        self.manifest = self.checkpoint.model_config
+        self.tokenizer = plain_tokenizer(self.checkpoint.tokenizer_definition())
 
     @torch.no_grad()
-    def add_vectors(self, vectors: Sequence[Vector]) -> None:
+    def add_vectors(self, vectors: Sequence[SoftEmbedding]) -> None:
         """Give the model a token for each of the vectors' names. They are held apart until the model is saved."""
         if not vectors:
             return
-        table, tokenizer = self.model.get_input_embeddings(), self.checkpoint.tokenizer
+        table = self.model.get_input_embeddings()
+        tokenizer = self.checkpoint.tokenizer
         known = tokenizer.get_vocab()  # A model that was trained before goes on from the vectors that it has.
-        sources = [[known[v.names[0]]] if v.names[0] in known else v.start for v in vectors]
+        sources = [[known[vector.names[0]]] if vector.names[0] in known else vector.start for vector in vectors]
         starts = [table.weight[ids].mean(0) if ids else 0.02 * torch.randn_like(table.weight[0]) for ids in sources]
         names = [name for vector in vectors for name in vector.names]
         tokenizer.add_tokens(
@@ -61,11 +73,12 @@ class Network(nn.Module):
         )
         if len(tokenizer) > table.num_embeddings:
             self.model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-        table, decoder = self.model.get_input_embeddings(), self._decoder()
-        self.register_buffer("rows", torch.full((table.num_embeddings,), -1, device=self.device))
+        table = self.model.get_input_embeddings()
+        decoder = self._decoder()
+        self.register_buffer("vector_indices", torch.full((table.num_embeddings,), -1, device=self.device))
         for row, vector in enumerate(vectors):
             ids = tokenizer.convert_tokens_to_ids(list(vector.names))
-            self.rows[ids] = row
+            self.vector_indices[ids] = row
             if decoder is not None and decoder.bias is not None and vector.names[0] not in known:
                 decoder.bias[ids] = 0 if vector.is_answer else _NEVER
         self.vectors = nn.Parameter(torch.stack(starts))
@@ -79,24 +92,30 @@ class Network(nn.Module):
     def _with_vectors(self, ids: Tensor, looked_up: Tensor) -> Tensor:
         if not len(self.vectors):
             return looked_up
-        rows = self.rows[ids]
+        rows = self.vector_indices[ids]
         return torch.where(rows[..., None] >= 0, nn.functional.embedding(rows.clamp(min=0), self.vectors), looked_up)
 
     @torch.no_grad()
     def _store_vectors(self) -> None:
-        for table in filter(None, (self.model.get_input_embeddings(), self._decoder())) if len(self.vectors) else ():
-            table.weight[self.rows >= 0] = self.vectors[self.rows[self.rows >= 0]]
+        if not len(self.vectors):
+            return
+        is_learned = self.vector_indices >= 0
+        for table in filter(None, (self.model.get_input_embeddings(), self._decoder())):
+            table.weight[is_learned] = self.vectors[self.vector_indices[is_learned]]
 
     def tensor(self, values: Any) -> Tensor:
-        found = torch.as_tensor(np.ascontiguousarray(values), device=self.device)
-        return found.float() if found.is_floating_point() else found if found.dtype == torch.bool else found.long()
+        """Return an array on the model's device, as float32, bool or int64."""
+        tensor = torch.as_tensor(np.ascontiguousarray(values), device=self.device)
+        if tensor.is_floating_point():
+            return tensor.float()
+        return tensor if tensor.dtype == torch.bool else tensor.long()
 
     def _inputs(self, batch: Sequences) -> dict[str, Tensor]:
         names = ("ids", "types", "places", "mask", "picks")
         inputs = graph_inputs(batch, "equal", self.manifest.max_tokens, names)  # This pads to the longest, no further.
         return {name: self.tensor(value) for name, value in inputs.items()}
 
-    def _stock(self, module: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    def _transformers_forward(self, module: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         ids = inputs["ids"].masked_fill(inputs["mask"] == 0, self.model.config.pad_token_id or 0)
         types = {"token_type_ids": inputs["types"]} if self.manifest.special_tokens.typed else {}
         return module(input_ids=ids, attention_mask=inputs["mask"], **types)[0]
@@ -104,20 +123,22 @@ class Network(nn.Module):
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16)
 
-    def states(self, batch: Sequences) -> Tensor:
-        """The final state at each pick."""
+    def hidden_states(self, batch: Sequences) -> Tensor:
+        """Return the final hidden state at each output position: [positions, width]."""
         inputs = self._inputs(batch)
         with self._autocast():
             if self.packed is not None:
                 return self.packed(inputs).float()
-            return self._stock(self.model.base_model, inputs).flatten(0, 1)[inputs["picks"]].float()
+            return self._transformers_forward(self.model.base_model, inputs).flatten(0, 1)[inputs["picks"]].float()
 
     def word_vectors(self, words: Tensor) -> Tensor:
+        """Return the output embeddings of token ids, learned ones included."""
         return self._with_vectors(words, self._decoder().weight[words])
 
     def head(self, states: Tensor, words: Array | None = None) -> Tensor:
-        """In fp32: the logits of the classes, of the given words, or of the whole vocabulary."""
-        output, decoder = as_base_output(self.model, self.manifest.head, states[:, None]), self._decoder()
+        """Return the logits of the classes, of the given words, or of the whole vocabulary, in fp32."""
+        output = as_base_output(self.model, self.manifest.head, states[:, None])
+        decoder = self._decoder()
 
         def chosen(x: Tensor) -> Tensor:
             ids = self.tensor(words)
@@ -131,57 +152,63 @@ class Network(nn.Module):
             return self.model(input_ids=unused, attention_mask=unused)[0].flatten(1)
 
     def forward(self, batch: Sequences, words: Array | None = None) -> Tensor:
+        """Return the logits at each output position, with gradients: [positions, outputs]."""
         if self.packed is None and self.manifest.head == "classifier":  # It may pool in a way of its own.
             with self._autocast():
-                return self._stock(self.model, self._inputs(batch)).float()
-        return self.head(self.states(batch), words)
+                return self._transformers_forward(self.model, self._inputs(batch)).float()
+        return self.head(self.hidden_states(batch), words)
 
     @torch.no_grad()
     def run(
         self, sequences: Sequences, words: Array | None = None, top: int = 1, *, output_head: OutputHead = "words"
     ) -> Array:
-        """What an export's graph of this ending would give, so that a scorer can run the model as it stands."""
+        """Return what an export's graph with this output head would give, so that a scorer can run the model."""
         self.eval()
         counts = (sequences.output_positions >= 0).sum(axis=1)
-        firsts, places, lines = np.cumsum(counts) - counts, [], []
+        starts = np.cumsum(counts) - counts
+        indices = []
+        outputs = []
         with torch.autocast(self.device.type, enabled=False):  # The weights' casts are kept until this ends.
             for rows in batches(sequences.input_ids.lengths, "packed", self.batch_tokens):
                 batch = sequences.take(rows)
-                places.append(concatenated_ranges(firsts[rows], counts[rows]))
-                lines.append(self(batch, words) if output_head == "words" else self._over_vocabulary(batch, words, top))
-        return torch.cat(lines).cpu().numpy()[np.argsort(np.concatenate(places))]
+                indices.append(concatenated_ranges(starts[rows], counts[rows]))
+                if output_head == "words":
+                    outputs.append(self(batch, words))
+                else:
+                    outputs.append(self._over_vocabulary(batch, words, top))
+        return torch.cat(outputs).cpu().numpy()[np.argsort(np.concatenate(indices))]
 
     def _over_vocabulary(self, batch: Sequences, words: Array | None, top: int) -> Tensor:
-        logs, picked = self(batch).log_softmax(-1), batch.output_positions >= 0
+        logs = self(batch).log_softmax(-1)
+        picked = batch.output_positions >= 0
         targets = np.zeros((picked.sum(), 1), int) if batch.targets is None else batch.targets[picked]
         best = logs[:, self.tensor([0] if words is None else words)].topk(top)
         return torch.cat([logs.gather(1, self.tensor(targets)), best.values, best.indices.float()], dim=1)
 
-    def tunable(self, model: bool, frozen: float) -> None:
-        """Freeze the model, or else its embeddings and that share of its lower layers."""
-        self.model.requires_grad_(model)
-        if frozen:
-            base, depth = self.model.base_model, self.model.config.num_hidden_layers
-            layers = next(
-                (m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == depth), nn.ModuleList()
-            )
-            tables = [
-                getattr(base, "embeddings", None),
-                self.model.get_input_embeddings(),
-                *layers[: int(frozen * depth)],
-            ]
-            for module in filter(None, tables):
-                module.requires_grad_(False)
+    def set_trainable(self, tune_model: bool, frozen_share: float) -> None:
+        """Choose the weights to train. With a `frozen_share`, the embeddings and that share of layers stay fixed."""
+        self.model.requires_grad_(tune_model)
+        if not frozen_share:
+            return
+        base = self.model.base_model
+        depth = self.model.config.num_hidden_layers
+        stacks = (module for module in base.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+        lower_layers = next(stacks, nn.ModuleList())[: int(frozen_share * depth)]
+        for module in filter(
+            None, [getattr(base, "embeddings", None), self.model.get_input_embeddings(), *lower_layers]
+        ):
+            module.requires_grad_(False)
 
     def snapshot(self, everything: bool = False) -> dict[str, Tensor]:
-        """The weights that training changes, for `restore`."""
+        """Copy the trainable weights, or all of them, to the CPU."""
         chosen = {name: weight for name, weight in self.named_parameters() if everything or weight.requires_grad}
         return {name: weight.detach().to("cpu", copy=True) for name, weight in chosen.items()}
 
     def restore(self, snapshot: Mapping[str, Tensor]) -> None:
+        """Put back the weights of a snapshot."""
         self.load_state_dict(snapshot, strict=False)
 
     def save(self, folder: Path) -> None:
-        """As a checkpoint that transformers loads."""
+        """Write a checkpoint that transformers loads."""
         self._store_vectors()
         save_pretrained(folder, self.model, self.checkpoint.tokenizer)

@@ -24,6 +24,8 @@ _COUNTS = ("shots", "total", "steps", "batch_size", "random_vectors", "unlabeled
 
 @dataclass(frozen=True)
 class Recipe:
+    """One training run's schedule."""
+
     steps: int
     batch: int
     rate: float  # of the model's weights; 0 freezes them
@@ -38,6 +40,8 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The options of `toolkit train`, which docs/training.md describes."""
+
     method: MethodName = "finetune"
     preset: Preset = "laptop"
     seed: int = 13
@@ -56,9 +60,11 @@ class Options:
 
     @property
     def published(self) -> bool:
+        """Whether to follow the papers' settings."""
         return self.preset == "paper"
 
     def check(self, **files: object) -> None:
+        """Raise UsageError if the options, with the files given by keyword, are out of range or do not go together."""
         for value, kind in ((self.method, MethodName), (self.preset, Preset)):
             if value not in get_args(kind):
                 raise UsageError(f"There is no method or preset {value!r}. {suggest(value, get_args(kind))}")
@@ -74,14 +80,21 @@ class Options:
         if self.shots and self.total:
             raise UsageError("--shots counts examples for each class, and --total in all. Give one of them.")
 
-    def recipes(self, stage: Stage, examples: int, width: int, number: bool = False) -> list[Recipe]:
-        """For so many examples and a model of this hidden size. If there are several, dev chooses among them."""
+    def recipes(self, stage: Stage, examples: int, width: int, is_regression: bool = False) -> list[Recipe]:
+        """Return the recipes to try. If there are several, the dev examples choose among them.
+
+        Args:
+            stage: What is trained.
+            examples: The number of training examples.
+            width: The model's hidden size.
+            is_regression: Whether the answer is a number.
+        """
         listed = _published(stage, examples, self.tune_model) if self.published else []
         recipes = listed or [_for_a_laptop(stage, examples, width, self.tune_model)]
         if stage == "distill":
             return recipes
-        if number and not listed and (own := recipes[0]).rate:  # A scale takes longer to learn than a boundary.
-            recipes = [replace(own, steps=max(own.steps, 100), rate=_RATE * 768 / width)]
+        if is_regression and not listed and recipes[0].rate:  # A scale takes longer to learn than a boundary.
+            recipes = [replace(recipes[0], steps=max(recipes[0].steps, 100), rate=_RATE * 768 / width)]
         return list(dict.fromkeys(map(self._adjusted, recipes)))
 
     def _adjusted(self, recipe: Recipe) -> Recipe:
@@ -99,7 +112,8 @@ def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> 
         return Recipe(
             int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)
         )
-    batch, epochs = 8 if examples < 200 else 16, min(max(180 / math.sqrt(examples), 2), 12, examples / 4)
+    batch = 8 if examples < 200 else 16
+    epochs = min(max(180 / math.sqrt(examples), 2), 12, examples / 4)
     if stage == "pattern":
         return Recipe(max(round(epochs * examples / batch / 2), 20), batch, rate, unlabelled=batch // 2)
     return Recipe(max(round(epochs * examples / batch), 30), batch, rate)

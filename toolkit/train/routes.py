@@ -14,24 +14,26 @@ from toolkit.train.learner import Learner
 from toolkit.train.measure import raw_logits
 from toolkit_export import cache
 
-# Tokens from which int8 repays an export, against torch in bf16 and in fp32. Both costs grow with the model alike.
+# The tokens from which int8 repays an export, by whether torch has bf16. Both costs grow with the model alike.
 _EXPORT_FROM = {True: 500_000, False: 150_000}
 
 
-def tokens_to_score(learner: Learner, rows: Sequence[Values]) -> float:
+def _tokens_to_score(learner: Learner, rows: Sequence[Values]) -> float:
     return sum(map(learner.scorer.prompts.tokens, rows)) * learner.scorer.cost
 
 
 def score_rows(learner: Learner, rows: Sequence[Values], scratch: Path, advance: Advance) -> Array:
+    """Return the learner's logits [rows, labels]. For many rows on a CPU, it is first exported under `scratch`."""
     network = learner.network
-    if network.device.type == "cuda" or tokens_to_score(learner, rows) < _EXPORT_FROM[network.bf16]:
+    if network.device.type == "cuda" or _tokens_to_score(learner, rows) < _EXPORT_FROM[network.bf16]:
         return learner.logits(rows, advance)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        checkpoint, exported = Path(folder) / "checkpoint", Path(folder) / "export"
+        checkpoint = Path(folder) / "checkpoint"
+        exported = Path(folder) / "export"
         network.save(checkpoint)
         exported.mkdir()
         cache.run_exporter(learner.task.model, checkpoint, exported, False)
         engine = Engine.open(Export.open(exported), "cpu", output_head=learner.scorer.output_head)
-        with OnnxBackend(engine) as workers:
-            run = partial(workers.run, precision=engine.fastest)
+        with OnnxBackend(engine) as backend:
+            run = partial(backend.run, precision=engine.fastest)
             return raw_logits(learner.scorer, rows, run, advance) + learner.offsets

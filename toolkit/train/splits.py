@@ -7,14 +7,14 @@ from toolkit.storage import digest
 
 
 def _shuffled(lines: Sequence[int], seed: int) -> list[int]:
-    """Positions in an order that depends on each example's own line, so that dropping one moves no other."""
+    """Return positions in an order that depends on each example's own line, so that dropping one moves no other."""
     return sorted(range(len(lines)), key=lambda at: digest([seed, lines[at]]))
 
 
 def per_class(
     lines: Sequence[int], classes: Sequence[Sequence[Hashable]], shots: int, seed: int
 ) -> tuple[list[int], list[int]]:
-    """Positions of `shots` examples of each class to train on, and of as many more for dev.
+    """Return positions of `shots` examples of each class to train on, and of as many more for dev.
 
     An example with several classes is taken while any of them is short.
     """
@@ -22,7 +22,7 @@ def per_class(
     counts: tuple[Counter[Hashable], ...] = Counter(), Counter()
     for at in _shuffled(lines, seed):
         for split, count in zip(splits, counts, strict=True):
-            if any(count[own] < shots for own in classes[at]):
+            if any(count[name] < shots for name in classes[at]):
                 split.append(at)
                 count.update(classes[at])
                 break
@@ -30,10 +30,10 @@ def per_class(
 
 
 def in_all(lines: Sequence[int], classes: Sequence[Sequence[Hashable]], total: int, seed: int) -> list[int]:
-    """Positions of `total` examples, shared among the classes as evenly as they allow."""
+    """Return positions of `total` examples, shared among the classes as evenly as they allow."""
     seen: Counter[Hashable] = Counter()
     turns = {}
     for at in _shuffled(lines, seed):
-        turns[at] = min(seen[own] for own in classes[at])
+        turns[at] = min(seen[name] for name in classes[at])
         seen.update(classes[at])
     return sorted(turns, key=turns.__getitem__)[:total]

@@ -11,35 +11,39 @@ from toolkit.task.template import Field, Part, Slot, Soft, merge_text, parse, un
 
 
 @dataclass(frozen=True)
-class Vector:
+class SoftEmbedding:
+    """A learned embedding."""
+
     names: tuple[str, ...]  # of the tokens that stand for it
     start: list[int]  # It starts as the mean of these tokens' embeddings, or else at random.
     is_answer: bool = False
 
 
-def _in_template(pattern: Pattern, tokenizer: Tokenizer) -> Iterator[Vector]:
+def _in_template(pattern: Pattern, tokenizer: Tokenizer) -> Iterator[SoftEmbedding]:
     for at, part in enumerate(pattern.parts):
         if isinstance(part, Soft):
             before = [Field("") if earlier is Slot.LABEL else earlier for earlier in pattern.parts[:at]]
             (tokens,) = word_ids([*before, Slot.LABEL], [part.words or ""], tokenizer)
             for number, start in enumerate([[token] for token in tokens] or [[]]):
-                yield Vector((part.token(number),), start)
+                yield SoftEmbedding((part.token(number),), start)
 
 
-def vectors_of(task: Task, tokenizer: Tokenizer) -> list[Vector]:
-    found: dict[tuple[str, ...], Vector] = {}
+def vectors_of(task: Task, tokenizer: Tokenizer) -> list[SoftEmbedding]:
+    """Return the learned vectors in the task's templates and label words."""
+    found: dict[tuple[str, ...], SoftEmbedding] = {}
     for pattern in task.all_patterns():
         found |= {vector.names: vector for vector in _in_template(pattern, tokenizer)}
         for word, *_ in pattern.candidates:
             if isinstance(word, Soft):
                 (start,) = word_ids(pattern.parts, [word.words or ""], tokenizer)
-                found[word.token(),] = Vector((word.token(),), start, is_answer=True)
+                found[word.token(),] = SoftEmbedding((word.token(),), start, is_answer=True)
     return list(found.values())
 
 
 def has_vectors(task: Task) -> bool:
-    patterns = task.all_patterns()
-    return any(isinstance(p, Soft) for own in patterns for parts in (own.parts, *own.candidates) for p in parts)
+    """Return whether a template or a label word has a `{soft}`."""
+    texts = (parts for pattern in task.all_patterns() for parts in (pattern.parts, *pattern.candidates))
+    return any(isinstance(part, Soft) for parts in texts for part in parts)
 
 
 def _from_words(parts: tuple[Part, ...]) -> Iterator[Part]:
@@ -52,16 +56,18 @@ def _from_words(parts: tuple[Part, ...]) -> Iterator[Part]:
 
 
 def _at_random(parts: tuple[Part, ...], count: int) -> Iterator[Part]:
-    """The fields in their order, then the vectors, the slot and a full stop."""
+    """Yield the fields in their order, then the vectors, the slot and a full stop."""
     kept = [part for part in parts if isinstance(part, Field) or part is Slot.SEP]
     for at, part in enumerate(kept):
-        yield from (" ", part) if at and Slot.SEP not in (part, kept[at - 1]) else (part,)
+        if at and Slot.SEP not in (part, kept[at - 1]):
+            yield " "
+        yield part
     yield from [Soft(None)] * count
     yield from parse(" {label}.")
 
 
 def softened(task: Task, default_template: str, random_vectors: int | None) -> Task:
-    """The task with vectors in place of its templates' words."""
+    """Return the task with a vector for each of its templates' tokens, or with so many random vectors instead."""
 
     def rewrite(text: str) -> str:
         parts = parse(text)

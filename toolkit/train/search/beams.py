@@ -23,9 +23,10 @@ class Grammar:
     stop: int  # the full stop, which may not follow itself
 
     def ruled_out(self, tokens: Sequence[int]) -> list[int]:
-        return [self.first, *self.banned, *([self.second] if self.second in tokens else self.ends)] + [self.stop] * (
-            tokens[-1] == self.stop
-        )
+        """Return the token ids that may not follow these."""
+        out_of_order = [self.second] if self.second in tokens else self.ends
+        repeated_stop = [self.stop] if tokens[-1] == self.stop else []
+        return [self.first, *self.banned, *out_of_order, *repeated_stop]
 
 
 @torch.no_grad()
@@ -37,7 +38,19 @@ def shared_beam_search(
     longest: int,
     advance: Advance = no_progress,
 ) -> list[tuple[float, list[int]]]:
-    """Finished texts with their scores, best first. They keep their places in the beam, with no length penalty."""
+    """Generate texts for all inputs at once. Finished texts keep their places in the beam, with no length penalty.
+
+    Args:
+        model: A T5 model.
+        inputs: Each example's token ids.
+        grammar: The form of a text.
+        beam: The number of texts to keep.
+        longest: The most tokens in a text.
+        advance: Hears of the progress, in inputs.
+
+    Returns:
+        Each finished text's score and token ids, best first.
+    """
     ordered = sorted(inputs, key=len)
     decoders = [
         SharedDecoder(model, ordered[at : at + _INPUTS_AT_ONCE]) for at in range(0, len(ordered), _INPUTS_AT_ONCE)
@@ -56,9 +69,8 @@ def shared_beam_search(
             line += score
             line[grammar.ruled_out(tokens)] = -torch.inf
         best = logs.flatten().topk(min(beam, int(logs.isfinite().sum())))
-        grown = [
-            (s, *divmod(at, logs.shape[1])) for s, at in zip(best.values.tolist(), best.indices.tolist(), strict=True)
-        ]
+        pairs = zip(best.values.tolist(), best.indices.tolist(), strict=True)
+        grown = [(score, *divmod(index, logs.shape[1])) for score, index in pairs]  # a score, a parent and a token
         bar = sorted([entry[0] for entry in (*finished, *grown)], reverse=True)[:beam][-1]
         grown = [entry for entry in grown if entry[0] >= bar]
         finished = [entry for entry in finished if entry[0] >= bar]

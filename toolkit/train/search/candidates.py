@@ -21,6 +21,8 @@ _MOST_RUNS = 8
 
 @dataclass(frozen=True)
 class Candidate:
+    """A prompt, and its scores in a search."""
+
     task: Task
     zero_shot: float  # on the training examples, uncalibrated
     dev: float | None = None  # after its longest fine-tuning
@@ -28,19 +30,24 @@ class Candidate:
     given: bool = False  # whether it is the prompt that the search began with
 
 
-class ZeroShot:
+class ZeroShotEvaluator:
+    """Runs an untuned model. Each output head is loaded on first use."""
+
     def __init__(self, export: Export, device: str, threads: int | None) -> None:
-        self.export, self._engine = export, cache(partial(Engine.open, export, device, threads))
+        self.export = export
+        self._engine = cache(partial(Engine.open, export, device, threads))
 
     @contextmanager
     def running(self, output_head: OutputHead) -> Iterator[RunModel]:
+        """Yield a function that runs the model in its fastest precision."""
         engine = self._engine(output_head)
-        with OnnxBackend(engine) as workers:
-            yield partial(workers.run, precision=engine.fastest)
+        with OnnxBackend(engine) as backend:
+            yield partial(backend.run, precision=engine.fastest)
 
-    def judge(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
-        """The score, and the likelihood that breaks its ties."""
-        method, answers = Method.of(task, self.export), Answers.of(task)
+    def evaluate(self, task: Task, examples: Sequence[Labelled]) -> tuple[float, float]:
+        """Return the task's metric on the examples, and the likelihood that breaks its ties."""
+        method = Method.of(task, self.export)
+        answers = Answers.of(task)
         if method.scorer.runs_per_pass > _MOST_RUNS:  # Many long names would take longer than the whole search.
             method = Method.of(structs.replace(task, decoding="one-pass", masks="longest"), self.export)
         with self.running(method.scorer.output_head) as run:

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 from toolkit.reporting import Progress
 from toolkit.train import loop, measure
-from toolkit.train.data import Data
+from toolkit.train.data import TrainingData
 from toolkit.train.job import as_trained
 from toolkit.train.learner import Learner
 from toolkit.train.network import Network
@@ -19,7 +20,7 @@ _KEPT = 3  # One in so many goes on to a run that is twice as long.
 
 
 def rounds(candidates: int, steps: int, halving: bool) -> list[tuple[int, int]]:
-    """How many candidates are trained in each round, and for how many steps. The last has them all."""
+    """Return how many candidates each round trains, and for how many steps. The last round takes all `steps`."""
     counts = [candidates]
     while halving and counts[-1] > 2 and len(counts) < 3:
         counts.append(max(counts[-1] // _KEPT, 2))
@@ -27,37 +28,32 @@ def rounds(candidates: int, steps: int, halving: bool) -> list[tuple[int, int]]:
 
 
 def rerank(
-    network: Network, candidates: Sequence[Candidate], data: Data, options: Options, show_progress: bool
+    network: Network, candidates: Sequence[Candidate], data: TrainingData, options: Options, show_progress: bool
 ) -> list[Candidate]:
-    """Best first. A candidate that was dropped early ranks below all that went on."""
-    recipe, ranked = (
-        options.recipes("finetune", len(data.train), network.width, bool(candidates[0].task.range))[0],
-        list(candidates),
-    )
+    """Fine-tune with each prompt, by successive halving unless the paper's settings are wanted.
+
+    Returns:
+        The candidates with their dev scores, best first. One that was dropped early ranks below all that went on.
+    """
+    recipe = options.recipes("finetune", len(data.train), network.width, bool(candidates[0].task.range))[0]
+    ranked = list(candidates)
     plan = rounds(len(ranked), recipe.steps, halving=not options.published)
-    pretrained, dev_rows = network.snapshot(everything=True), [example.values for example in data.dev]
+    pretrained = network.snapshot(everything=True)
 
     def trial(candidate: Candidate, steps: int) -> tuple[tuple[float, float], Candidate]:
         network.restore(pretrained)
         learner = Learner(network, as_trained(candidate.task, network.manifest, options), published=options.published)
-        learner.level([example.values for example in data.train], data.train)
-        loop.fit(
-            network,
-            replace(recipe, steps=steps),
-            learner.loss(data.train),
-            len(data.train),
-            options.seed,
-            progress.advance,
-        )
-        logits = learner.logits(dev_rows)
+        learner.fit_offsets([example.values for example in data.train], data.train)
+        loss = learner.loss(data.train)
+        loop.fit(network, replace(recipe, steps=steps), loss, len(data.train), options.seed, progress.advance)
+        logits = learner.logits([example.values for example in data.dev])
         score = measure.score(learner.answers, learner.method.decision, logits, data.dev)
-        return (score, measure.likelihood(learner.answers, logits, data.dev)), replace(
-            candidate, dev=score, steps=steps
-        )
+        likelihood = measure.likelihood(learner.answers, logits, data.dev)
+        return (score, likelihood), replace(candidate, dev=score, steps=steps)
 
     log.info("Fine-tuning: %s.", ", then ".join(f"{count} prompts for {steps} steps" for count, steps in plan))
     with Progress(sum(count * steps for count, steps in plan) * recipe.batch, 0, show_progress) as progress:
         for count, steps in plan:
-            trials = sorted((trial(candidate, steps) for candidate in ranked[:count]), key=lambda t: t[0], reverse=True)
+            trials = sorted((trial(candidate, steps) for candidate in ranked[:count]), key=itemgetter(0), reverse=True)
             ranked[:count] = [candidate for _, candidate in trials]
     return ranked

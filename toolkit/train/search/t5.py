@@ -13,38 +13,42 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 class SharedDecoder:
+    """Encodes some inputs' token ids once, and decodes the same beams for all of them."""
+
     def __init__(self, model: Any, inputs: Sequence[Sequence[int]]) -> None:
-        self.model, self.blocks, self.heads = model, model.decoder.block, model.config.num_heads
+        self.model = model
+        self.blocks = model.decoder.block
+        self.heads = model.config.num_heads
         rows = [torch.tensor(row, device=model.device) for row in inputs]
         self.mask = pad_sequence([torch.ones_like(row, dtype=torch.bool) for row in rows], batch_first=True)
         encoded = model.encoder(input_ids=pad_sequence(rows, batch_first=True), attention_mask=self.mask)[0]
         crossing = [block.layer[1].EncDecAttention for block in self.blocks]
         self.encoded = [(self._split(cross.k(encoded)), self._split(cross.v(encoded))) for cross in crossing]
-        self.past: list[Tensor] = []  # for each layer: keys and values by inputs, heads, beams, steps and size
+        self.past: list[Tensor] = []  # for each layer: [2, inputs, heads, beams, steps, size], keys and then values
 
     def _split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
     def step(self, tokens: Tensor, parents: Tensor) -> Tensor:
         """Extend each parent beam by a token. Returns the next token's log-probabilities, summed over the inputs."""
-        decoder, config = self.model.decoder, self.model.config
-        hidden, length = (
-            decoder.embed_tokens(tokens).expand(len(self.mask), -1, -1),
-            1 + (self.past[0].shape[4] if self.past else 0),
-        )
+        decoder = self.model.decoder
+        config = self.model.config
+        hidden = decoder.embed_tokens(tokens).expand(len(self.mask), -1, -1)
+        length = self.past[0].shape[4] + 1 if self.past else 1
         bias = self.blocks[0].layer[0].SelfAttention.compute_bias(length, length)[:, :, -1:]
         for depth, block in enumerate(self.blocks):
-            own, cross = block.layer[0].SelfAttention, block.layer[1].EncDecAttention
+            attention = block.layer[0].SelfAttention
+            cross = block.layer[1].EncDecAttention
             normal = block.layer[0].layer_norm(hidden)
-            pairs = torch.stack([self._split(own.k(normal)), self._split(own.v(normal))]).unsqueeze(4)
+            pairs = torch.stack([self._split(attention.k(normal)), self._split(attention.v(normal))]).unsqueeze(4)
             if length > 1:
                 self.past[depth] = torch.cat([self.past[depth].index_select(3, parents), pairs], dim=4)
             else:
                 self.past.append(pairs)
             keys, values = self.past[depth]
-            weights = ((self._split(own.q(normal)).unsqueeze(3) * keys).sum(-1) + bias).softmax(-1)
+            weights = ((self._split(attention.q(normal)).unsqueeze(3) * keys).sum(-1) + bias).softmax(-1)
             context = (weights.unsqueeze(-1).to(values.dtype) * values).sum(3)
-            hidden = hidden + own.o(context.transpose(1, 2).flatten(2))
+            hidden = hidden + attention.o(context.transpose(1, 2).flatten(2))
             query = self._split(cross.q(block.layer[1].layer_norm(hidden)))
             context = scaled_dot_product_attention(query, *self.encoded[depth], self.mask[:, None, None], scale=1.0)
             hidden = block.layer[2](hidden + cross.o(context.transpose(1, 2).flatten(2)))

@@ -17,11 +17,11 @@ from toolkit.task.spec import Task
 from toolkit.task.template import Field, Slot, merge_text, unparse
 from toolkit.tokens import plain_tokenizer
 from toolkit.train import splits
-from toolkit.train.data import Data
+from toolkit.train.data import TrainingData
 from toolkit.train.hardware import has_bf16
 from toolkit.train.options import Options
 from toolkit.train.search.beams import Grammar, shared_beam_search
-from toolkit.train.search.candidates import Candidate, ZeroShot
+from toolkit.train.search.candidates import Candidate, ZeroShotEvaluator
 from toolkit_export import checkpoint, source
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,20 @@ Position = tuple[Field | None, Field | None]  # the fields before and after what
 
 
 def positions(task: Task) -> list[Position]:
+    """Return where a template may be generated: between a pair of texts, or on either side of one."""
     fields = task.fields
     if len(fields) == 2:
         return [(Field(fields[0], ("trim_end",)), Field(fields[1], ("lower_first",)))]
     return [(Field(fields[0]), None), (None, Field(fields[0]))]
 
 
-class Writer:
+class TemplateGenerator:
+    """A T5 model that generates templates.
+
+    Raises:
+        ToolkitError: The checkpoint in `folder` is no T5 model, or cannot be loaded.
+    """
+
     def __init__(self, name: str, folder: Path, device: torch.device) -> None:
         settings = source.read_config(folder)
         if settings["model_type"] != "t5":
@@ -52,7 +59,8 @@ class Writer:
         except ToolkitError as error:
             raise ToolkitError(f"Cannot load {name}: {error}") from None
         self.model: Any = model.to(device)
-        self.tokenizer, self.closing = plain_tokenizer(checkpoint.definition_of(tokenizer)), tokenizer.eos_token_id
+        self.tokenizer = plain_tokenizer(checkpoint.definition_of(tokenizer))
+        self.closing = tokenizer.eos_token_id
         first, second, third = tokenizer.convert_tokens_to_ids([f"<extra_id_{n}>" for n in range(3)])
         pieces = self.tokenizer.get_vocab()
         unwanted = {token for piece, token in pieces.items() if piece == "▁" or ".." in piece}
@@ -71,16 +79,19 @@ class Writer:
         return [*start, self.grammar.first, *self._encode(word), self.grammar.second, *end, self.closing]
 
     def _template(self, tokens: list[int], position: Position) -> str:
-        middle, (before, after) = tokens.index(self.grammar.second), position
+        middle = tokens.index(self.grammar.second)
+        before, after = position
         first, second = (
             "".join(self.tokenizer.id_to_token(token) or "" for token in span).replace("▁", " ")
             for span in (tokens[1:middle], tokens[middle + 1 : -1])
         )
-        parts = [*[before] * bool(before), first + " ", Slot.LABEL, second, *[" ", after] * bool(after)]
+        parts = [before, first + " ", Slot.LABEL, second, " " if after else None, after]
         return unparse(merge_text(part for part in parts if part is not None)).strip()
 
     def templates(self, task: Task, examples: Sequence[Labelled], beam: int, advance: Advance) -> Iterator[str]:
-        answers, words = Answers.of(task), task.all_patterns()[0].words
+        """Yield the templates that are likeliest around the examples' label words, for each position in turn."""
+        answers = Answers.of(task)
+        words = task.all_patterns()[0].words
         spoken = [str(words[answers.classes(example.answer)[0]][0][0]).strip() for example in examples]
         for position in positions(task):
             inputs = [
@@ -92,16 +103,25 @@ class Writer:
 
 
 def written_templates(
-    writer: Writer, task: Task, data: Data, zero_shot: ZeroShot, options: Options, beam: int | None, progress: bool
+    generator: TemplateGenerator,
+    task: Task,
+    data: TrainingData,
+    zero_shot: ZeroShotEvaluator,
+    options: Options,
+    beam: int | None,
+    progress: bool,
 ) -> list[Candidate]:
-    """The templates that the generator writes, best first by their zero-shot scores."""
-    answers, examples, paper = Answers.of(task), data.train, options.published
-    beam, classes = beam or (100 if paper else 30), [answers.classes(example.answer) for example in examples]
+    """Return the templates that the generator writes, best first by their zero-shot scores."""
+    answers = Answers.of(task)
+    examples = data.train
+    paper = options.published
+    beam = beam or (100 if paper else 30)
+    classes = [answers.classes(example.answer) for example in examples]
     count = min(len(examples) if paper else max(_WRITING_EXAMPLES, len(task.labels)), max(_MOST_DECODED // beam, 2))
     few = [examples[at] for at in splits.in_all(range(len(examples)), classes, count, 0)]
     log.info("Writing templates around %d examples.", len(few))
     with Progress(len(few) * len(positions(task)), 0, progress) as bar:
-        written = dict.fromkeys(writer.templates(task, few, beam, bar.advance))
+        written = dict.fromkeys(generator.templates(task, few, beam, bar.advance))
     if not written:
         raise ToolkitError("The generator finished no template. Raise --beam, or choose another --generator.")
     if own_words := task.templates("")[0].labels:  # T5 wrote around these.
@@ -110,7 +130,7 @@ def written_templates(
     log.info("Scoring %d templates zero-shot.", len(tasks))
     scored = []
     with Progress(len(tasks) * len(examples), 0, progress) as bar:
-        for own in tasks:
-            scored.append((zero_shot.judge(own, examples), own))
+        for tried in tasks:
+            scored.append((zero_shot.evaluate(tried, examples), tried))
             bar.advance(len(examples))
-    return [Candidate(own, score) for (score, _), own in sorted(scored, key=lambda pair: pair[0], reverse=True)]
+    return [Candidate(tried, score) for (score, _), tried in sorted(scored, key=lambda pair: pair[0], reverse=True)]
