@@ -1,8 +1,16 @@
 """Tasks that a tiny model can learn in a few dozen steps: one word in each text gives its label away."""
 
 import random
+from pathlib import Path
 
+import numpy as np
+import pytest
+import torch
+
+from tests import oracle
+from toolkit import Labeler
 from toolkit.api.training import train_bundle
+from toolkit.train.job import load_network
 
 CUES = {"negative": "slow", "positive": "okay", "neutral": "about"}
 FILLER = ["It", "was", "This", "example", "is", "Category"]
@@ -29,3 +37,17 @@ def train(task, rows, folder, **options):
     """The bundle, and the checkpoint in it."""
     bundle = train_bundle(task, rows, folder / "bundle", **QUICK | options).bundle
     return bundle, str(bundle / "training" / "checkpoint")
+
+
+def labelled(bundle, rows):
+    return list(Labeler.from_bundle(bundle, exact=True).label(rows))
+
+
+def assert_scores(predictions, expected):
+    assert oracle.scores(predictions) == pytest.approx(np.array(expected), abs=1e-3)
+
+
+def network_of(folder, **head):
+    network = load_network("tiny", Path(folder), torch.device("cpu"), **head)
+    network.bf16 = False
+    return network

@@ -38,5 +38,5 @@ def test_every_key_and_option_is_documented():
         p.opts[-1] for command in get_command(app).commands.values() for p in command.params if p.opts[0][0] == "-"
     }
     keys = {*Task.__struct_fields__, *Demonstrations.__struct_fields__}
-    assert [name for name in options if name not in DOCS] == []
+    assert [name for name in options if not re.search(rf"{name}(?![\w-])", DOCS)] == []
     assert [key for key in keys if not re.search(rf"`\[?{key}\b", DOCS)] == []

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from tests import manual
 from tests.manual import PAGES, ROOT, blocks, commands
-from tests.test_search import writer  # noqa: F401
+from tests.t5 import save_t5
 from toolkit import Labeler
 from toolkit.api import evaluation
 from toolkit.cli import app
@@ -34,9 +34,9 @@ def runnable(page):
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory, writer):  # noqa: F811
+def files(tmp_path_factory):
     """The reader's folder. Hub models are tiny, training takes two steps, and a sample is checked once it is drawn."""
-    models = {"t5": writer} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
+    models = {"t5": save_t5(tmp_path_factory.mktemp("t5"))} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
     locate, recipes, sample = source.locate, Options.recipes, evaluation.sample
 
     def stand_in(name, offline=False, encoder=False):

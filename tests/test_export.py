@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from tests import tiny
 from tests.conftest import SENTIMENT, TEXTS, cli, texts
-from tests.test_tiers import watch
+from tests.sessions import watch
 from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
 from toolkit.backends import devices
 from toolkit.backends.engine import Engine, OnnxBackend
@@ -209,7 +209,19 @@ def test_a_processor_that_computes_int8_wrongly_uses_fp32(bundle, monkeypatch, c
 
 
 def test_the_kernels_for_x86_without_vnni_give_the_same_answers(bundle, monkeypatch):
+    """With VNNI, ONNX Runtime ignores the setting, so this also checks that a probe which overflows turns it on."""
     rows = texts(600)
     usual = list(Labeler.from_bundle(bundle).label(rows))
-    monkeypatch.setattr(devices, "_int8_saturates", lambda probe: probe.name == INT8_PROBE)
+    settings = {}
+
+    class WithoutVnni(devices.OrtSession):
+        def __init__(self, graph, config=None, **options):
+            super().__init__(graph, config=config, **options)
+            settings[graph.name] = (config or {}).get("session.x64quantprecision")
+            if graph.name == INT8_PROBE:
+                run = self.run
+                self.run = lambda inputs: np.minimum(run(inputs), 2**15 - 1)
+
+    monkeypatch.setattr(devices, "OrtSession", WithoutVnni)
     assert list(Labeler.from_bundle(bundle).label(rows)) == usual
+    assert settings["cpu-int8.onnx"] == "1"

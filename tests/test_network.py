@@ -1,19 +1,16 @@
 """The model in training computes what transformers does, and what the loop does to it."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
 from tests import conftest, oracle, tiny
 from tests.conftest import SENTIMENT
-from tests.lessons import examples
+from tests.lessons import examples, network_of
 from toolkit import Task, ToolkitError
 from toolkit.examples.labelled import Labelled
 from toolkit.reporting import no_progress
 from toolkit.train import loop, losses
-from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
 from toolkit.train.logits import label_logits
 from toolkit.train.options import Options, Recipe
@@ -23,12 +20,6 @@ TEXTS = [text.strip() for text in conftest.TEXTS]
 ROWS = [(text,) for text in TEXTS]
 EXAMPLES = [Labelled(at, (row["text"],), row["label"]) for at, row in enumerate(examples(8))]
 MASKED = [family for family in tiny.FAMILIES if family != "bart"]
-
-
-def network_of(folder, **head):
-    network = load_network("tiny", Path(folder), torch.device("cpu"), **head)
-    network.bf16 = False
-    return network
 
 
 def with_gradients(learner):

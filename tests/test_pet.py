@@ -6,8 +6,7 @@ import pytest
 
 from tests import oracle
 from tests.conftest import texts, write_corpus
-from tests.lessons import accuracy, examples, train
-from tests.test_training import assert_scores, labelled
+from tests.lessons import accuracy, assert_scores, examples, labelled, train
 from toolkit import Task, ToolkitError
 from toolkit.distillation.targets import plain_task
 from toolkit.tokens import Ragged, Sequences

@@ -7,8 +7,7 @@ from numpy.testing import assert_allclose
 from tests import oracle, tiny
 from tests.conftest import TEXTS, texts
 from tests.oracle import scores, softmax
-from tests.test_scoring import label
-from tests.test_tiers import watch
+from tests.sessions import label, watch
 from toolkit import Labeler, Plan, Task, ToolkitError
 from toolkit.api.bundles import load_task
 from toolkit.config import RunConfig

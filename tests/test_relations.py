@@ -7,9 +7,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.lessons import CUES, accuracy, sentence, train
-from tests.test_network import network_of
-from tests.test_training import assert_scores, labelled
+from tests.lessons import CUES, accuracy, assert_scores, labelled, network_of, sentence, train
 from toolkit import Labeler, Task
 from toolkit.train import knowprompt
 from toolkit.train.vectors import vectors_of

@@ -7,14 +7,11 @@ from numpy.testing import assert_allclose
 from tests import oracle, tiny
 from tests.conftest import SENTIMENT, TEXTS, TOPICS, texts
 from tests.oracle import scores, softmax
-from toolkit import Labeler, Prediction, Task, ToolkitError
+from tests.sessions import label
+from toolkit import Labeler, Prediction, ToolkitError
 from toolkit.task.spec import OwnWords
 
 POLES = [[" terrible"], [" great"]]
-
-
-def label(rows, min_score=None, **task):
-    return list(Labeler.from_task(Task(**task), exact=True, min_score=min_score).label(rows))
 
 
 def sentiment(folder, text):

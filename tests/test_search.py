@@ -4,12 +4,11 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests import oracle
 from tests.conftest import SENTIMENT, cli, write_corpus
-from tests.lessons import FILLER, examples
+from tests.lessons import examples
+from tests.t5 import save_t5, tiny_t5
 from toolkit import Labeler, Task, ToolkitError
 from toolkit.api import search
 from toolkit.api.search import search_prompts
@@ -23,28 +22,9 @@ from toolkit.train.search.templates import TemplateGenerator, positions
 FEW = examples(24)
 
 
-def tiny_t5(vocabulary, **settings):
-    torch.manual_seed(0)
-    shape = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
-    return transformers.T5ForConditionalGeneration(
-        transformers.T5Config(vocab_size=vocabulary, **shape, **settings)
-    ).eval()
-
-
 @pytest.fixture(scope="module")
 def writer(tmp_path_factory):
-    special, folder = ["<pad>", "</s>", "<unk>"], tmp_path_factory.mktemp("t5")
-    pieces = [*special, "▁", ".", "...", "▁{", "▁great", "▁terrible", *("▁" + word for word in FILLER[:2])]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    names = dict(zip(("pad_token", "eos_token", "unk_token"), special, strict=True))
-    sentinels = [f"<extra_id_{n}>" for n in range(4)]
-    wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, additional_special_tokens=sentinels, **names
-    )
-    wrapped.save_pretrained(folder)
-    tiny_t5(len(wrapped) + 2, initializer_factor=0.3).save_pretrained(folder)
-    return folder
+    return save_t5(tmp_path_factory.mktemp("t5"))
 
 
 @pytest.mark.parametrize("settings", [{}, {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}])

@@ -6,36 +6,13 @@ import pytest
 from msgspec import structs
 
 from tests import tiny
-from tests.conftest import SENTIMENT, TOPICS, equal_rows, read_output, texts, write_corpus
+from tests.conftest import SENTIMENT, TOPICS, read_output, texts, write_corpus
 from tests.oracle import scores
+from tests.sessions import watch
 from toolkit import Labeler, Plan, Task, UsageError
-from toolkit.backends import devices
 from toolkit.pipeline import predictor
 
 ROWS = texts(2000)
-
-
-def watch(monkeypatch, change=None):
-    """Record each batch, a length at a time, as (precision, ids). `change(precision, ids, logits)` alters logits."""
-    batches, open_session = [], devices.Cpu.open
-
-    def watched(self, graph, unit):
-        session, precision = open_session(self, graph, unit), graph.stem.removeprefix("cpu-")
-        run = session.run
-
-        def watched_run(inputs):
-            groups, logits = equal_rows(inputs), run(inputs)
-            batches.extend((precision, ids) for ids in groups)
-            if not change:
-                return logits
-            parts = np.split(logits, np.searchsorted(inputs["picks"], np.cumsum([ids.size for ids in groups[:-1]])))
-            return np.vstack([change(precision, ids, own) for ids, own in zip(groups, parts, strict=True)])
-
-        session.run = watched_run
-        return session
-
-    monkeypatch.setattr(devices.Cpu, "open", watched)
-    return batches
 
 
 @pytest.mark.parametrize(

@@ -11,21 +11,13 @@ from safetensors.torch import load_file
 
 from tests import oracle, tiny
 from tests.conftest import SENTIMENT, texts
-from tests.lessons import CUES, QUICK, accuracy, examples, sentence, train
+from tests.lessons import CUES, QUICK, accuracy, assert_scores, examples, labelled, sentence, train
 from toolkit import Demonstrations, Filler, Labeler, Task, diagnose
 from toolkit.api.training import train_bundle
 from toolkit.config import ModelAssets
 
 FEW, TEST = examples(80), examples(30, seed=1)
 WORDS = [[" terrible"], [" great"]]
-
-
-def labelled(bundle, rows):
-    return list(Labeler.from_bundle(bundle, exact=True).label(rows))
-
-
-def assert_scores(predictions, expected):
-    assert oracle.scores(predictions) == pytest.approx(np.array(expected), abs=1e-3)
 
 
 def offsets(bundle):

@@ -96,9 +96,9 @@ class Reservoir:
         self._entries = []
         self._new_bytes = held_bytes = 0
         for number, position, row in lowest:
-            held = row if held_bytes < SAMPLE_BYTES else None
-            held_bytes += weight(held.raw) if held else SAMPLE_BYTES
-            self._entries.append((number, position, held))
+            held_bytes += weight(row.raw) if row else SAMPLE_BYTES
+            fits = held_bytes <= SAMPLE_BYTES or not self._entries
+            self._entries.append((number, position, row if fits else None))
         if lowest and len(lowest) == self._size:
             self._highest = lowest[-1][0]
         return self._entries

@@ -1,0 +1,25 @@
+# The package's public names. lazy-loader reads this list too, and needs its imports to be relative.
+from .api.bundles import export as export
+from .api.evaluation import diagnose as diagnose
+from .api.evaluation import evaluate as evaluate
+from .api.evaluation import sample as sample
+from .api.labeler import Filler as Filler
+from .api.labeler import Labeler as Labeler
+from .api.search import Search as Search
+from .api.search import search_prompts as search_prompts
+from .api.students import Distillation as Distillation
+from .api.training import Training as Training
+from .api.training import train_bundle as train_bundle
+from .corpus.source import Source as Source
+from .errors import ToolkitError as ToolkitError
+from .errors import UsageError as UsageError
+from .evaluation.diagnosis import Diagnosis as Diagnosis
+from .evaluation.results import Estimate as Estimate
+from .evaluation.results import Evaluation as Evaluation
+from .evaluation.sampling import Sample as Sample
+from .pipeline.run import Summary as Summary
+from .scoring.certificate import Certificate as Certificate
+from .scoring.decisions import Prediction as Prediction
+from .scoring.tiers import Plan as Plan
+from .task.spec import Demonstrations as Demonstrations
+from .task.spec import Task as Task
