@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime and Ray have no build for Python 3.15 yet.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Optimum and its transformers 4, as a folder to put on the import path. A second environment would need a second torch.
 OPTIMUM := .venv/optimum
