@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import msgspec
 import platformdirs
@@ -26,7 +26,6 @@ from toolkit.errors import ToolkitError, UsageError, without_credentials
 if TYPE_CHECKING:
     from toolkit.remote import RemotePath
 
-Record = TypeVar("Record")
 _LARGE_FILE, _SETTLED = 16_000_000, 3  # bytes, seconds
 INCOMPLETE = "_INCOMPLETE"  # stands in a folder while its files are put there one by one
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+]+://")
@@ -236,7 +235,7 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
-def read_record(path: Path, kind: type[Record], newest_format: int, remedy: str) -> Record:
+def read_record[Record](path: Path, kind: type[Record], newest_format: int, remedy: str) -> Record:
     """Read a JSON file that has a `format` number."""
     try:
         content = path.read_bytes()
@@ -297,7 +296,7 @@ def sole_writer(target: Path) -> Iterator[None]:
         lock.release()
 
 
-def cached(kind: str, key: str, make: Callable[[Path], object], read: Callable[[Path], Record]) -> Record:
+def cached[Record](kind: str, key: str, make: Callable[[Path], object], read: Callable[[Path], Record]) -> Record:
     """Read a folder of the cache, first making it if it is absent or damaged."""
     folder = cache_folder(kind, key)
     with suppress(ToolkitError, OSError):

@@ -13,7 +13,7 @@ from copy import copy
 from dataclasses import dataclass, is_dataclass
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Kind = TypeVar("Kind", "Labeler", "Filler", "EvaluatedModel")
 
 # Typer turns an argument into a `Path` unless its type is another, and that would take a slash out of a URL.
 _TEXT_TYPES: dict[Any, Any] = {Path: str, Path | None: str | None, list[Path]: list[str]}
@@ -180,7 +179,9 @@ class StoredTask:
     task: Annotated[Path | None, Option(help="A task file. Its model is exported once, then cached.")] = None
     bundle: Annotated[Path | None, Option(help="A folder made by `toolkit export`.")] = None
 
-    def _load(self, kind: type[Kind], keys: dict[str, Any], needed: str, options: dict[str, Any]) -> Kind:
+    def _load[Kind: (Labeler, Filler, EvaluatedModel)](
+        self, kind: type[Kind], keys: dict[str, Any], needed: str, options: dict[str, Any]
+    ) -> Kind:
         from toolkit.api.bundles import check_task_file, load_task
         from toolkit.backends.devices import check_device_name
         from toolkit.config import ModelAssets
@@ -221,7 +222,7 @@ class LabelTask(StoredTask, TaskKeys):
         """Whether any of these options was given."""
         return any(value or value == "" for value in vars(self).values())
 
-    def load(self, kind: type[Kind], **options: Any) -> Kind:
+    def load[Kind: (Labeler, Filler, EvaluatedModel)](self, kind: type[Kind], **options: Any) -> Kind:
         return self._load(kind, self.keys(), "--labels or --model", options)
 
 
@@ -232,7 +233,7 @@ class FillTask(StoredTask):
     model: Annotated[str | None, Option(help="A masked LM: a Hugging Face model or a folder.")] = None
     template: Annotated[str | None, Option(help="The prompt, such as '{subject} was born in {label}.'")] = None
 
-    def load(self, kind: type[Kind], **options: Any) -> Kind:
+    def load[Kind: (Labeler, Filler, EvaluatedModel)](self, kind: type[Kind], **options: Any) -> Kind:
         keys = {"model": self.model, "template": self.template}
         keys = {key: value for key, value in keys.items() if value is not None}
         return self._load(kind, keys, "--model and --template", options)

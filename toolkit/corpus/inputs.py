@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypedDict, TypeVar, cast
+from typing import Any, BinaryIO, NamedTuple, TypedDict, cast
 
 import msgspec
 
@@ -30,7 +30,6 @@ BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 24_000_000  # the most that a sample holds in memory, by `weight`
 
 Fields = dict[str, Any]
-Item = TypeVar("Item")
 
 to_json = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
@@ -107,7 +106,7 @@ def too_large(name: str, line: int) -> ToolkitError:
     )
 
 
-def in_groups(
+def in_groups[Item](
     items: Iterable[Item], size_of: Callable[[Item], float], most: float = BLOCK_BYTES
 ) -> Iterator[list[Item]]:
     """Consecutive items, about `most` in size. There is always a last group, even if it is empty."""

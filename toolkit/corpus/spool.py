@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count
-from typing import TypeVar
 
 import msgspec
 
 from toolkit.corpus.inputs import Fields
-
-InputRow = TypeVar("InputRow")
 
 
 class TemporaryRows:
@@ -29,6 +26,6 @@ class TemporaryRows:
         self._added = map(msgspec.json.decode, lines)
         self._wanted = None if chosen is None else map(chosen.__contains__, count())
 
-    def beside(self, rows: Iterable[InputRow]) -> Iterator[tuple[InputRow, Fields]]:
+    def beside[InputRow](self, rows: Iterable[InputRow]) -> Iterator[tuple[InputRow, Fields]]:
         """Pair the file's next rows with their answers, leaving out the rows that were not labelled."""
         return zip(rows if self._wanted is None else compress(rows, self._wanted), self._added, strict=False)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, count, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from toolkit.backends.replay import replaying
 from toolkit.distillation import store
@@ -18,10 +18,8 @@ from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tiers import Plan
 from toolkit.task.template import Unusable
 
-Item = TypeVar("Item")
 
-
-def items_at(positions: Sequence[int], items: Iterable[Item]) -> Iterator[Item]:
+def items_at[Item](positions: Sequence[int], items: Iterable[Item]) -> Iterator[Item]:
     """Yield the items at ascending positions, reading no further than the last of them."""
     chosen = set(map(int, positions))
     return islice(compress(items, map(chosen.__contains__, count())), len(chosen))

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from toolkit.backends.devices import Cuda, Device
 from toolkit.corpus.inputs import in_groups
@@ -104,10 +104,7 @@ def open_executor(predictor: Predictor, input_bytes: int) -> AbstractContextMana
     return thread_executor(predictor)
 
 
-AnyRow = TypeVar("AnyRow")
-
-
-def held_shards(
+def held_shards[AnyRow](
     predictor: Predictor,
     rows: Iterable[AnyRow],
     start: int,
@@ -130,10 +127,7 @@ class _Audited(Protocol):
     def audited(self) -> list[AuditedRow]: ...
 
 
-Result = TypeVar("Result", bound=_Audited)
-
-
-def audited_in_order(
+def audited_in_order[Result: _Audited](
     executor: Executor,
     function: Callable[..., Result],
     shards: Iterator[Shard],

@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from msgspec import structs
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Texts = Values | Unusable  # what a task reads of one row, or why it cannot
-AnyRow = TypeVar("AnyRow")
 
 _LEAST_TOKENS = 16  # that a row counts for, however short it is
 _WEIGHTS_PER_THREAD = 500_000  # One interpreter feeds a CPU thread for every so many weights of the model.
@@ -200,7 +199,9 @@ class Predictor:
         tokens = 0 if isinstance(texts, Unusable) else scorer.prompts.tokens(texts, self.method.windows)
         return max(tokens, _LEAST_TOKENS) * scorer.cost + len(scorer.names) / _SCORES_PER_TOKEN
 
-    def take_sample(self, rows: Iterable[AnyRow], size_of: Callable[[AnyRow], int]) -> tuple[list[AnyRow], bool]:
+    def take_sample[AnyRow](
+        self, rows: Iterable[AnyRow], size_of: Callable[[AnyRow], int]
+    ) -> tuple[list[AnyRow], bool]:
         """Return as many of the first rows as fitting could use, and whether a limit ended them."""
         sample: list[AnyRow] = []
         most_rows = largest_sample(self.method)

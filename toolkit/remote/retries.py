@@ -10,14 +10,13 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 from toolkit.errors import ToolkitError, without_credentials
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 RETRY_SECONDS = 60.0
 FIRST_PAUSE_SECONDS = 0.1
@@ -29,7 +28,7 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 _gave_up_at: dict[str, float] = {}  # by bucket or host, until it answers again
 
 
-def with_retries(send: Callable[[], Result], url: str, secrets: Iterable[str] = ()) -> Result:
+def with_retries[Result](send: Callable[[], Result], url: str, secrets: Iterable[str] = ()) -> Result:
     """Send a request, and again with growing pauses while its failure may pass.
 
     Args:
