@@ -149,4 +149,5 @@ def refusals(folder, cards):
 
 
 if __name__ == "__main__":
+    ort.preload_dlls = lambda: None  # It would load the real CUDA libraries that torch brings.
     print("\n" + json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -14,11 +14,11 @@ import typer
 from typer.main import get_command
 from typer.testing import CliRunner
 
+import toolkit
 from tests import manual
 from tests.manual import PAGES, ROOT, blocks, commands
 from tests.t5 import save_t5
 from toolkit import Labeler
-from toolkit.api import evaluation
 from toolkit.cli import app
 from toolkit.train.options import Options
 from toolkit_export import source
@@ -37,7 +37,7 @@ def runnable(page):
 def files(tmp_path_factory):
     """The reader's folder. Hub models are tiny, training takes two steps, and a sample is checked once it is drawn."""
     models = {"t5": save_t5(tmp_path_factory.mktemp("t5"))} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
-    locate, recipes, sample = source.locate, Options.recipes, evaluation.sample
+    locate, recipes, sample = source.locate, Options.recipes, toolkit.sample
 
     def stand_in(name, offline=False, encoder=False):
         if Path(name).is_dir():
@@ -54,7 +54,7 @@ def files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "locate", stand_in)
         patch.setattr(Options, "recipes", lambda *a, **k: [replace(r, steps=2) for r in recipes(*a, **k)])
-        patch.setattr(evaluation, "sample", checked_sample)
+        patch.setattr(toolkit, "sample", checked_sample)
         manual.write_files(folder := tmp_path_factory.mktemp("reader"))
         yield folder
 
@@ -125,7 +125,7 @@ def test_commands_exist(page):
                 parse_script(module, arguments)
             case ["python", script, *_]:
                 assert (ROOT / script).is_file()
-            case ["pip", "install", "-r", requirements]:
+            case ["pip", "install", *_, "-r", requirements]:
                 assert (ROOT / requirements).is_file()
             case ["pip", "install", requirement]:
                 extras = {extra for listed in re.findall(r"\[(.*?)]", requirement) for extra in listed.split(",")}

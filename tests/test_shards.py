@@ -145,10 +145,11 @@ def test_the_input_is_read_at_most_twice(bundle, tmp_path, monkeypatch, kind, na
             sizes.append(size := super().readinto(buffer))
             return size
 
+    def open_counting(path, _mode, buffering=io.DEFAULT_BUFFER_SIZE):
+        return io.BufferedReader(Counting(path), buffering)
+
     monkeypatch.setattr(
-        Path,
-        "open",
-        lambda path, *a, **k: io.BufferedReader(Counting(path)) if path in inputs else open_file(path, *a, **k),
+        Path, "open", lambda path, *a, **k: (open_counting if path in inputs else open_file)(path, *a, **k)
     )
     labeler.label_file(corpus, tmp_path / name)
     total = sum(path.stat().st_size for path in inputs)

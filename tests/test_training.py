@@ -220,7 +220,7 @@ def test_candidates_from_the_row(mlm, tmp_path):
         rows.append(
             {"text": row["text"], "a": right if first else wrong, "b": wrong if first else right, "label": "ba"[first]}
         )
-    bundle, tuned = train(task, rows[:180], tmp_path, steps=200)
+    bundle, tuned = train(task, rows[:180], tmp_path, steps=300)
     found = labelled(bundle, test := rows[180:])
     assert accuracy(found, test) >= 0.85
     scores = [[oracle.phrase_score(tuned, row["text"] + " It was _.", " " + row[key]) for key in "ab"] for row in test]

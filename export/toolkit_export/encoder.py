@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
-from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
 from toolkit.backends.export import Head
 from toolkit_export.families import Family
@@ -93,6 +92,8 @@ class _RelativeScores(nn.Module):
         distances = torch.arange(-limit, limit + 1)
         span = attention.pos_ebd_size
         if attention.position_buckets > 0:
+            from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
+
             distances = make_log_bucket_position(
                 distances, attention.position_buckets, attention.max_relative_positions
             )

@@ -6,6 +6,7 @@ Each major release silently ignores some settings that the other writes, and the
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -13,6 +14,10 @@ from toolkit.errors import ToolkitError
 from toolkit_export import files
 
 INSTALLED_MAJOR = int(transformers.__version__.split(".")[0])
+
+if INSTALLED_MAJOR < 5 and not hasattr(torch.jit, "script"):
+    # torch 2.16 removed this decorator, which transformers 4 puts on plain functions as it imports DeBERTa.
+    vars(torch.jit)["script"] = lambda function: function
 
 # The model types whose version 5 settings `_as_version_4` is known to translate in full.
 _TRANSLATED_TYPES = {

@@ -199,10 +199,11 @@ class LoadedGraph:
     ) -> dict[str, Array]:
         """Lay a batch out as this graph's inputs, in its own layout unless another is given."""
         inputs = graph_inputs(batch, layout or self.layout, self.manifest.max_tokens, self.input_names)
-        others = {"words": np.asarray([0] if words is None else words, np.int32), "top": np.array([top]), "past": past}
-        return inputs | {
-            name: value for name, value in others.items() if name in self.input_names and value is not None
-        }
+        inputs["words"] = np.asarray([0] if words is None else words, np.int32)
+        inputs["top"] = np.array([top])
+        if past is not None:
+            inputs["past"] = past
+        return {name: value for name, value in inputs.items() if name in self.input_names}
 
     def error(self, rows: list[ParityRow], layout: Layout | None = None, prefix_length: int = 0) -> float:
         """Measure how far the sessions are from some reference rows' logits.

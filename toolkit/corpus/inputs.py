@@ -26,6 +26,7 @@ ROW_BYTES = 16 << 20
 NESTING = 500
 ROW_CONTAINERS = 1_000_000  # the most lists and objects in a row
 TOO_MANY_CONTAINERS = f"the row has more lists and objects than the limit of {ROW_CONTAINERS:,}"
+BUFFER_BYTES = 8192  # With Python's default of 128 KiB, reading a small byte range would read far past its end.
 BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 24_000_000  # the most that a sample holds in memory, by `weight`
 
@@ -329,7 +330,7 @@ class Input:
         damage = (EOFError, zlib.error, getattr(codec, "BadGzipFile", None) or codec.ZstdError) if codec else ()
         try:
             with ExitStack() as stack:
-                binary = sys.stdin.buffer if self._piped else stack.enter_context(self.path.open("rb"))
+                binary = sys.stdin.buffer if self._piped else stack.enter_context(self.path.open("rb", BUFFER_BYTES))
                 yield stack.enter_context(codec.open(binary)) if codec else binary
         except damage as error:
             raise ToolkitError(

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.inputs import BLOCK_BYTES, SAMPLE_BYTES, Input, Row, in_groups, weight, zstd
+from toolkit.corpus.inputs import BLOCK_BYTES, BUFFER_BYTES, SAMPLE_BYTES, Input, Row, in_groups, weight, zstd
 from toolkit.corpus.source import Source, blocks_of, module_for
 from toolkit.errors import ToolkitError
 from toolkit.storage import digest, open_new, will_read
@@ -61,7 +61,7 @@ def read_blocks(blocks: Iterable[StoredBlock]) -> Iterator[list[Row]]:
     """Yield each block's rows. A file stays open for its consecutive blocks."""
     for path, consecutive in groupby(blocks, lambda block: block.path):
         in_file = list(consecutive)
-        with path.open("rb") as file:
+        with path.open("rb", BUFFER_BYTES) as file:
             will_read(file, (range(block.offset, block.offset + block.size) for block in in_file))
             for block in in_file:
                 file.seek(block.offset)
@@ -158,7 +158,7 @@ class Scan:
         numbers, counts = np.unique(owners, return_counts=True)
         blocks = [self.blocks[number] for number in numbers]
         remaining = iter(positions)
-        for block, rows, count in zip(blocks, read_blocks(blocks), counts, strict=True):
+        for block, rows, count in zip(blocks, read_blocks(blocks), counts.tolist(), strict=True):
             yield from (rows[position - block.first_row] for position in islice(remaining, count))
 
 

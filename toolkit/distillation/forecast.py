@@ -103,7 +103,7 @@ def _held_out_weights(pool: ActiveLearningPool, rule: DeferralRule, rows: int) -
     count = len(held_out_scores)
     order = np.argsort(held_out_scores, kind="stable")
     nearest = order[np.searchsorted(held_out_scores[order], scores[~pool.answered]).clip(max=count - 1)]
-    outside = max(rows - pool.copies.sum(), 0)
+    outside = max(rows - int(pool.copies.sum()), 0)
     return (np.bincount(nearest, pool.copies[~pool.answered], count) + outside / count) / rows
 
 

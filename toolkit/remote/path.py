@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.remote.reader import RangeReader
-from toolkit.remote.retries import Result, changed, missing, with_retries
+from toolkit.remote.retries import changed, missing, with_retries
 
 Parts = tuple[str, ...]  # the bucket or host, and then the names between the slashes
 
@@ -137,7 +137,7 @@ class RemotePath:
     def _unpinned(self, listing: _Listing | None) -> "RemotePath":
         return RemotePath(self.scheme, self.parts, listing=listing)
 
-    def _request(self, send: Callable[[], Result]) -> Result:
+    def _request[Result](self, send: Callable[[], Result]) -> Result:
         return with_retries(send, str(self))
 
     # The methods of `pathlib.Path`.
@@ -201,9 +201,9 @@ class RemotePath:
         names = sorted(listing.children.get(self.parts, ()))
         return (RemotePath(self.scheme, (*self.parts, name), listing=listing) for name in names)
 
-    def open(self, mode: str = "rb") -> Any:
+    def open(self, mode: str = "rb", buffering: int = _PEEK_BYTES) -> Any:
         assert mode == "rb", "Remote files are written through storage.py."
-        return io.BufferedReader(RangeReader(self._read_range, self._file_entry().size), _PEEK_BYTES)
+        return io.BufferedReader(RangeReader(self._read_range, self._file_entry().size), buffering)
 
     def read_bytes(self) -> bytes:
         return self._request(lambda: filesystem(self.scheme).cat_file(self._key))

@@ -21,7 +21,7 @@ from urllib.request import Request, urlopen
 from toolkit.errors import UsageError, without_credentials
 from toolkit.remote.path import Entry, Parts, RemotePath
 from toolkit.remote.reader import WINDOW_BYTES
-from toolkit.remote.retries import Result, changed, with_retries
+from toolkit.remote.retries import changed, with_retries
 
 _downloads: dict[tuple["WebPath", str], Any] = {}  # temporary files, by URL and version
 
@@ -69,10 +69,10 @@ class WebPath(RemotePath):
     def is_dir(self) -> bool:
         return False
 
-    def open(self, mode: str = "rb") -> Any:
+    def open(self, mode: str = "rb", buffering: int = 4096) -> Any:
         entry = self._look_up()
         if entry.download is None:
-            return super().open(mode)
+            return super().open(mode, buffering)
         with suppress(FileNotFoundError):
             return Path(entry.download).open("rb")
         if (self, entry.version) not in _downloads and self._request(self._fetch_entry).version != entry.version:
@@ -106,7 +106,7 @@ class WebPath(RemotePath):
         self._entry = super()._look_up()
         return self._entry
 
-    def _request(self, send: Callable[[], Result]) -> Result:
+    def _request[Result](self, send: Callable[[], Result]) -> Result:
         query_values = re.findall(r"(?:^|=)([^&=]+)(?=&|$)", self._access.query)
         return with_retries(send, str(self), [*self._access.login.split(":"), *query_values])
 

@@ -98,7 +98,7 @@ class Phrases(Scorer):
         Returns:
             The token ids as [passes * rows, candidates, tokens], and the labels as [passes, candidates].
         """
-        rows, candidates, longest = np.max([tokens.shape for tokens in rendered.candidates], axis=0)
+        rows, candidates, longest = map(max, zip(*(tokens.shape for tokens in rendered.candidates), strict=True))
         stacked = np.full((len(templates), rows, candidates, longest), -1, np.int32)
         labels = np.zeros((len(templates), candidates), int)
         for number, template in enumerate(templates):

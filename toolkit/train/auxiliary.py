@@ -43,7 +43,7 @@ def with_language_modelling(loss: loop.Loss, learner: Learner, rows: Sequence[Va
 
     def combined(batch: Array, random: np.random.Generator) -> Iterator[Tensor]:
         yield from ((1 - ALPHA) * term for term in loss(batch, random))
-        drawn = [rows[index] for index in random.integers(len(rows), size=per_step)]
+        drawn = [rows[index] for index in random.integers(len(rows), size=per_step).tolist()]
         for part in learner.micro_batches(drawn):
             queries = learner.scorer.render([drawn[index] for index in part]).sequences
             corrupted, originals = corrupt(queries, special_ids, mask_id, network.tokenizer.get_vocab_size(), random)

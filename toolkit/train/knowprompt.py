@@ -82,7 +82,8 @@ class KnowPromptLearner(Learner):
         """Return the loss on these examples."""
         network = self.network
         targets = measure.targets(self.answers, examples)
-        words = np.array([soft_ids(word, network.tokenizer)[0] for (word,) in self.task.all_patterns()[0].candidates])  # type: ignore[arg-type]
+        vectors = [word for (word,) in self.task.all_patterns()[0].candidates if isinstance(word, Soft)]
+        words = np.array([soft_ids(vector, network.tokenizer)[0] for vector in vectors])
         has_no_example = network.tensor(~targets.any(axis=0))
         smoothing = self.smoothing(len(examples))
 

@@ -167,7 +167,7 @@ class Learner:
                 is_positive = targets[batch] > 0
                 draws = np.where(wanted & ~is_positive, random.random(wanted.shape), np.inf)
                 wanted &= is_positive | (draws.argsort(axis=1).argsort(axis=1) < _NEGATIVES)
-                sequences_each = wanted.sum(axis=1).max()
+                sequences_each = int(wanted.sum(axis=1).max())
             for part in self.micro_batches([rows[index] for index in batch], sequences_each):
                 logits = label_logits(network, scorer, [rows[index] for index in batch[part]], wanted[part], random)
                 logits = logits + network.tensor(self.offsets)
