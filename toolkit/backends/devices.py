@@ -20,7 +20,7 @@ import onnxruntime as ort
 from toolkit.backends.export import INT8_PROBE, PROBE_WIDTH, Manifest, Precision
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.extras import install_command
-from toolkit.tokens import Array, Layout
+from toolkit.tokens import Array, Layout, usable_cores
 
 OLDEST_DRIVER = 580  # the first for CUDA 13, which ONNX Runtime's wheel is built with
 _OLDEST_CUDA = 13
@@ -492,8 +492,7 @@ def visible_gpus() -> int:
 
 def allowed_cores() -> int:
     """Count the cores that this process may use, within its affinity and any control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, cpu_quota()))
+    return math.ceil(min(usable_cores(), cpu_quota()))
 
 
 def check_device_name(name: str) -> None:

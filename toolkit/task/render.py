@@ -10,15 +10,14 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate, chain, pairwise
-from operator import attrgetter
+from itertools import accumulate, pairwise
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
 from toolkit.task.template import Field, Part, Slot, Soft, Values, absorbed_blanks, soft_ids
-from toolkit.tokens import Array, Ragged, Sequences, SpecialTokens
+from toolkit.tokens import Array, Ragged, Sequences, SpecialTokens, tokenise
 
 _BLOCK_CHARACTERS = 20_000  # A long text is tokenised a block at a time, until one block is readable.
 _WORD_START = "\u2581"  # SentencePiece writes this token before an unknown word.
@@ -161,11 +160,7 @@ class _TokenisedSpan:
         if span.before_mask:
             blanks = absorbed_blanks(tokenizer)
             self._texts = [text.rstrip(blanks) for text in self._texts]
-        encodings = tokenizer.encode_batch_fast(self._texts, add_special_tokens=False)
-        lengths = np.fromiter(map(len, encodings), np.int64, count)
-        # Each list of ids is dropped as soon as it is read, which spares the garbage collector.
-        ids = np.fromiter(chain.from_iterable(map(attrgetter("ids"), encodings)), np.int32, lengths.sum())
-        self.input_ids = Ragged.from_flat(ids, lengths).take(np.arange(rows) % count)
+        self.input_ids = tokenise(tokenizer, self._texts).take(np.arange(rows) % count)
 
     @cached_property
     def _field_bounds(self) -> Array:
