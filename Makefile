@@ -3,6 +3,8 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Optimum and its transformers 4, as a folder to put on the import path. A second environment would need a second torch.
 OPTIMUM := .venv/optimum
+# uv unpacks torch's CUDA libraries in a fraction of pip's time.
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test check-install
@@ -27,11 +29,12 @@ check-install: .venv/installed
 # The tests need a C++ compiler, for hnswlib. The demo does not.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(UV_INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 $(OPTIMUM)/installed: .venv/installed constraints-optimum.txt
-	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target $(OPTIMUM) --requirement constraints-optimum.txt
+	$(UV_INSTALL) --upgrade --no-deps --target $(OPTIMUM) --requirement constraints-optimum.txt
 	touch $@
 
 .venv-demo/installed: pyproject.toml constraints.txt constraints-optimum.txt
