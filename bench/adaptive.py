@@ -37,8 +37,8 @@ from toolkit.tokens import Array
 
 SETS = ["agnews", "trec", "atis", "hwu64", "banking77", "clinc150", "emotion", "sst2", "mr", "imdb"]
 NONE = "out_of_scope"
-MOST_ROWS = {"agnews": 2000, "emotion": 2000, "imdb": 500, "gnad10": 250, "goemotions": 2000}  # The files are shuffled.
-BASELINE_PAIRS = 12_000  # Entailment alone scores the first rows, up to so many pairs of a row and a label.
+MOST_ROWS = {"agnews": 1200, "emotion": 1200, "imdb": 300, "gnad10": 200, "goemotions": 1000}  # The files are shuffled.
+BASELINE_PAIRS = 8000  # Entailment alone scores the first rows, up to so many pairs of a row and a label.
 SKEW = 20
 
 app = typer.Typer(help=__doc__)
@@ -52,7 +52,9 @@ class StoredOutputs(MutableMapping[bytes, Array]):
         OUT.mkdir(exist_ok=True)
         self._digests = {role.encode(): export.digest for role, export in predictor.assets.exports.items()}
         self._lock = threading.Lock()
-        self._database = sqlite3.connect(OUT / "outputs.sqlite", 60, isolation_level=None, check_same_thread=False)
+        self._database = sqlite3.connect(
+            OUT / "outputs.sqlite", timeout=60, isolation_level=None, check_same_thread=False
+        )
         self._database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;"
             "CREATE TABLE IF NOT EXISTS outputs (model TEXT, key BLOB, output BLOB, PRIMARY KEY (model, key))"
