@@ -179,3 +179,22 @@ def test_control_characters_are_shown_as_text(tmp_path):
 def test_a_none_label_is_recognised_among_shortlisted_scores():
     rows = [row(NONE_OF_THESE, {"a": 0.2, "b": 0.1, "other": 0.8}), row("c", {"b": 0.3, "c": 0.9, "other": 0.1})]
     assert evaluate(rows).accuracy == 1
+
+
+def test_a_check_sheet_has_the_text_then_the_answer_then_the_likely_labels(tmp_path):
+    scores = {"a": 0.05, "=b": 0.6, "c": 0.1, "d": 0.25}
+    labelled = write_corpus(tmp_path / "out.jsonl", [{"id": 7} | row(None, scores, text="long " * 90)])
+    sheet = openpyxl.load_workbook(sample(labelled, 1, tmp_path / "check.xlsx").output).active
+    assert [cell.value for cell in sheet[1][:4]] == ["text", "label", "pred_likely", "id"]
+    assert [cell.value for cell in sheet[2][1:3]] == [None, "=b (60%)\nd (25%)\nc (10%)"]
+    assert (sheet["B2"].number_format, sheet["C2"].data_type) == ("@", "s")
+    assert sheet["A2"].alignment.wrap_text and sheet.column_dimensions["A"].width >= 80
+    assert str(sheet.data_validations.dataValidation[0].sqref) == "B2"
+
+
+def test_a_check_sheet_begins_with_both_texts_of_a_pair(tmp_path):
+    pair = {"id": "x1", "premise": "A dog runs on the beach", "hypothesis": "An animal is outside"}
+    labelled = write_corpus(tmp_path / "out.jsonl", [pair | {"pred_label": "yes", "pred_score": 0.9}])
+    with sample(labelled, 1, tmp_path / "check.csv").output.open(encoding="utf-8-sig") as file:
+        header, cells = csv.reader(file)
+    assert (header[:5], cells[3]) == (["premise", "hypothesis", "label", "pred_likely", "id"], "yes")

@@ -23,7 +23,7 @@ from toolkit import Labeler, ToolkitError, sample
 from toolkit.corpus import arrays, scan
 from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source
-from toolkit.corpus.writing import write_rows
+from toolkit.corpus.writing import Column, write_rows
 
 ROWS = [
     {"id": "007", "text": 'Arrived late,\nbox "crushed"'},
@@ -238,10 +238,10 @@ def test_one_of_several_sheets_is_chosen(tmp_path):
 
 def test_rows_for_a_person(tmp_path):
     rows, labels = [{"text": "=1+1", "id": 2**60, "label": None, "x": 0.1 + 0.2, "sign": "-1"}], ["Food, drink", "=x"]
-    write_rows(path := tmp_path / "check.xlsx", rows, choices={"label": labels})
+    write_rows(path := tmp_path / "check.xlsx", rows, columns={"label": Column(20, labels)})
     book = openpyxl.load_workbook(path)
     (rule,) = book.active.data_validations.dataValidation
-    assert (str(rule.sqref), rule.formula1) == ("C2", "choices1!$A$1:$A$2")
+    assert (str(rule.sqref), rule.formula1) == ("A2", "choices1!$A$1:$A$2")
     assert [name for (name,) in book["choices1"].values] == labels
     assert all(b"<f>" not in zipfile.Path(path, f"xl/worksheets/sheet{at}.xml").read_bytes() for at in (1, 2))
     assert fields_in(path) == [rows[0] | {"id": str(2**60)}]

@@ -20,10 +20,11 @@ def test_from_a_csv_through_a_checked_workbook_to_a_trained_bundle(mlm, bundle, 
     book = openpyxl.load_workbook(tmp_path / "check.xlsx")
     header, *lines = book.active.iter_rows()
     label = [cell.value for cell in header].index("label")
+    assert [cell.value for cell in header[:4]] == ["Review", "label", "pred_likely", "Id"]
     (choices,) = book.active.data_validations.dataValidation
     assert lines[0][label].coordinate in choices.sqref
     for line in lines[:20]:
-        line[label].value = rows[int(line[0].value)]["label"].title()
+        line[label].value = rows[int(line[3].value)]["label"].title()
     book.save(tmp_path / "check.xlsx")
 
     stored, again = (

@@ -285,7 +285,7 @@ def _prediction_columns(names: Collection[str]) -> set[str]:
     names = {name.strip().casefold() for name in names}  # A spreadsheet may have changed the headings' letter case.
     prefixes = [name.removesuffix("label") for name in names if name.endswith("_label")]
     prefixes = [prefix for prefix in prefixes if f"{prefix}score" in names]
-    return {prefix + name for prefix in prefixes for name in ("label", "scores", "error", "raw", "by")}
+    return {prefix + name for prefix in prefixes for name in ("label", "scores", "error", "raw", "by", "likely")}
 
 
 def _text_columns(rows: Sequence[Row], excluded: set[str]) -> list[str]:

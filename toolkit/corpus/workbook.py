@@ -25,6 +25,7 @@ from toolkit.corpus.inputs import Input, Row, as_text
 from toolkit.corpus.sheets import MOST_ROWS, Cell, Workbook
 from toolkit.corpus.spool import TemporaryRows
 from toolkit.corpus.tables import MOST_COLUMNS, MOST_TITLES, Table, names_text
+from toolkit.corpus.writing import Column
 from toolkit.errors import ToolkitError, suggest
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,15 @@ _LIKE_ESCAPE = re.compile(r"(?<=_)(?=x[0-9a-fA-F]{4})")  # Between these two cha
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _LAST_DAY = 2_957_003  # the end of the year 9999, counted from 1904
 _EAST_ASIAN_DATES = dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")  # built-in formats, by id
+_TEXT_FORMAT = "@"  # A spreadsheet leaves what is typed under it as it is, so that a label such as 1-2 is no date.
+_PLAIN_WIDTH = 12  # in characters
+_LOOKS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "heading": {"bold": True, "bottom": 1},
+    "top": {"valign": "top"},
+    "wrapped": {"valign": "top", "text_wrap": True},
+    "input": {"valign": "top", "text_wrap": True, "bg_color": "#FFF8DC", "border": 1, "border_color": "#D0D0D0"},
+}
 _TIME_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
@@ -157,11 +167,29 @@ def read(file: Input, binary: Any) -> Iterator[Row]:
         yield from (Row.of(line, table.fields(cells)) for line, cells in table.body)
 
 
+def _lay_out(sheet: Any, header: Sequence[str], columns: Mapping[str, Column]) -> dict[int, str]:
+    """Set the columns' widths, and return each one's key in `_LOOKS`.
+
+    Rows get no height, so a spreadsheet fits each to its wrapped text when it opens the file.
+    """
+    looks = {}
+    for index, name in enumerate(header if columns else ()):
+        if (shown := columns.get(name)) is None:
+            sheet.set_column(index, index, max(len(name) + 2, _PLAIN_WIDTH))
+            looks[index] = "top"
+            continue
+        sheet.set_column(index, index, shown.width)
+        looks[index] = "input" if shown.is_input else "wrapped"
+        if shown.is_input:
+            sheet.set_selection(1, index, 1, index)
+    return looks
+
+
 def write(
     path: Path,
     header: Sequence[str],
     rows: Iterable[Sequence[Any]],
-    choices: Mapping[str, Sequence[str]],
+    columns: Mapping[str, Column],
     from_1904: bool = False,
 ) -> None:
     """Write a workbook of one visible sheet.
@@ -170,7 +198,7 @@ def write(
         path: The file to write.
         header: The headings.
         rows: Each row's values. A `Cell` keeps its number format.
-        choices: The drop-down list of each column that has one, by heading.
+        columns: How to show the columns that a person works in, by heading. With none, the sheet has no styles.
         from_1904: Whether the numbers under date formats count from 1904.
 
     Raises:
@@ -180,31 +208,37 @@ def write(
     book = xlsxwriter.Workbook(path, options)
     book.set_properties({"created": datetime.datetime(2000, 1, 1)})  # The same rows give the same bytes.
     # XlsxWriter takes the id 0, which is "General", for the format "0", which would show a score of 0.3 as 0.
-    style = cache(lambda number_format: book.add_format({"num_format": number_format or "General"}))
+    style = cache(
+        lambda number_format, look: book.add_format({"num_format": number_format or "General"} | _LOOKS[look])
+    )
     cut = 0
 
-    def put(sheet: Any, row: int, column: int, given: Any) -> None:
+    def put(sheet: Any, row: int, column: int, given: Any, look: str = "plain") -> None:
         nonlocal cut
         value, number_format = given if type(given) is Cell else Cell(given)
         # A spreadsheet keeps 15 digits, so longer whole numbers that we add, such as ids, are safe only as text.
         is_whole = type(value) is int and (type(given) is Cell or abs(value) < 1e15)
         if type(value) is bool:
-            sheet.write_boolean(row, column, value)
+            sheet.write_boolean(row, column, value, style(0, look))
         elif type(value) in _TIME_FORMATS:
-            sheet.write_datetime(row, column, value, style(number_format or _TIME_FORMATS[type(value)]))
+            sheet.write_datetime(row, column, value, style(number_format or _TIME_FORMATS[type(value)], look))
         elif is_whole or (type(value) is float and math.isfinite(value)):
-            sheet.write_number(row, column, _Exact(value), style(number_format))
+            sheet.write_number(row, column, _Exact(value), style(number_format, look))
         elif text := as_text(value):
             cut += len(text) > _CELL_CHARACTERS
-            sheet.write_string(row, column, text[:_CELL_CHARACTERS], style(number_format))
+            sheet.write_string(row, column, text[:_CELL_CHARACTERS], style(number_format, look))
+        elif look == "input":
+            sheet.write_blank(row, column, None, style(_TEXT_FORMAT, look))
 
     sheet = book.add_worksheet(worksheet_class=_Sheet)
     sheet.freeze_panes(1, 0)
+    looks = _lay_out(sheet, header, columns)
     for row, cells in enumerate(chain([header], rows)):
         if row >= MOST_ROWS or len(cells) > MOST_COLUMNS:
             raise ToolkitError(f"{path.name} would have more rows or columns than xlsx allows. Use another format.")
         for column, value in enumerate(cells):
-            put(sheet, row, column, value)
+            put(sheet, row, column, value, "heading" if columns and not row else looks.get(column, "plain"))
+    choices = {name: shown.choices for name, shown in columns.items() if shown.choices}
     for number, (name, labels) in enumerate(choices.items(), 1):
         # A list given in the rule itself can hold no commas, and only 255 characters.
         hidden = book.add_worksheet(f"choices{number}", _Sheet)

@@ -3,12 +3,27 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from toolkit.corpus import delimited, jsonl
 from toolkit.corpus.inputs import TABLES, Fields, FileName, Row, as_text, is_stream, open_stream
 from toolkit.corpus.source import Source, module_for
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import atomic_file, check_free, check_parent, lies_in, write_bytes
+
+
+class Column(NamedTuple):
+    """How a workbook shows a column that a person reads or fills in. Its text is wrapped.
+
+    Attributes:
+        width: The width in characters.
+        choices: The drop-down list, if it has one.
+        is_input: Whether its cells are shaded, as cells to fill in, and keep what is typed as text.
+    """
+
+    width: int
+    choices: Sequence[str] = ()
+    is_input: bool = False
 
 
 def check_output(path: Path, source: Source | None, overwrite: bool, option: str) -> None:
@@ -37,12 +52,13 @@ def write_rows(
     path: Path,
     rows: Sequence[Fields],
     *,
-    choices: Mapping[str, Sequence[str]] | None = None,
+    columns: Mapping[str, Column] | None = None,
     overwrite: bool = False,
 ) -> None:
     """Write a few rows for a person, in the format of the extension; to a stream, or for any other, as JSON Lines.
 
-    In xlsx, `choices` gives columns a drop-down list. In CSV, a text that a spreadsheet would run gets a `'` before it.
+    In a table, the fields in `columns` come first, and xlsx shows them as they say. In CSV, a text that a spreadsheet
+    would run gets a `'` before it.
     """
     lines = (f"{as_text(row)}\n".encode() for row in rows)
     if is_stream(path):
@@ -50,12 +66,12 @@ def write_rows(
             file.writelines(lines)
         return
     (name := FileName.of(path)).check()
-    header = list(dict.fromkeys(chain(*rows, choices or ())))
+    header = list(dict.fromkeys(chain(columns or (), *rows)))
     table: list[Sequence[object]] = [[row.get(column) for column in header] for row in rows]
     check_free([] if overwrite else [path])
     with atomic_file(path) as staged:
         if name.format == "xlsx":
-            module_for("xlsx").write(staged, header, table, choices or {})
+            module_for("xlsx").write(staged, header, table, columns or {})
         elif name.format in TABLES:
             cells = (map(delimited.escape_formula, row) for row in [header, *table])
             delimited.write(staged, cells, "," if name.format == "csv" else "\t", "\r\n", marked=True)

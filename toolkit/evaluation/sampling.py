@@ -15,10 +15,11 @@ import numpy as np
 
 from toolkit.corpus.inputs import FileName, Row
 from toolkit.corpus.source import Source
-from toolkit.corpus.writing import check_output, write_rows
+from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import cell, is_marked_trained_on, key_of, one_line, stored_prediction
 from toolkit.evaluation.check_file import ORDER_FIELD, SAMPLE_FIELDS, STRATUM_FIELDS, Stratum
+from toolkit.evaluation.check_sheet import write_check_file
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import TextTable, as_text
@@ -256,7 +257,6 @@ def write_sample(
 
     _name_classes((row for row, _ in picked), source, gold)
     rows = check_rows(picked, gold)
-    names = population.choices
-    write_rows(output, rows, choices={key_of(rows[0], gold) or gold: names} if names else None, overwrite=True)
+    write_check_file(output, rows, gold, prefix, population.choices)
     already_labelled = sum(cell(row, gold) is not None for row in rows)
     return Sample(output, draws, population.errors, already_labelled, population.trained_on)
