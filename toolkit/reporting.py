@@ -31,6 +31,12 @@ def format_summary(lines: dict[str, str]) -> str:
     return "\n".join(name.ljust(_NAME_WIDTH) + text.replace("\n", indent) for name, text in lines.items() if text)
 
 
+class Bar(tqdm):
+    """A tqdm bar with a thread lock. tqdm's own lock starts a resource tracker process, which warns after a kill."""
+
+    _lock = threading.RLock()
+
+
 class Progress:
     """A progress bar that several threads may advance by fractions of a row.
 
@@ -48,7 +54,7 @@ class Progress:
         self._total = total or 0
         self._started = time.monotonic()
         without_total = f"{title}: {_WITHOUT_TOTAL}" if title else _WITHOUT_TOTAL
-        self._bar = tqdm(
+        self._bar = Bar(
             total=total,
             initial=done,
             unit=" rows",

@@ -41,6 +41,16 @@ class _PrintableStream:
         return getattr(self._stream, name)
 
 
+class _BesideProgressBars(logging.StreamHandler):
+    """A handler that clears any progress bar before each message, and draws it again after."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from toolkit.reporting import Bar
+
+        with Bar.external_write_mode(sys.stderr):
+            super().emit(record)
+
+
 def _printable_stream(stream: TextIO | None) -> TextIO | None:
     """Wrap a standard stream. Python sets one to None if the process was started with it closed."""
     return None if stream is None else cast(TextIO, _PrintableStream(stream))
@@ -50,7 +60,7 @@ def _printable_stream(stream: TextIO | None) -> TextIO | None:
 def terminal_output() -> Iterator[None]:
     """Within this block, log to standard error, and make all that is logged or printed safe for a terminal."""
     log = logging.getLogger("toolkit")
-    handler = logging.StreamHandler(_printable_stream(sys.stderr))
+    handler = _BesideProgressBars(_printable_stream(sys.stderr))
     level, propagate = log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)

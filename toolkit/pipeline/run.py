@@ -550,7 +550,7 @@ def _suggest_student(progress: Progress) -> bool:
     if spent < _SECONDS_TO_JUDGE or spent + left < _LONG_RUN_SECONDS:
         return False
     log.info(
-        "\nThis will take about %s more. With `--agreement 0.98`, a student takes the easy rows, and 98%% of "
+        "This will take about %s more. With `--agreement 0.98`, a student takes the easy rows, and 98%% of "
         "labels are still the model's. Stop this run and add the option: the finished rows are kept.",
         format_duration(left),
     )
