@@ -82,7 +82,8 @@ class _Candidate(NamedTuple):
     passes: float  # The band is narrowed until a row needs no more NLI passes than this, on average.
 
 
-def _ramp(value: float, ends: Sequence[float]) -> float:
+def ramp(value: float, ends: Sequence[float]) -> float:
+    """Return 0 at the first end and beyond it, 1 at the second and beyond it, and a straight line between."""
     return float(np.clip((value - ends[0]) / (ends[1] - ends[0]), 0, 1))
 
 
@@ -96,28 +97,42 @@ def _softmax(logits: Array) -> Array:
     return special.softmax(logits, axis=1).astype(np.float32)
 
 
-class _Clusters:
-    """Soft spherical k-means with one cluster for each label, among vectors from which their mean is taken."""
+class Clusters:
+    """Soft spherical k-means with one cluster for each label, among vectors from which their mean is taken.
 
-    def __init__(self, sample: Sample) -> None:
+    Args:
+        sample: The rows and the labels.
+        name_share: How much of a cluster's direction is its label's own vector.
+
+    Attributes:
+        rows: The rows' centred vectors, of unit length: [rows, dimensions].
+        names: The labels' likewise: [labels, dimensions].
+    """
+
+    def __init__(self, sample: Sample, name_share: float = _NAME_SHARE) -> None:
+        self._name_share = name_share
         self._mean = sample.vectors.mean(axis=0)
         centred = sample.vectors - self._mean
         self._radius = max(float(np.linalg.norm(centred, axis=1).mean()), 1e-3)
-        self._rows = normalise(centred)
-        self._names = normalise(sample.label_vectors - sample.label_vectors.mean(axis=0))
-        self.name_cosines = self._rows @ self._names.T
+        self.rows = normalise(centred)
+        self.names = normalise(sample.label_vectors - sample.label_vectors.mean(axis=0))
+        self.name_cosines = self.rows @ self.names.T
 
     def similarities(self, memberships: Array) -> Array:
         """Compare each row with each cluster as it would be without that row. Both are [rows, labels]."""
-        sums = memberships.T @ self._rows
-        products = self._rows @ sums.T
+        sums = memberships.T @ self.rows
+        products = self.rows @ sums.T
         squared_lengths = np.square(sums).sum(axis=1) - 2 * memberships * products + np.square(memberships)
         centroid_cosines = (products - memberships) / np.sqrt(np.maximum(squared_lengths, 0) + 1e-6)
-        return (1 - _NAME_SHARE) * centroid_cosines.clip(-1, 1) + _NAME_SHARE * self.name_cosines
+        return (1 - self._name_share) * centroid_cosines.clip(-1, 1) + self._name_share * self.name_cosines
 
     def linear_map(self, memberships: Array) -> tuple[Array, Array]:
         """Return the weights and biases that give about those similarities for any vector."""
-        directions = (1 - _NAME_SHARE) * normalise(memberships.T @ self._rows) + _NAME_SHARE * self._names
+        directions = (1 - self._name_share) * normalise(memberships.T @ self.rows) + self._name_share * self.names
+        return self.uncentred(directions)
+
+    def uncentred(self, directions: Array) -> tuple[Array, Array]:
+        """Return the weights and biases that do to a plain vector about what these directions do to a centred one."""
         weights = directions / self._radius
         return weights, -weights @ self._mean
 
@@ -196,10 +211,10 @@ def _from_names(sample: Sample) -> _Candidate:
         weights, zeros, zeros, band=11, kept=0.07, entailment_weight=0.27, passes=LONGEST_SHORTLIST + 1
     )
     among_many = among_few._replace(band=4, kept=0.8, entailment_weight=0.3)
-    return _blend(among_few, among_many, _ramp(len(weights), _LABEL_COUNTS))
+    return _blend(among_few, among_many, ramp(len(weights), _LABEL_COUNTS))
 
 
-def _from_mixture(clusters: _Clusters, taught: _Taught, similarities: Array) -> tuple[_Candidate, Array]:
+def _from_mixture(clusters: Clusters, taught: _Taught, similarities: Array) -> tuple[_Candidate, Array]:
     """Fit clusters of any size by expectation-maximisation. Returns the candidate, and the labels' log-shares."""
     parameters = np.eye(1, similarities.shape[1] + 1)[0]
     for _ in range(_TAUGHT_ROUNDS):
@@ -221,7 +236,7 @@ def _from_mixture(clusters: _Clusters, taught: _Taught, similarities: Array) -> 
     return candidate, log_shares
 
 
-def _from_clusters(clusters: _Clusters, taught: _Taught, similarities: Array, log_shares: Array) -> _Candidate:
+def _from_clusters(clusters: Clusters, taught: _Taught, similarities: Array, log_shares: Array) -> _Candidate:
     """Refine the clusters with the teacher's evidence. The tighter they are, the more they count against it.
 
     Where clusters follow the labels, what the mixture takes for a label's share is partly the NLI model's liking for
@@ -236,18 +251,18 @@ def _from_clusters(clusters: _Clusters, taught: _Taught, similarities: Array, lo
     passes = 1.0 if labels <= 3 else float(np.clip(labels / 8, 0.5, 1.2))
     loose = _Candidate(12 * weights, 12 * biases, -0.1 * log_shares, 3.5, 0.5, 0.22, passes)
     tight = _Candidate(18 * weights, 18 * biases, -0.2 * log_shares, 1.7, 0.62, 0.24, passes)
-    return _blend(loose, tight, _ramp(similarities.max(axis=1).mean(), _COHESIONS))
+    return _blend(loose, tight, ramp(similarities.max(axis=1).mean(), _COHESIONS))
 
 
 def _passes(logits: Array, band: float) -> float:
     return float(contested(shortlist_weights(logits, band)).sum() / len(logits))
 
 
-def _within_passes(candidate: _Candidate, logits: Array) -> _Candidate:
-    """Narrow a candidate's band until rows with these logits need no more than its number of passes."""
-    bands = np.linspace(candidate.band, _NARROWEST_BAND, 24).tolist()
-    band = next((band for band in bands if _passes(logits, band) <= candidate.passes), _NARROWEST_BAND)
-    return candidate._replace(band=band, passes=_passes(logits, band))
+def band_within(logits: Array, widest: float, passes: float) -> tuple[float, float]:
+    """Narrow a band until rows with these logits need no more NLI passes than given. Returns it, and their passes."""
+    bands = np.linspace(widest, _NARROWEST_BAND, 24).tolist()
+    band = next((band for band in bands if _passes(logits, band) <= passes), _NARROWEST_BAND)
+    return band, _passes(logits, band)
 
 
 def _entailment_scope(sample: Sample) -> Scope:
@@ -292,17 +307,17 @@ def fit_single_label(sample: Sample, teacher: Teacher, *, has_none: bool, learns
     rows, labels = len(sample.vectors), len(sample.label_vectors)
     candidate = _from_names(sample)
     scope = _entailment_scope(sample) if has_none else None
-    sample_weight = _ramp(rows / labels, _ROWS_PER_LABEL) * _ramp(rows, _SAMPLE_ROWS)
+    sample_weight = ramp(rows / labels, _ROWS_PER_LABEL) * ramp(rows, _SAMPLE_ROWS)
     if not sample_weight:
         return _as_head(candidate, scope, "too few different rows to learn from, so the labels' words decide")
 
-    clusters = _Clusters(sample)
+    clusters = Clusters(sample)
     similarities = clusters.name_cosines
     for _ in range(_PLAIN_ROUNDS):
         similarities = clusters.similarities(_softmax(_CONCENTRATION * similarities))
     name_logits = sample.cosine_scale * sample.vectors @ sample.label_vectors.T
     taught = _Taught(teacher, name_logits + _CONCENTRATION * similarities)
-    trust = _ramp(taught.rejected_share(similarities), _REJECTED_SHARES)
+    trust = ramp(taught.rejected_share(similarities), _REJECTED_SHARES)
     if not sample.is_random and (trust < 0.5 or taught.seen_share() < _LEAST_SEEN_LABELS):
         return _as_head(candidate, scope, "the stream's first rows may be unlike the rest, so the labels' words decide")
 
@@ -313,10 +328,11 @@ def fit_single_label(sample: Sample, teacher: Teacher, *, has_none: bool, learns
     candidate = _blend(candidate, learned, sample_weight)
     logits = sample.vectors @ candidate.weights.T + candidate.biases
     if has_none:
-        scope = _fit_scope(sample, taught, logits, max(trust, _ramp(labels, _LABEL_COUNTS)))
+        scope = _fit_scope(sample, taught, logits, max(trust, ramp(labels, _LABEL_COUNTS)))
     verdicts = "do not follow the labels, so entailment decides", "partly follow the labels", "follow the labels"
     description = f"the clusters of {rows:,} rows {verdicts[np.digitize(trust, (0.2, 0.8))]}"
-    return _as_head(_within_passes(candidate, logits), scope, description)
+    band, passes = band_within(logits, candidate.band, candidate.passes)
+    return _as_head(candidate._replace(band=band, passes=passes), scope, description)
 
 
 def _as_head(candidate: _Candidate, scope: Scope | None, description: str) -> SingleLabelHead:
