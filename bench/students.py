@@ -3,12 +3,15 @@
 python -m bench.students agreement BUNDLE CORPUS --target 0.99 --target 0.95 [--sample N]
 python -m bench.students steady BUNDLE TRAIN TEST --target 0.99 --target 0.95
 python -m bench.students distill BUNDLE TRAIN TEST
+python -m bench.students linear TRAIN TEST [--rows 3000]
+python -m bench.students linear-memory TRAIN --rows 100000 --rows 1000000
 
 The model's default run on each file is kept in bench/out under the bundle's and the file's names. `steady` and
 `distill` replay those scores while teaching, which they do not time.
 """
 
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -20,7 +23,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from bench.common import OUT, agreement, labels_in, print_table, read_rows, remembered, timed, write_rows
+from bench.common import OUT, SEEDS, agreement, labels_in, print_table, read_rows, remembered, timed, write_rows
+from bench.footprint import measure
 from bench.replay import Replayed
 from toolkit import Labeler
 from toolkit.api import students
@@ -97,13 +101,23 @@ def steady(bundle: Path, train: Path, test: Path, targets: Targets, size: int = 
     print_table(["Target", "Rows/s", "Labels equal to the default run's"], lines)
 
 
-def _tfidf(taught: list[dict[str, Any]]) -> Any:
+def _fit_tfidf(rows: list[dict[str, Any]], field: str, longest_ngram: int = 2) -> Any:
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
-    pipeline = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), LogisticRegression(C=30))
-    pipeline.fit([row["text"] for row in taught], [row["pred_label"] for row in taught])
+    vectorizer = TfidfVectorizer(ngram_range=(1, longest_ngram), sublinear_tf=True)
+    pipeline = make_pipeline(vectorizer, LogisticRegression(C=30))
+    return pipeline.fit([row["text"] for row in rows], [row[field] for row in rows])
+
+
+def _large_corpus(path: Path, rows: list[dict[str, Any]]) -> Path:
+    """A number keeps the copies apart, since toolkit scores a repeated text once."""
+    return write_rows(path, ({"text": f"{rows[at % len(rows)]['text']} {at}"} for at in range(_STUDENT_ROWS)))
+
+
+def _tfidf(taught: list[dict[str, Any]]) -> Any:
+    pipeline = _fit_tfidf(taught, "pred_label")
 
     def label_file(corpus: Path, output: Path) -> None:
         rows, names = read_rows(corpus), pipeline.classes_.tolist()
@@ -129,9 +143,7 @@ def distill(bundle: Path, train: Path, test: Path, rows: int = 8000) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, teacher = Path(name), replace(saved.real, method=saved.cascade().method, exact=True)
         students.distill(teacher, saved.parts, train, folder / "student", rows, None, None, False, False)
-        # A number keeps the copies apart, since toolkit scores a repeated text once.
-        copies = [{"text": f"{tests[at % len(tests)]['text']} {at}"} for at in range(_STUDENT_ROWS)]
-        large, peer = write_rows(folder / "large.jsonl", copies), _tfidf(read_rows(labelled, rows))
+        large, peer = _large_corpus(folder / "large.jsonl", tests), _tfidf(read_rows(labelled, rows))
         own = Labeler.from_bundle(folder / "student").label_file
         for title, label_file in (("toolkit", own), ("TF-IDF", peer)):
             label_file(test, output := folder / f"{title}.jsonl")
@@ -139,6 +151,50 @@ def distill(bundle: Path, train: Path, test: Path, rows: int = 8000) -> None:
             shares = f"{agreement(found, gold):.1%}", f"{agreement(found, answers):.1%}"
             lines.append([title, *shares, f"{rate:,.0f}", f"{rate / usual:,.0f}x"])
     print_table(["", "Accuracy", "Labels equal to the teacher's", "Rows/s", "Against the teacher"], lines)
+
+
+def _train_linear(examples: Path, bundle: Path) -> list[str]:
+    """The command's seconds from start to exit, and its peak memory in MB."""
+    return measure("train", "--examples", examples, "--method", "linear", "-o", bundle, "--overwrite", "-q")
+
+
+@app.command()
+def linear(train: Path, test: Path, rows: int = 3000, rate: bool = True) -> None:
+    """`toolkit train --method linear` against TF-IDF, on three random draws of gold-labelled rows."""
+    pool, tests = read_rows(train), read_rows(test)
+    texts, gold = [row["text"] for row in tests], [row["label"] for row in tests]
+    lines = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for seed in SEEDS:
+            drawn = random.Random(seed).sample(pool, rows)
+            seconds, _ = _train_linear(write_rows(folder / "drawn.jsonl", drawn), folder / "bundle")
+            found = [[answer.label for answer in Labeler.from_bundle(folder / "bundle").label(texts)]]
+            found += [_fit_tfidf(drawn, "label", longest).predict(texts) for longest in (1, 2)]
+            lines.append([*(100 * agreement(labels, gold) for labels in found), float(seconds)])
+        titled = zip([*SEEDS, "Mean"], [*lines, np.mean(lines, axis=0)], strict=True)
+        header = ["Seed", "toolkit", "TF-IDF of words", "Of words and pairs", "Seconds to train"]
+        print_table(header, ([title, *(f"{figure:.1f}" for figure in line)] for title, line in titled))
+        if rate:
+            seconds = _label(
+                _large_corpus(folder / "large.jsonl", tests), folder / "bundle", folder / "out.jsonl", "-q"
+            )
+            print(f"Labels {_STUDENT_ROWS / seconds:,.0f} rows/s, from start to exit on {_STUDENT_ROWS:,} rows.")
+
+
+@app.command()
+def linear_memory(train: Path, rows: Annotated[list[int], typer.Option()], words: int = 10) -> None:
+    """Time and peak memory on large files. Each made-up row has so many words of a real one, with its label."""
+    pool = [(row["text"].split(), row["label"]) for row in read_rows(train)]
+    chance = random.Random(0)
+    with tempfile.TemporaryDirectory() as name:
+
+        def measured(count: int) -> list[str]:
+            drawn = (chance.choice(pool) for _ in range(count))
+            made_up = ({"text": " ".join(chance.choices(text, k=words)), "label": label} for text, label in drawn)
+            return [f"{count:,}", *_train_linear(write_rows(Path(name, "in.jsonl"), made_up), Path(name, "bundle"))]
+
+        print_table(["Rows", "Seconds", "Peak MB"], map(measured, rows))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ def write_files(folder):
     corpus = texts(200, longest=8)
     write_corpus(folder / "corpus.jsonl", corpus)
     write_examples(folder / "few.jsonl", LABELS)
+    write_examples(folder / "labelled.jsonl", LABELS, seed=3)
     write_examples(folder / "gold.jsonl", LABELS, seed=2)
 
     table = [["id", "text"], *enumerate(corpus[:10])]

@@ -35,14 +35,14 @@ def test_a_student_alone_agrees_as_it_says(nli, tmp_path, options, least):
     assert [next(student.label([row])) for row in OTHERS[:20]] == together[:20]
 
 
-def test_the_folded_table_is_the_regression_that_torch_finds(monkeypatch):
-    monkeypatch.setattr(regression, "_STEPS", 2000)
+def test_the_folded_table_is_the_regression_that_torch_finds():
     random = np.random.default_rng(0)
     ids = [random.integers(0, 30, random.integers(1, 9)).tolist() for _ in range(150)]
     vectors, targets = random.normal(size=(30, 5)).astype(np.float32), random.dirichlet([0.5] * 3, 100)
     ngrams = ngram_ids(Ragged.from_lists(ids))
-    features = regression.Features(ngrams, 30, lambda tokens: vectors[tokens])
-    table = features.fit(np.arange(100), targets, np.ones(100), "single-label")
+    features = regression.Features([ngrams], 30, lambda tokens: vectors[tokens])
+    batch = regression.Batch(ngrams.take(np.arange(100)), targets, np.ones(100))
+    table = features.fit(lambda: [batch], "single-label", steps=2000)
 
     pairs = [list(zip([None, *row], row, strict=False)) for row in ids]
     kept = [p for p in {p for row in pairs for p in row} if sum(row.count(p) for row in pairs[:100]) > 1]

@@ -28,7 +28,7 @@ from toolkit.task.spec import Task
 from toolkit.task.template import FieldReader, Unusable, Values
 
 _FILL_OPTIONS = {"top_k": 10, "max_length": 1, "words": None}
-_STUDENT_METHODS = ("distill", "pet", "ipet")  # Their classes are in the order of the labels that someone typed.
+_STUDENT_METHODS = ("distill", "pet", "ipet", "linear")  # The order of their classes says nothing of gold numbers.
 
 
 class EvaluatedModel:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any, TypeGuard, cast
 
-from toolkit.corpus.inputs import numbered
+from toolkit.corpus.inputs import Row, numbered
 from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source, StrPath, find_text_field
 from toolkit.errors import ToolkitError, UsageError
@@ -13,7 +13,7 @@ from toolkit.examples.gold import GoldColumn
 from toolkit.examples.labelled import Examples, Labelled, read_examples
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Task
-from toolkit.task.template import Unusable, Values
+from toolkit.task.template import FieldReader, Unusable, Values
 
 Rows = StrPath | Source | Iterable[str | Mapping[str, Any]]
 _FEWEST_UNLABELLED = 32
@@ -29,6 +29,18 @@ def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
     if isinstance(rows, Mapping) or hasattr(rows, "columns"):
         raise UsageError("Give a path or an iterable of rows, such as a data frame's `to_dict('records')`.")
     return rows if rows is None or _holds_rows(rows) else Source(cast(StrPath, rows))
+
+
+def rows_to_read(
+    rows: Source | Iterable[Any], task: Task, text_field: str | None, gold: str
+) -> tuple[str, Iterable[Row], FieldReader]:
+    """Return what messages call some examples, their rows, and the reader of their texts."""
+    if not isinstance(rows, Source):
+        return "The examples", numbered(rows, text_field or "text"), task.reader(text_field)
+    every = rows.rows()
+    first = list(islice(every, _ROWS_TO_FIND_TEXT))
+    read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
+    return rows.name, chain(first, every), read
 
 
 def examples_in(
@@ -52,13 +64,9 @@ def examples_in(
     Raises:
         ToolkitError: A row has no usable text or answer, or no row is labelled.
     """
-    if not isinstance(rows, Source):
-        column = GoldColumn(gold, answers, class_names=class_names)
-        return read_examples(numbered(rows, text_field or "text"), "The examples", task.reader(text_field), column)
-    every = rows.rows()
-    first = list(islice(every, _ROWS_TO_FIND_TEXT))
-    read = task.reader(find_text_field(rows, first, task.fields, text_field, besides=gold))
-    return read_examples(chain(first, every), rows.name, read, GoldColumn(gold, answers, rows, class_names))
+    column = GoldColumn(gold, answers, rows if isinstance(rows, Source) else None, class_names)
+    name, every, read = rows_to_read(rows, task, text_field, gold)
+    return read_examples(every, name, read, column)
 
 
 def labelled(

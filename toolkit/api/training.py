@@ -15,7 +15,7 @@ from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, pool_of
 from toolkit.api.examples import Rows
 from toolkit.backends.devices import check_device_name
-from toolkit.backends.export import CHECKPOINT, LEARNED, Export, check_replaceable, write_bundle
+from toolkit.backends.export import CHECKPOINT, LEARNED, LINEAR, Export, check_replaceable, write_bundle
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations
@@ -31,6 +31,7 @@ from toolkit.train.measure import NAMES
 from toolkit.train.options import Options
 
 if TYPE_CHECKING:
+    from toolkit.api.held_out import HeldOut
     from toolkit.train.job import TrainingJob
 
 log = logging.getLogger(__name__)
@@ -47,13 +48,16 @@ class Training:
     dev_examples: int
     dev_score: float | None  # The checkpoint was chosen by it, so it flatters.
     measure: str
+    held_out: "HeldOut | None" = None  # what cross-validation showed, for the method "linear"
 
     def __str__(self) -> str:
         lines = {"bundle": str(self.bundle)}
         lines["trained"] = f"{self.steps:,} steps on {self.examples:,} examples in {self.seconds:,.0f} s"
         if self.dev_score is not None:
             lines["dev"] = f"{self.measure} {self.dev_score:.3f} on {self.dev_examples:,} examples"
-        return format_summary(lines)
+        if self.held_out is None:
+            return format_summary(lines)
+        return f"{format_summary(lines | self.held_out.lines())}\n\n{self.held_out.suspects_table()}".rstrip()
 
 
 class _Trained(msgspec.Struct):
@@ -117,7 +121,7 @@ def _train(job: "TrainingJob", source_task: str, out_of_scope: list[Values]) -> 
 
 
 def train_bundle(
-    task: Task | StrPath = "task.toml",
+    task: Task | StrPath | None = None,
     examples: Rows | None = None,
     output: StrPath = "bundle",
     *,
@@ -132,10 +136,10 @@ def train_bundle(
     progress: bool = False,
     **settings: Any,
 ) -> Training:
-    """Train a model on a few examples, and write it as a bundle.
+    """Train a model on examples, and write it as a bundle.
 
     Args:
-        task: A task, or its file.
+        task: A task, or its file. The default is task.toml, or for the method "linear" the examples' own labels.
         examples: Labelled rows. PET and iPET can do without.
         output: The bundle's folder.
         dev: Labelled rows to choose the best weights by.
@@ -157,9 +161,8 @@ def train_bundle(
 
     Example:
         >>> toolkit.train_bundle("task.toml", "few.jsonl", "bundle").bundle
+        >>> toolkit.train_bundle(examples="labelled.jsonl", output="fast", method="linear").held_out.accuracy
     """
-    from toolkit_export import cache, source
-
     options = Options(**settings)
     folder = as_path(output).resolve()
     options.check(dev=dev, unlabeled=unlabeled)
@@ -169,7 +172,32 @@ def train_bundle(
         raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
     check_replaceable(as_path(output), overwrite)
     examples, dev, unlabeled = map(reading.opened, (examples, dev, unlabeled))
-    given, task_file = given_task(task)
+    if options.method == LINEAR:
+        from toolkit.api.linear_training import train_linear
+        from toolkit.distillation.cross_validation import steps_for
+
+        if device.startswith("cuda") or threads is not None:
+            option = "--threads" if threads is not None else f"--device {device}"
+            raise UsageError(f"{option} does not apply to --method linear, which is fitted on one core. Remove it.")
+        started = time.perf_counter()
+        validation = train_linear(
+            *given_task(Task() if task is None else task),
+            reading.opened(examples) or [],
+            folder,
+            gold=gold,
+            class_names=class_names,
+            text_field=text_field,
+            seed=options.seed,
+            overwrite=overwrite,
+            progress=progress,
+        )
+        seconds = time.perf_counter() - started
+        count = validation.accuracy.rows
+        return Training(as_path(output), count, steps_for(count), seconds, 0, None, "accuracy", validation)
+
+    from toolkit_export import cache, source
+
+    given, task_file = given_task("task.toml" if task is None else task)
     if given.encoder:
         raise UsageError("`encoder` is for labelling with the adaptive method, which is not trained. Leave it out.")
     run_task = given.with_default_model()

@@ -58,7 +58,7 @@ def train(
     *,
     examples: Annotated[Path | None, Option(help="Labelled rows.")] = None,
     output: options.BundleOutput = Path("bundle"),
-    method: Annotated[str, Option(help="finetune, soft, pet, ipet or knowprompt.")] = "finetune",
+    method: Annotated[str, Option(help="finetune, soft, pet, ipet, knowprompt or linear.")] = "finetune",
     given: options.TaskKeys,
     learning: Learning,
     tuning: Tuning,
@@ -67,24 +67,28 @@ def train(
     quiet: options.Quiet = False,
     reading: options.ReadFlags,
 ) -> None:
-    """Learn from a few examples, and write a bundle for `toolkit label`.
+    """Learn from examples, and write a bundle for `toolkit label`.
 
-    Give a task file, or --labels as for `toolkit label`.
+    Give a task file, or --labels as for `toolkit label`. --method linear needs neither: it takes the labels from a file
+    of any size, and gives the fastest bundle.
     """
     from toolkit import train_bundle
     from toolkit.task.spec import task_from
 
     if (keys := given.keys()) and task:
         raise options.conflict(task, flag(next(iter(keys))))
-    if not keys.keys() & {"labels", "model"} and (keys or not (task or Path("task.toml").is_file())):
-        raise UsageError("Say what to train: give a task file, or --labels.")
-    source = task_from(keys) if keys else task or "task.toml"
+    is_linear = method == "linear"
+    has_task = keys.keys() & {"labels", "model"} if keys else task or Path("task.toml").is_file()
+    if not has_task and not is_linear:
+        raise UsageError("Say what to train: give a task file, --labels, or --method linear.")
+    source = task_from(keys) if keys else task
     settings = with_sources({"examples": examples} | vars(learning) | vars(tuning) | vars(hardware), reading)
     try:
         training = train_bundle(
             source, output=output, method=method, overwrite=overwrite, progress=not quiet, **settings
         )
     except KeyboardInterrupt:
-        log.error("Interrupted. Run the same command to go on from the last finished model.")
+        remedy = "start again" if is_linear else "go on from the last finished model"
+        log.error("Interrupted. Run the same command to %s.", remedy)
         raise Exit(130) from None
     log.info("%s", training)

@@ -10,7 +10,7 @@ from toolkit.backends.engine import token_vectors
 from toolkit.distillation.cascade import score_shortlists
 from toolkit.distillation.deferral import DeferralRule, PairedLogits, can_shortlist, fit_deferral_rule
 from toolkit.distillation.models import LinearStudent, Student, StudentTask
-from toolkit.distillation.regression import Features, temperature_scaled
+from toolkit.distillation.regression import Batch, Features, temperature_scaled
 from toolkit.distillation.targets import as_teacher_logits, soft_targets
 from toolkit.reporting import Advance
 from toolkit.scoring.decisions import ABSENT
@@ -19,17 +19,17 @@ from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array, Ragged
 
 PASSES_AT_ONCE = 40_000  # the most prompts that are held in memory together
-_MOST_LABELS = 1000
+MOST_LABELS = 1000
 _TEMPERATURE = 1.5
-_LABEL_WORDS_WEIGHT = 4  # A label's words count for this many rows.
+LABEL_WORDS_WEIGHT = 4  # A label's words count for this many rows.
 _MANY_LABELS = 16
 _SHORTLISTED_ROWS = 300  # of each round, for fitting the deferral rule
 
 
 def why_no_student(student_task: StudentTask) -> str:
     """Return why no student can learn the task, or an empty string if one can."""
-    if len(student_task.classes) > _MOST_LABELS:
-        return f"a student takes at most {_MOST_LABELS:,} labels"
+    if len(student_task.classes) > MOST_LABELS:
+        return f"a student takes at most {MOST_LABELS:,} labels"
     return ""
 
 
@@ -79,11 +79,9 @@ class ActiveLearningPool:
 
         self._ngrams = student_task.ngrams(self.rows)
         label_ngrams = student_task.label_ngrams(0 if student_task.problem == "regression" else self._label_count)
-        self._features = Features(
-            Ragged.concatenate([self._ngrams, label_ngrams]),
-            student_task.linear_config.vocabulary_size,
-            token_vectors(student_task.export),
-        )
+        self._with_labels = Ragged.concatenate([self._ngrams, label_ngrams])
+        vocabulary_size = student_task.linear_config.vocabulary_size
+        self._features = Features([self._with_labels], vocabulary_size, token_vectors(student_task.export))
 
     def _without_errors(self, rows: Array) -> Array:
         return rows[self.records["outcome"][rows] <= Outcome.EXACT]
@@ -138,11 +136,13 @@ class ActiveLearningPool:
         task = self.student_task.task
         problem = self.student_task.problem
         training = self.training
-        label_rows = np.arange(len(self.rows), len(self._features.ngrams.lengths))
+        label_rows = np.arange(len(self.rows), len(self._with_labels.lengths))
         label_logits = np.where(np.eye(self._label_count, dtype=bool)[: len(label_rows)], -ABSENT, ABSENT)
         targets = soft_targets(task, np.vstack([self.teacher_logits(training), label_logits]), _TEMPERATURE)
-        weights = np.concatenate([np.ones(len(training)), np.full(len(label_rows), _LABEL_WORDS_WEIGHT)])
-        table = self._features.fit(np.concatenate([training, label_rows]), targets, weights, problem)
+        weights = np.concatenate([np.ones(len(training)), np.full(len(label_rows), LABEL_WORDS_WEIGHT)])
+        ngrams = self._with_labels.take(np.concatenate([training, label_rows]))
+        batch = Batch(ngrams, targets.astype(np.float32), weights.astype(np.float32))
+        table = self._features.fit(lambda: [batch], problem)
 
         held_out_targets = soft_targets(task, self.teacher_logits(self.held_out), 1)
         table = temperature_scaled(table, self._ngrams.take(self.held_out), held_out_targets, problem)

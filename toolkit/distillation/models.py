@@ -19,15 +19,49 @@ from toolkit.scoring.decisions import MultiLabel
 from toolkit.scoring.method import Method
 from toolkit.task.spec import Task
 from toolkit.task.template import Values
-from toolkit.tokens import Array, Ragged
+from toolkit.tokens import Array, Ragged, tokenise
 
-_LINEAR_TOKENS = 2048  # what the linear student reads of a text that the teacher reads in windows
+LINEAR_TOKENS = 2048  # what the linear student reads of a text that the teacher reads in windows
 _ROWS_AT_ONCE = 4096
 
 
 class _LinearDescription(NamedTuple):
     manifest: ModelConfig
     tokenizer: Tokenizer
+
+
+class NgramReader:
+    """Reads rows as a linear model's bundle does.
+
+    Args:
+        task: The linear model's task.
+        config: Its model config.
+        tokenizer: Its tokenizer.
+    """
+
+    def __init__(self, task: Task, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        self._scorer = Classifier(task, _LinearDescription(config, tokenizer))
+
+    def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
+        """Return the rows' n-gram ids, and which rows the tokenizer cannot read."""
+        ngrams = []
+        unreadable = []
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            rendered = self._scorer.render(rows[start : start + _ROWS_AT_ONCE])
+            ngrams.append(ngram_ids(rendered.sequences.input_ids))
+            unreadable.append(rendered.unreadable)
+        return Ragged.concatenate(ngrams), np.concatenate(unreadable)
+
+
+def label_texts(task: Task, names: Sequence[str]) -> list[str]:
+    """Return the words of each named label as one text, which stands in for an example of its class."""
+    label_words = [task.label_words.get(name, name.replace("_", " ")) for name in names]
+    return [words if isinstance(words, str) else " ".join(words) for words in label_words]
+
+
+def label_ngrams(tokenizer: Tokenizer, texts: Sequence[str]) -> Ragged:
+    """Return the n-gram ids of what `label_texts` returned."""
+    return ngram_ids(tokenise(tokenizer, [f" {text}" for text in texts]))
 
 
 class StudentTask:
@@ -54,7 +88,7 @@ class StudentTask:
         self.problem: Problem = "single-label" if len(self.classes) > 1 else "regression"
         if multi_label:
             self.problem = "multi-label"
-        limit = _LINEAR_TOKENS if method.windows else method.scorer.prompts.limit
+        limit = LINEAR_TOKENS if method.windows else method.scorer.prompts.limit
         teacher_config = ModelConfig(**{name: getattr(export.manifest, name) for name in ModelConfig.__struct_fields__})
         self.linear_config = structs.replace(
             teacher_config,
@@ -68,19 +102,12 @@ class StudentTask:
         self.linear_task = plain_task(self.task, f"a linear student of {task.model}", limit)
 
     @cached_property
-    def _scorer(self) -> Classifier:
-        return Classifier(self.linear_task, _LinearDescription(self.linear_config, self.export.tokenizer))
+    def _reader(self) -> NgramReader:
+        return NgramReader(self.linear_task, self.linear_config, self.export.tokenizer)
 
     def read(self, rows: Sequence[Values]) -> tuple[Ragged, Array]:
         """Return the rows' n-gram ids, and which rows the tokenizer cannot read."""
-        rows = rearranged(rows, self.task, self.linear_task)
-        ngrams = []
-        unreadable = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            rendered = self._scorer.render(rows[start : start + _ROWS_AT_ONCE])
-            ngrams.append(ngram_ids(rendered.sequences.input_ids))
-            unreadable.append(rendered.unreadable)
-        return Ragged.concatenate(ngrams), np.concatenate(unreadable)
+        return self._reader.read(rearranged(rows, self.task, self.linear_task))
 
     def ngrams(self, rows: Sequence[Values]) -> Ragged:
         """Return the rows' n-gram ids."""
@@ -88,10 +115,7 @@ class StudentTask:
 
     def label_ngrams(self, count: int) -> Ragged:
         """Return the n-gram ids of the first `count` labels' words, which stand in for examples of their classes."""
-        label_words = [self.task.label_words.get(name, name) for name in self.classes[:count]]
-        texts = [words if isinstance(words, str) else " ".join(words) for words in label_words]
-        encodings = self.export.tokenizer.encode_batch([f" {text}" for text in texts], add_special_tokens=False)
-        return ngram_ids(Ragged.from_lists([encoding.ids for encoding in encodings]))
+        return label_ngrams(self.export.tokenizer, label_texts(self.task, self.classes[:count]))
 
 
 @dataclass(frozen=True)

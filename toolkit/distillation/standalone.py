@@ -1,18 +1,29 @@
 """Distil a student that answers every row by itself, as an export of its own."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
+from tokenizers import Tokenizer
 
 from toolkit.backends.engine import Engine
-from toolkit.backends.export import FORMAT, LINEAR, MANIFEST, TOKENIZER, Export, Manifest, graph_name
-from toolkit.backends.linear import ngram_ids
+from toolkit.backends.export import (
+    FORMAT,
+    LINEAR,
+    MANIFEST,
+    TOKENIZER,
+    Export,
+    Manifest,
+    ModelConfig,
+    ParityCases,
+    ParityRow,
+    graph_name,
+)
+from toolkit.backends.linear import WeightTable, ngram_ids
 from toolkit.distillation.active_learning import ActiveLearningPool, why_no_student
-from toolkit.distillation.models import LinearStudent, StudentTask, StudentTrainer, TransformerStudent
+from toolkit.distillation.models import StudentTask, StudentTrainer, TransformerStudent
 from toolkit.errors import ToolkitError
 from toolkit.reporting import Advance
 from toolkit.scoring.decisions import Regression
@@ -26,6 +37,8 @@ _THRESHOLD = 0.02  # the deferral threshold by which rows and their shortlists a
 # The teacher scores every label of these rows, so with many labels they are fewer.
 _HELD_OUT_PASSES = 16_000
 _FIRST_ROUND_PASSES = 8000
+_PARITY_TEXT = "The Café's 2 waiters weren't quick, but the food was GOOD!"
+_PARITY_TOLERANCE = 0.002
 
 
 class DistilledModel(NamedTuple):
@@ -90,7 +103,7 @@ def distill_standalone(
         pool.fit_student()
 
     if trainer is None:
-        export = _export_linear(pool.student, folder)
+        export = export_linear(pool.student.table, student_task.linear_config, student_task.export.tokenizer, folder)
         task = student_task.linear_task
         student_logits = pool.held_out_logits(pool.student)
     else:
@@ -104,22 +117,26 @@ def distill_standalone(
     return DistilledModel(task, export, len(pool.training), differences, classes)
 
 
-def _export_linear(student: LinearStudent, folder: Path) -> Export:
-    """Write the student as an export. Its parity cases have the teacher's inputs, so it holds no text of the corpus."""
-    teacher = student.student_task.export
-    student.table.save(folder / graph_name(LINEAR, "fp32"))
-    shutil.copyfile(teacher.folder / TOKENIZER, folder / TOKENIZER)
-    teacher_cases = teacher.manifest.parity_cases.rows
-    outputs = student.table.logits(ngram_ids(Ragged.from_lists([case.ids for case in teacher_cases]))).tolist()
-    cases = [
-        structs.replace(case, logits=logits, normaliser=0.0)
-        for case, logits in zip(teacher_cases, outputs, strict=True)
-    ]
+def export_linear(table: WeightTable, config: ModelConfig, tokenizer: Tokenizer, folder: Path) -> Export:
+    """Write a linear model as an export. Its parity cases are a fixed sentence, so it holds no text of the corpus.
+
+    Args:
+        table: The model's weights.
+        config: Its model config.
+        tokenizer: Its tokenizer.
+        folder: An empty folder.
+    """
+    table.save(folder / graph_name(LINEAR, "fp32"))
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    text_ids = tokenizer.encode(_PARITY_TEXT, add_special_tokens=False).ids
+    inputs = [text_ids[: config.max_tokens], text_ids[-1:]]
+    outputs = table.logits(ngram_ids(Ragged.from_lists(inputs))).tolist()
+    rows = [ParityRow(ids, len(ids), 0, logits) for ids, logits in zip(inputs, outputs, strict=True)]
     manifest = Manifest(
-        **structs.asdict(student.student_task.linear_config),
+        **structs.asdict(config),
         format=FORMAT,
         cuda_layout="packed",
-        parity_cases=structs.replace(teacher.manifest.parity_cases, words=[], rows=cases),
+        parity_cases=ParityCases(_PARITY_TEXT, text_ids, [], rows, _PARITY_TOLERANCE, _PARITY_TOLERANCE),
         checksums=checksums(folder, [path.name for path in folder.iterdir()]),
     )
     write_record(folder / MANIFEST, manifest)

@@ -1,17 +1,14 @@
 """Read a row's fields as spreadsheets and data frames save them. In a table every cell may be text."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from toolkit.errors import printable
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import plain
-from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number
+from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number, as_object
 from toolkit.task.template import filled
 
 Fields = Mapping[str, Any]
@@ -105,14 +102,7 @@ def _failure(cause: str) -> Prediction:
 
 def _score_table(value: Any) -> dict[str, float] | None:
     """Read an object of scores, or its text as JSON or as pandas writes it to a table."""
-    if isinstance(value, str):
-        text = value
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                value = ast.literal_eval(text)
-    if not isinstance(value, dict):
+    if (value := as_object(value)) is None:
         return None
     if {*map(type, value.values())} == {float}:
         return value

@@ -38,6 +38,15 @@ class Examples(NamedTuple):
     out_of_scope: list[Values]  # the rows that no label fits, where the task has no way to learn that
 
 
+def gold_cell(row: Row, field: str) -> Any:
+    """Return the value of a row's gold field, or raise a `ValueError` if the row is damaged or lacks the field."""
+    if row.fields is None:
+        raise ValueError(f"{row.problem}. Correct or remove it.")
+    if isinstance(value := find_field(row.fields, field), MissingField):
+        raise ValueError(f"{value}. Add it, or name the answers' field with --gold.")
+    return value
+
+
 def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldColumn) -> Examples:
     """Read every example once, in order. Rows whose answer is left empty are passed over.
 
@@ -56,11 +65,7 @@ def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldC
     for row in rows:
         answers = gold.answers_for(row.file)
         try:
-            if row.fields is None:
-                raise ValueError(f"{row.problem}. Correct or remove it.")
-            if isinstance(value := find_field(row.fields, gold.field), MissingField):
-                raise ValueError(f"{value}. Add it, or name the answers' field with --gold.")
-            if (answer := answers.parse(value)) is None:
+            if (answer := answers.parse(gold_cell(row, gold.field))) is None:
                 empty += 1
             elif isinstance(values := read(row.fields), Unusable):
                 raise ValueError(f"{values}. Correct or remove it.")

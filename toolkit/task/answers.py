@@ -20,7 +20,7 @@ Code = float | str  # what a gold column holds in place of a label's name
 NONE_OF_THESE = "(none of these)"
 _NONE_SPELLINGS = {NONE_OF_THESE, "none of these", "none of the above"}
 _MISSING_VALUES = {"nan", "NaN", "<NA>", "NA", "NULL", "null", "\\N", "#N/A"}  # of pandas, R, SQL, Hive and Excel
-_SEPARATORS = ("[;\n]", r"\|", "[,;\n]")
+SEPARATORS = ("[;\n]", r"\|", "[,;\n]")
 _OPTION = "--class-names (`class_names` in Python and in [demonstrations])"
 _CACHED_VALUES = 1 << 14
 
@@ -36,6 +36,11 @@ class UnknownOrder(ValueError):
 def plain(name: str) -> str:
     """Return a spelling that is equal for names that differ only in letter case, spaces and underscores."""
     return " ".join(name.replace("_", " ").casefold().split())
+
+
+def is_label_name(text: str) -> bool:
+    """Return whether a gold text names a label, and is not a way to write a missing value or that no label fits."""
+    return bool(spelling := plain(text)) and spelling not in _NONE_SPELLINGS and text not in _MISSING_VALUES
 
 
 def _code(value: Any) -> Code:
@@ -239,11 +244,11 @@ class Answers:
         if value.lstrip().startswith("["):
             raise ValueError(f'{value[:80]!r} is not a list in JSON. Write it as ["a", "b"], or as a, b.')
         # A name may hold a comma, so the other separators are tried alone first.
-        for separator in _SEPARATORS[:-1]:
+        for separator in SEPARATORS[:-1]:
             with suppress(UnknownLabel):
                 if len(items := re.split(separator, value)) > 1:
                     return self._listed(items)
-        return self._listed(re.split(_SEPARATORS[-1], value))
+        return self._listed(re.split(SEPARATORS[-1], value))
 
     def _is_number_list(self, value: Any) -> bool:
         """Whether a text such as 1,0 is two class numbers, and not one with a decimal comma."""

@@ -63,6 +63,18 @@ def as_boolean(value: Any) -> bool | None:
     return _BOOLEANS.get(value.strip().casefold()) if isinstance(value, str) else None
 
 
+def as_object(value: Any) -> dict[Any, Any] | None:
+    """Return the object that a cell holds, also as text in JSON or as pandas writes it to a table, or else None."""
+    if isinstance(value, str):
+        text = value
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                value = ast.literal_eval(text)
+    return value if isinstance(value, dict) else None
+
+
 def as_list(value: Any) -> list[Any] | None:
     """Return the items of a list, or of a list's text in JSON, Python, numpy, R, Spark or PostgreSQL.
 

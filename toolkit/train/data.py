@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from toolkit.distillation.targets import rearranged
 from toolkit.errors import ToolkitError
 from toolkit.examples.labelled import Labelled
 from toolkit.scoring.demonstrations import same_text
-from toolkit.task.answers import Answers
+from toolkit.task.answers import Answers, TaskKind
 from toolkit.task.spec import Task
 from toolkit.task.template import Values, field_names
 from toolkit.train import splits
@@ -88,12 +88,17 @@ def _report_classes(train: Sequence[Labelled], answers: Answers, options: Option
     if not train or answers.task_kind not in ("single-label", "multi-label"):
         return
     counts = Counter(name for example in train for name in answers.classes(example.answer))
-    if answers.task_kind == "single-label" and len(counts) < 2:
-        raise ToolkitError(f"Every example is of {next(iter(counts))!r}. Add examples of the other labels.")
-    if absent := [name for name in filter(None, [*answers.names, answers.none_label]) if not counts[name]]:
-        log.warning("There is no example of %s, so the model will seldom give it. Add some.", _listed(absent))
+    check_class_counts(counts, answers.all_names, answers.task_kind)
     if short := [name for name, count in counts.items() if count < (options.shots or 0)]:
         log.warning("There are fewer than %d examples of %s: using all there are.", options.shots, _listed(short))
+
+
+def check_class_counts(counts: Mapping[str, float], classes: Sequence[str], task_kind: TaskKind) -> None:
+    """Warn of the classes that `counts` lacks, and raise `ToolkitError` if a choice among classes has only one."""
+    if task_kind == "single-label" and len(counts) < 2:
+        raise ToolkitError(f"Every example is of {next(iter(counts))!r}. Add examples of the other labels.")
+    if absent := [name for name in classes if name not in counts]:
+        log.warning("There is no example of %s, so the model will seldom give it. Add some.", _listed(absent))
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from toolkit.errors import UsageError, flag, suggest
 
-MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt"]
+MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt", "linear"]
 Preset = Literal["laptop", "paper"]
 Stage = Literal["finetune", "soft", "pattern", "distill", "knowprompt"]
 
@@ -19,6 +19,7 @@ _ONLY_FOR = {
     "generations": ("ipet",),
     **dict.fromkeys(["unlabeled", "unlabeled_rows", "student", "repeats"], ("pet", "ipet")),
 }
+_NOT_FOR_LINEAR = ("shots", "total", "steps", "batch_size", "rate")
 _COUNTS = ("shots", "total", "steps", "batch_size", "random_vectors", "unlabeled_rows", "generations", "repeats")
 
 
@@ -72,6 +73,13 @@ class Options:
         for name, methods in _ONLY_FOR.items():
             if given.get(name) and self.method not in methods:
                 raise UsageError(f"{flag(name)} goes with --method {' or '.join(methods)}. Remove it, or use that.")
+        if self.method == "linear":
+            refused = [flag(name) for name in _NOT_FOR_LINEAR if given[name] is not None]
+            if refused := refused + ["--preset paper"] * self.published:
+                raise UsageError(
+                    f"{refused[0]} does not apply to --method linear, which learns from all rows on a fixed schedule. "
+                    "Remove it."
+                )
         for name in _COUNTS:
             if given[name] is not None and given[name] < 1:
                 raise UsageError(f"{flag(name)} is {given[name]}; it must be at least 1.")
