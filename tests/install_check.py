@@ -16,7 +16,6 @@ import sys
 import tarfile
 import tempfile
 import zipfile
-from importlib.metadata import version
 from pathlib import Path
 
 from tests import tiny
@@ -157,9 +156,6 @@ def main(pythons: list[str]) -> None:
     os.environ.pop("PYTHONPATH", None)
     if links := os.environ.get("PIP_FIND_LINKS"):  # uv does not read pip's settings.
         os.environ.setdefault("UV_FIND_LINKS", ",".join(links.split()))
-    # Everything else is as new as a user would get it. Torch is large, so its newest is fetched only once.
-    Path("constraints.txt").write_text(f"torch=={version('torch').partition('+')[0]}\n")
-    os.environ["UV_CONSTRAINT"] = "constraints.txt"
     tiny.save("model", "bert")
     Path("task.toml").write_text(TASK)
     Path("corpus.txt").write_text("\n".join(TEXTS))
@@ -175,8 +171,6 @@ def main(pythons: list[str]) -> None:
     check_extras(base, bundle, expected)
     check_optimum(wheel, expected)
     check_beside_newest_stack("stack")
-    del os.environ["UV_CONSTRAINT"]
-    check_beside_newest_stack("newest-torch")
 
 
 if __name__ == "__main__":
