@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests import tiny
+from tests.default_models import default_models, default_stand_ins  # noqa: F401
 from toolkit import Task, export
 from toolkit_export import cache
 from toolkit_export.build import build_export

@@ -10,51 +10,27 @@ from scipy.special import expit, softmax
 
 from tests import oracle, tiny
 from tests.conftest import TOPICS, cli, read_output, texts, write_corpus
+from tests.default_models import GERMAN
 from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Labeler, Plan, Task, ToolkitError, UsageError, diagnose, evaluate, export
 from toolkit.backends.engine import OnnxBackend
 from toolkit.pipeline import executors
 from toolkit.scoring import adaptive, languages
 from toolkit.task.spec import DEFAULT_MODEL
-from toolkit_export import cache
 
 ROWS = texts(300, longest=8)
 MANY = [*TOPICS, "great", "terrible", "good", "bad", "film", "order", "twice"]
-GERMAN = ["Stelle bitte den Wecker auf sieben Uhr.", "Wie wird das Wetter morgen in Berlin?", "Spiele mein Lied."]
-GERMAN = [f"{text} Das ist die Nummer {number}." for number in range(20) for text in GERMAN]
 
-
-@pytest.fixture(scope="module")
-def models(checkpoint):
-    return {
-        DEFAULT_MODEL: checkpoint("deberta-v3", tiny.NLI),
-        languages.ENGLISH_ENCODER: checkpoint("bert"),
-        languages.MULTILINGUAL_NLI: checkpoint("bert", tiny.NLI),
-        languages.MULTILINGUAL_ENCODER: checkpoint("roberta"),
-    }
-
-
-@pytest.fixture(autouse=True)
-def stand_ins(models, monkeypatch):
-    """The default names stand for tiny models, whose random words pass for English."""
-    cached_export = cache.cached_export
-    monkeypatch.setattr(
-        cache, "cached_export", lambda name, encoder=False: cached_export(models.get(name, name), encoder)
-    )
-
-    def detect_languages(sample, **_):
-        return languages.Languages({"de" if set(sample) & set(GERMAN) else "en": 1.0})
-
-    monkeypatch.setattr(languages, "detect_languages", detect_languages)
+pytestmark = pytest.mark.usefixtures("default_stand_ins")
 
 
 def labels_of(predictions):
     return [prediction.label for prediction in predictions]
 
 
-def plain_log_odds(models, text, words, templates=("This example is {}.",)):
+def plain_log_odds(default_models, text, words, templates=("This example is {}.",)):
     def log_odds(hypothesis):
-        logits = dict(zip(tiny.NLI, oracle.class_logits(models[DEFAULT_MODEL], text, hypothesis), strict=True))
+        logits = dict(zip(tiny.NLI, oracle.class_logits(default_models[DEFAULT_MODEL], text, hypothesis), strict=True))
         return logits["entailment"] - logits["contradiction"]
 
     return np.mean([max(log_odds(template.format(word)) for word in words) for template in templates])
@@ -65,7 +41,7 @@ def plain_map(linear, vector):
 
 
 @pytest.mark.parametrize("none_label", [None, "other"])
-def test_scores_are_the_heads_logits_corrected_by_entailment(models, none_label):
+def test_scores_are_the_heads_logits_corrected_by_entailment(default_models, none_label):
     words = {name: [name] for name in MANY} | {"sports": ["sports", "a slow film"]}
     templates = ["This example is {}.", "It was {}!"]
     task = Task(
@@ -78,11 +54,11 @@ def test_scores_are_the_heads_logits_corrected_by_entailment(models, none_label)
     plan = labeler.fit(ROWS)
     head, rows = plan.head, ROWS[:6]
     expected = []
-    for text, vector in zip(rows, oracle.sentence_vectors(models[task.encoder], rows), strict=True):
+    for text, vector in zip(rows, oracle.sentence_vectors(default_models[task.encoder], rows), strict=True):
         logits = plain_map(head.linear, vector)
         gaps = logits.max() - logits
         weights = np.clip((min(head.band, sorted(gaps)[5]) - gaps) / 0.5, 0, 1)
-        log_odds = np.array([plain_log_odds(models, text, words[name], templates) for name in words])
+        log_odds = np.array([plain_log_odds(default_models, text, words[name], templates) for name in words])
         changes = head.kept * logits + head.entailment_weight * log_odds + head.offsets - logits
         shares = softmax(logits + weights * (changes - np.average(changes, weights=weights)))
         if none_label:
@@ -94,12 +70,12 @@ def test_scores_are_the_heads_logits_corrected_by_entailment(models, none_label)
     assert_allclose(oracle.scores(labeler.label(rows, plan=plan)), expected, atol=2e-3)
 
 
-def test_independent_labels_on_a_shortlist_get_the_scores_of_entailment(models):
+def test_independent_labels_on_a_shortlist_get_the_scores_of_entailment(default_models):
     labeler = Labeler.from_labels(MANY, multi_label=True, device="cpu", exact=True)
     plan = labeler.fit(texts(700, longest=6))
     assert "shortlists hold" in plan.head.description
     found = oracle.scores(labeler.label(ROWS[:4], plan=plan))
-    expected = expit([[plain_log_odds(models, text, [name]) for name in MANY] for text in ROWS[:4]])
+    expected = expit([[plain_log_odds(default_models, text, [name]) for name in MANY] for text in ROWS[:4]])
     listed = found > expit(-4)
     assert 8 <= listed.sum() < listed.size
     assert_allclose(found[listed], expected[listed], atol=1e-3)

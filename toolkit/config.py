@@ -14,7 +14,7 @@ from toolkit.errors import ToolkitError, UsageError
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.learned import FORMAT as LEARNED_FORMAT
-from toolkit.scoring.learned import Learned
+from toolkit.scoring.learned import CheckedRows, Learned
 from toolkit.scoring.pool import ExamplePool
 from toolkit.storage import digest, read_record, remote
 from toolkit.task.spec import Task, task_from
@@ -41,6 +41,7 @@ class ModelAssets(NamedTuple):
     encoder: Export | None = None  # of the adaptive method
     head: AdaptiveHead | None = None  # that `export --corpus` has frozen
     open_models: OpenModels | None = None
+    examples: CheckedRows | None = None  # that the adaptive method learns from
 
     @classmethod
     def from_bundle(cls, folder: Path) -> "ModelAssets":
@@ -67,6 +68,12 @@ class ModelAssets(NamedTuple):
         return {MAIN: self.export, ENCODER: encoder} if encoder else {MAIN: self.export}
 
     @property
+    def training_rows(self) -> frozenset[str]:
+        """The fingerprints of the labelled rows that the model or its head learns from."""
+        checked = self.examples or (self.head.checked if self.head else None)
+        return frozenset(checked.answers) if checked else self.learned.seen if self.learned else frozenset()
+
+    @property
     def fills(self) -> bool:
         """Whether the task has a masked LM fill its template, in place of choosing among labels."""
         return self.export.manifest.head == "masked-lm" and bool(self.task.template) and not self.task.labels
@@ -85,6 +92,8 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     encoder_folder: Path | None = None  # likewise
     bundle_url: Path | None = None  # Each node downloads it to its own cache.
     learned: Learned | None = None
+    head_digest: str | None = None  # of a frozen head. A worker gets that, and what examples taught, in the plan.
+    examples_digest: str | None = None
     fill: FillOptions | None = None
     min_score: float | None = None
     exact: bool = False
@@ -139,14 +148,16 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             identity["demonstrations"] = assets.pool.identity
         if assets.encoder:
             identity["encoder"] = assets.encoder.digest
-            identity["frozen head"] = assets.head and assets.head.digest
+            identity["frozen head"] = self.head_digest
+        if assets.encoder or self.examples_digest:
+            identity["examples"] = self.examples_digest
         if self.learned:
             identity["learned offsets"] = self.learned.offsets
         return identity
 
 
 def _places(assets: ModelAssets) -> dict[str, object]:
-    """Return the fields of a `RunConfig` from which a worker opens these assets."""
+    """Return the fields of a `RunConfig` from which a worker opens these assets, or knows them."""
 
     def place(folder: Path) -> Path:
         return Path(folder.name) if assets.bundle_url else folder.resolve()
@@ -158,6 +169,8 @@ def _places(assets: ModelAssets) -> dict[str, object]:
         "encoder_folder": place(assets.encoder.folder) if assets.encoder else None,
         "bundle_url": assets.bundle_url,
         "learned": assets.learned,
+        "head_digest": assets.head and assets.head.digest,
+        "examples_digest": assets.examples and digest([assets.examples.rows, assets.examples.answers]),
     }
 
 

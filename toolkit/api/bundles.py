@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -17,14 +17,18 @@ from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations, cached_pool
 from toolkit.pipeline.predictor import Predictor
+from toolkit.reporting import format_summary
 from toolkit.scoring.adaptive import why_not_default
 from toolkit.scoring.embedding import ENGLISH_ENCODER
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.method import Method
 from toolkit.scoring.pool import INDEX, Example, ExamplePool
 from toolkit.storage import as_path, digest, local_path
-from toolkit.task.answers import Answers
+from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import DEFAULT_MODEL, Demonstrations, Task, given_task, model_of, read_task
+
+if TYPE_CHECKING:
+    from toolkit.api.checked import GivenExamples
 
 log = logging.getLogger(__name__)
 
@@ -50,32 +54,75 @@ def pool_of(task: Task, task_file: Path | None, examples: list[Example], device:
     return cached_pool(examples, settings, encoder, device)
 
 
-def _default_models(task: Task) -> dict[str, str]:
+def _default_models(task: Task, has_examples: bool) -> dict[str, str]:
     """Return the keys that a task leaves open, with their values for a corpus in English."""
     if task.model:
         return {}
     if task.encoder:
         return {"model": DEFAULT_MODEL}
-    if reason := why_not_default(task):
-        if task.labels:
+    if reason := why_not_default(task, has_examples):
+        if task.labels and not has_examples:
             log.info("The task is labelled by entailment alone, since %s.", reason)
         return {"model": DEFAULT_MODEL}
     return {"model": DEFAULT_MODEL, "encoder": ENGLISH_ENCODER}
 
 
-def load_task(source: Task | StrPath, device: str = "auto") -> ModelAssets:
-    """A task, with its model's export and its demonstrations from the cache."""
+def load_task(source: Task | StrPath, device: str = "auto", checked: "GivenExamples | None" = None) -> ModelAssets:
+    """A task, with its model's export and its demonstrations from the cache, and with any checked rows."""
     from toolkit_export.cache import cached_export
 
     task, task_file = given_task(source)
-    defaults = _default_models(task)
+    defaults = _default_models(checked.extend(task) if checked else task, has_examples=checked is not None)
     task = structs.replace(task, **defaults)
+    checked_rows = None
+    if checked:
+        task, checked_rows = checked.read(task)
     examples, exported = demonstration_examples(task, task_file), cached_export(model_of(task.model, task_file))
     if exported.manifest.head == "classifier":
         encoder = cached_export(model_of(task.encoder, task_file), encoder=True) if task.encoder else None
         open_models = OpenModels(tuple(defaults), cached_export) if defaults else None
-        return ModelAssets(task, exported, encoder=encoder, open_models=open_models)
+        return ModelAssets(task, exported, encoder=encoder, open_models=open_models, examples=checked_rows)
     return ModelAssets(task, exported, pool_of(task, task_file, examples, device))
+
+
+def load_bundle(folder: Path, checks_task_file: bool = False, checked: "GivenExamples | None" = None) -> ModelAssets:
+    """Open a bundle. With checked rows, a head that is frozen in it gives way to one that is fitted anew.
+
+    Raises:
+        ToolkitError: The bundle cannot be opened, its task file has changed, or it cannot learn from checked rows.
+    """
+    assets = ModelAssets.from_bundle(folder)
+    if checks_task_file:
+        check_task_file(folder, assets)
+    if checked is None:
+        return assets
+    if assets.head and assets.head.checked:
+        raise UsageError(
+            f"{folder} has learned from examples already, and does not hold their texts, so new ones would replace "
+            "them. Give all the examples with --task, or to `toolkit export`."
+        )
+    task, checked_rows = checked.read(assets.task)
+    if assets.head:
+        log.info("The head that is frozen in %s is not used: a new one is fitted with the examples.", folder)
+    return assets._replace(task=task, head=None, examples=checked_rows)
+
+
+def given_examples(
+    examples: reading.ExampleFiles | None, gold: str | None, class_names: ClassNames | None, text_field: str | None
+) -> "GivenExamples | None":
+    """Read the rows of `--examples`, if there are any. The arguments are those of `GivenExamples`.
+
+    Raises:
+        UsageError: An option says how to read examples, and there are none.
+    """
+    if examples is not None:
+        from toolkit.api.checked import GivenExamples
+
+        return GivenExamples(examples, "label" if gold is None else gold, class_names, text_field)
+    if gold is not None or class_names is not None:
+        option = "--class-names" if gold is None else "--gold"
+        raise UsageError(f"{option} says how to read --examples. Add those, or leave it out.")
+    return None
 
 
 def _was_loaded_from(task: Task, given: Task) -> bool:
@@ -95,6 +142,8 @@ def check_task_file(folder: Path, assets: ModelAssets) -> None:
         return
     task, learned = assets.task, assets.learned
     given = read_task(task_file)
+    if assets.head and assets.head.checked:
+        given = given.with_labels([name for name in assets.head.checked.added if name not in given.labels])
     is_same = digest(given) == learned.source_task if learned else _was_loaded_from(task, given)
     if not is_same:
         changed = os.path.relpath(task_file)
@@ -111,18 +160,22 @@ def check_task_file(folder: Path, assets: ModelAssets) -> None:
     )
 
 
-def _fitted_to(corpus: Source | Iterable[Any], text_field: str | None, assets: ModelAssets) -> ModelAssets:
-    """Return the assets with the models that suit a corpus, and with a head that is fitted to it."""
+def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, assets: ModelAssets) -> ModelAssets:
+    """Return the assets with the models that suit a corpus, and with a head that is fitted to it and any examples."""
     if assets.encoder is None:
         raise UsageError("Only the adaptive method learns from --corpus, and this task has another. Leave it out.")
     predictor = Predictor(RunConfig.of(assets), assets)
     wanted_rows = predictor.method.scorer.sample_rows
-    sample = reading.unlabelled(corpus, assets.task, text_field, wanted_rows)
+    sample = [] if corpus is None else reading.unlabelled(corpus, assets.task, text_field, wanted_rows)
     can_be_sampled = corpus.is_file if isinstance(corpus, Source) else hasattr(corpus, "__len__")
-    with predictor.for_sample(sample).running() as running:
-        head = running.fit_head(sample, running.backend, is_random=can_be_sampled)
+    with predictor.for_sample(sample).running() as running, running.keeping_outputs(len(sample)) as backend:
+        head = running.fit_head(sample, backend, is_random=can_be_sampled)
     assert head is not None
     log.info("The bundle keeps what was learned: %s.", head.description)
+    if head.checked:
+        from toolkit.scoring.example_summary import summary_lines
+
+        log.info("%s", format_summary(summary_lines(head.checked, len(assets.task.labels))))
     return running.assets._replace(head=head)
 
 
@@ -131,6 +184,9 @@ def export(
     output: StrPath | None = None,
     *,
     corpus: reading.Rows | None = None,
+    examples: reading.ExampleFiles | None = None,
+    gold: str | None = None,
+    class_names: ClassNames | None = None,
     text_field: str | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -141,7 +197,10 @@ def export(
         output: The bundle's folder: by default `bundle`, or the trained bundle itself. An earlier bundle is replaced.
         corpus: A path, a `Source` or rows, to which the adaptive method is fitted once and for all. Without it, the
             bundle adapts to each corpus that it labels.
-        text_field: The field of that corpus which `{text}` reads.
+        examples: Checked rows that the adaptive method learns from too, once and for all. See `Labeler`.
+        gold: The field with the examples' answers. By default, `label`.
+        class_names: The labels of the gold values 0, 1 and so on, or a mapping from gold values to labels.
+        text_field: The field of the corpus and the examples which `{text}` reads.
         overwrite: Allow replacing another trained bundle, or one that this release cannot read.
 
     Returns:
@@ -154,19 +213,22 @@ def export(
         >>> export(Task(labels=["sports", "business"]), "bundle")
     """
     rows = reading.opened(corpus)
-    if text_field is not None and rows is None:
-        raise UsageError("--text-field goes with --corpus. Add that, or leave it out.")
+    checked = given_examples(examples, gold, class_names, text_field)
+    is_fitted = rows is not None or checked is not None
+    if text_field is not None and not is_fitted:
+        raise UsageError("--text-field goes with --corpus or --examples. Add one, or leave it out.")
     task_path = None if isinstance(task, Task) else as_path(task)
     if task_path and task_path.is_dir():
-        if rows is not None:
-            raise UsageError("A trained bundle learns nothing from --corpus. Leave it out.")
+        if is_fitted:
+            option = "--examples" if checked else "--corpus"
+            raise UsageError(f"A trained bundle learns nothing from {option}. Leave it out.")
         folder = as_path(task_path if output is None else output)
         rebuild_bundle(task_path, folder, overwrite)
         return folder
     folder = as_path("bundle" if output is None else output)
     check_replaceable(folder, overwrite)
-    assets = load_task(task)
-    if rows is not None:
+    assets = load_task(task, checked=checked)
+    if is_fitted:
         assets = _fitted_to(rows, text_field, assets)
     elif assets.fills:
         Method.filling(assets.task, assets.export, FillOptions())

@@ -1,6 +1,7 @@
 """Sample, evaluate and diagnose."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, TypedDict, Unpack
 
 from toolkit.api.bundles import StrPath
@@ -13,7 +14,7 @@ from toolkit.corpus.source import Source
 from toolkit.errors import UsageError
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.results import Evaluation
-from toolkit.evaluation.sampling import Sample, write_sample
+from toolkit.evaluation.sampling import Purpose, Sample, write_sample
 from toolkit.storage import as_path, default_output
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task
@@ -24,18 +25,22 @@ def sample(
     n: int = 200,
     output: StrPath | None = None,
     *,
+    purpose: Purpose = "measuring",
     seed: int = 0,
     gold: str = "label",
     prefix: str = "pred",
     overwrite: bool = False,
     progress: bool = False,
 ) -> Sample:
-    """Draw rows of a labelled file for a person to check. `evaluate` reads the output back.
+    """Draw rows of a labelled file for a person to check.
 
     Args:
         labelled: A file or a folder that `label` or `fill` wrote, of a whole corpus or of a trial.
         n: How many rows to draw.
-        output: The check file, in any format. By default, NAME.sample.jsonl beside the input.
+        output: The check file, in any format. By default it lies beside the input: NAME.sample.jsonl, or for learning
+            the first of NAME.round1.jsonl, NAME.round2.jsonl and so on that does not exist.
+        purpose: `measuring` draws a random sample, for `evaluate`. `learning` chooses the rows that teach most, for
+            a labeler's `examples`.
         seed: Decides which rows are drawn.
         gold: The empty field to add, for the right labels.
         prefix: What the predictions' fields begin with.
@@ -54,8 +59,17 @@ def sample(
     """
     source = labelled if isinstance(labelled, Source) else Source(labelled)
     path = source.root or source.files[0].path
-    target = default_output(path, f"{FileName.of(path).stem}.sample.jsonl") if output is None else as_path(output)
-    return write_sample(source, target, n, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress)
+    stem = FileName.of(path).stem
+    if output is not None:
+        target = as_path(output)
+    elif purpose == "learning":
+        rounds = (default_output(path, f"{stem}.round{number}.jsonl") for number in count(1))
+        target = next(file for file in rounds if not file.exists())
+    else:
+        target = default_output(path, f"{stem}.sample.jsonl")
+    return write_sample(
+        source, target, n, purpose=purpose, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress
+    )
 
 
 class _SharedOptions(TypedDict, total=False):

@@ -19,7 +19,7 @@ from toolkit.corpus.scan import sample_rows
 from toolkit.corpus.source import Source, find_text_field
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
-from toolkit.evaluation.cases import Case, GoldRows, excerpt, text_fields, value_in, without_errors
+from toolkit.evaluation.cases import Case, GoldRows, error_at, excerpt, text_fields, value_in, without_errors
 from toolkit.evaluation.cells import is_marked_trained_on, key_of, stored_prediction
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.results import Evaluation, LeftOut
@@ -60,6 +60,16 @@ class _Job:
             return self._given.rows()
         return numbered(self._given, self.text_field or "text")
 
+    def _refuse_chosen(self, rows: GoldRows) -> None:
+        if rows.first_chosen:
+            raise error_at(
+                rows.first_chosen,
+                self.source,
+                "`toolkit sample --for learning` chose this row for being hard, so figures from it would say nothing "
+                "about the corpus. Learn from it with `toolkit label --examples`, and draw a random sample with "
+                "`toolkit sample --for measuring`.",
+            )
+
     def _find_text(self, model: EvaluatedModel, rows: GoldRows, gold: str) -> Callable[[Case], str]:
         """Settle the text's field, and return what gives a case's text for showing."""
         if self._files:
@@ -92,6 +102,7 @@ class EvaluationJob(_Job):
         self.ignore = _as_sequence(self.ignore)
         super().__post_init__()
         self._rows = GoldRows(self._rereadable(), self.source, self.gold, self.prefix)
+        self._refuse_chosen(self._rows)
 
     @property
     def is_labelled(self) -> bool:
@@ -196,6 +207,7 @@ class DiagnosisJob(_Job):
         self._needs_gold = bool(self.gold or self.class_names)
         sample = sorted(self._sample(), key=lambda row: row.line)
         self._rows = GoldRows(lambda: sample, self.source, self._gold_field, "pred", keep_unlabelled=True)
+        self._refuse_chosen(self._rows)
         if self._needs_gold and not self._rows.has_gold:
             raise self._rows.no_gold_error()
 

@@ -115,8 +115,7 @@ class EvaluatedModel:
 
     def training_rows(self, text_field: str | None) -> "TrainingRows":
         """Return the rows that the model was trained on. An untrained model has none."""
-        learned = self._parts.learned
-        return TrainingRows(self.task.reader(text_field), learned.seen if learned else frozenset())
+        return TrainingRows(self.task.reader(text_field), self._parts.training_rows)
 
 
 @dataclass(frozen=True)
@@ -149,9 +148,9 @@ class TrainingRows:
         """
         if path.is_dir():
             parts = ModelAssets.from_bundle(path)
-            if parts.learned is None:
+            if parts.learned is None and not parts.training_rows:
                 raise UsageError(f"--trained-on names {path}, which was not trained. Leave the option out.")
-            found = cls(parts.task.reader(text_field), parts.learned.seen)
+            found = cls(parts.task.reader(text_field), parts.training_rows)
         else:
             found = cls._of_examples(Source(path), text_field, gold, prefix)
         if not found.seen or all(isinstance(found.read(row.fields), Unusable) for row in rows):

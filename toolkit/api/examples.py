@@ -16,6 +16,7 @@ from toolkit.task.spec import Task
 from toolkit.task.template import FieldReader, Unusable, Values
 
 Rows = StrPath | Source | Iterable[str | Mapping[str, Any]]
+ExampleFiles = StrPath | Source | Iterable[StrPath | Source] | Iterable[Mapping[str, Any]]
 _FEWEST_UNLABELLED = 32
 _ROWS_TO_FIND_TEXT = 500
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from toolkit.api import bundles
+from toolkit.api.examples import ExampleFiles
 from toolkit.backends.export import LINEAR
 from toolkit.config import ModelAssets, RunConfig
 from toolkit.corpus.inputs import ReadOptions
@@ -24,9 +25,11 @@ from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path
+from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task, task_from
 
 if TYPE_CHECKING:
+    from toolkit.api.checked import GivenExamples
     from toolkit.api.examples import Rows
     from toolkit.api.students import Distillation
     from toolkit.distillation.models import StudentTrainer
@@ -53,6 +56,15 @@ class LabelOptions(RunOptions, total=False):
     show_demonstrations: bool  # Say which examples each row got.
     agreement: float | None  # Let a student answer rows, so long as this share of labels is certified to equal fp32's.
     student: str | None  # "linear", or a small model to try beside that. By default the work decides.
+
+
+class TaskOptions(LabelOptions, total=False):
+    """The options of the methods that make a `Labeler`."""
+
+    examples: ExampleFiles | None  # Checked rows to learn from: one or more files, or mappings.
+    gold: str | None  # the field with their answers; by default `label`
+    class_names: ClassNames | None  # the labels of their gold values 0, 1 and so on
+    text_field: str | None  # the field with their texts
 
 
 class FillerOptions(RunOptions, total=False):
@@ -198,6 +210,9 @@ class Labeler(Runner):
     `agreement` and `student`, which mean what the options of `toolkit label` do. Each raises `ToolkitError` if the
     model cannot be loaded or does not suit the task.
 
+    The adaptive method also learns from `examples`: a file of checked rows, a list of such files, or mappings. `gold`,
+    `class_names` and `text_field` say how to read them.
+
     Example:
         >>> labeler = Labeler.from_labels(["sports", "business"])
         >>> [prediction.label for prediction in labeler.label(["They won 3-2.", "Shares fell."])]
@@ -227,7 +242,7 @@ class Labeler(Runner):
         template: str | Sequence[str] | None = None,
         multi_label: bool = False,
         none_label: str | None = None,
-        **options: Unpack[LabelOptions],
+        **options: Unpack[TaskOptions],
     ) -> Self:
         """Make a labeler from label names.
 
@@ -242,7 +257,7 @@ class Labeler(Runner):
             **options: See `Labeler`.
         """
         named = dict(labels) if isinstance(labels, Mapping) else list(labels)
-        if isinstance(labels, str) or not named:
+        if isinstance(labels, str) or not (named or options.get("examples") is not None):
             raise UsageError("Give the labels as a list, such as ['sports', 'business'].")
         keys = {"labels": named, "template": template, "multi_label": multi_label, "none_label": none_label}
         models = {key: str(name) for key, name in (("model", model), ("encoder", encoder)) if name is not None}
@@ -254,12 +269,13 @@ class Labeler(Runner):
         return cls.from_task(Task(model=str(model)), **options)
 
     @classmethod
-    def from_task(cls, task: Task | StrPath, **options: Unpack[LabelOptions]) -> Self:
+    def from_task(cls, task: Task | StrPath, **options: Unpack[TaskOptions]) -> Self:
         """Make a labeler from a task or its file, exporting its model on first use. See `Labeler` for the options."""
-        return cls(bundles.load_task(task, options.get("device", "auto")), **options)
+        checked, run_options = _split_examples(options)
+        return cls(bundles.load_task(task, options.get("device", "auto"), checked), **run_options)
 
     @classmethod
-    def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[LabelOptions]) -> Self:
+    def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[TaskOptions]) -> Self:
         """Make a labeler from a bundle, which needs neither torch nor a network.
 
         Args:
@@ -267,10 +283,8 @@ class Labeler(Runner):
             check_task_file: Whether to refuse a bundle whose task file has changed since it was made.
             **options: See `Labeler`.
         """
-        assets = ModelAssets.from_bundle(as_path(bundle))
-        if check_task_file:
-            bundles.check_task_file(as_path(bundle), assets)
-        return cls(assets, **options)
+        checked, run_options = _split_examples(options)
+        return cls(bundles.load_bundle(as_path(bundle), check_task_file, checked), **run_options)
 
     @property
     def labels(self) -> list[str]:
@@ -381,10 +395,7 @@ class Filler(Runner):
     @classmethod
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a bundle. The arguments are those of `Labeler.from_bundle`."""
-        assets = ModelAssets.from_bundle(as_path(bundle))
-        if check_task_file:
-            bundles.check_task_file(as_path(bundle), assets)
-        return cls(assets, **options)
+        return cls(bundles.load_bundle(as_path(bundle), check_task_file), **options)
 
     def fill(
         self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None
@@ -397,6 +408,17 @@ class Filler(Runner):
     ) -> Summary:
         """Fill a corpus from file to file as `toolkit fill` does. The arguments are those of `Labeler.label_file`."""
         return self.run_job(LabelJob(corpus, output, **options), progress)
+
+
+def _split_examples(options: TaskOptions) -> "tuple[GivenExamples | None, LabelOptions]":
+    """Read the examples that the options name, and return them with the other options."""
+    others: Any = dict(options)
+    examples, gold, class_names, text_field = (
+        others.pop(key, None) for key in ("examples", "gold", "class_names", "text_field")
+    )
+    if examples is None and text_field is not None:
+        raise UsageError("Here `text_field` says how to read `examples`. For the rows to label, give it to `label`.")
+    return bundles.given_examples(examples, gold, class_names, text_field), others
 
 
 def _predict_shard(predictor: Predictor, plan: Plan, shard: Shard, advance: Advance) -> Predicted:

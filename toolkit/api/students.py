@@ -170,6 +170,6 @@ def _learned(teacher: ModelAssets, task: Task, result: Distillation) -> Learned:
     learned = Learned(
         method="distill", settings={"teacher": teacher.task.model, **figures}, source_task=digest(teacher.task)
     )
-    if teacher.learned and teacher.task.fields == task.fields:  # The teacher's examples shaped the student too.
-        return structs.replace(learned, seen=teacher.learned.seen)
+    if teacher.task.fields == task.fields:  # The teacher's examples shaped the student too.
+        return structs.replace(learned, seen=teacher.training_rows)
     return learned

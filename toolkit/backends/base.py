@@ -63,18 +63,26 @@ class OutputMemo:
     Args:
         backend: Runs the sequences that are not known.
         outputs: Where the outputs are kept.
+        load: While recording, gives the outputs that an earlier run has left for any of some keys.
 
     Attributes:
+        outputs: The outputs, under keys that begin with the model's role and a space.
         is_recording: Whether further outputs are kept.
     """
 
-    def __init__(self, backend: Backend, outputs: "MutableMapping[bytes, Array] | None" = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        outputs: "MutableMapping[bytes, Array] | None" = None,
+        load: "Callable[[list[bytes]], dict[bytes, Array]] | None" = None,
+    ) -> None:
         self.device = backend.device
         self.window_tokens = backend.window_tokens
         self.supports = backend.supports
+        self.outputs = {} if outputs is None else outputs
         self.is_recording = True
         self._backend = backend
-        self._outputs = {} if outputs is None else outputs
+        self._load = load
 
     def run(
         self,
@@ -92,7 +100,9 @@ class OutputMemo:
         graph = f"{model} {precision} ".encode()
         spans = zip(ids.starts.tolist(), ids.lengths.tolist(), strict=True)
         keys = [graph + ids.values[start : start + length].tobytes() for start, length in spans]
-        outputs: list[Any] = list(map(self._outputs.get, keys))
+        if self._load and self.is_recording:
+            self.outputs.update(self._load([key for key in keys if key not in self.outputs]))
+        outputs: list[Any] = list(map(self.outputs.get, keys))
         missing = [index for index, output in enumerate(outputs) if output is None]
         if missing:
             unknown = sequences.take(np.array(missing))
@@ -100,5 +110,5 @@ class OutputMemo:
             for index, output in zip(missing, found, strict=True):
                 outputs[index] = output
                 if self.is_recording:
-                    self._outputs[keys[index]] = output
+                    self.outputs[keys[index]] = output
         return np.array(outputs)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import toolkit
-from toolkit.cli import options
+from toolkit.cli import gold, options
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ def export(
     corpus: Annotated[
         str | None, Option(help="A corpus that the adaptive method learns from, once and for all.")
     ] = None,
+    *,
+    learning: gold.Examples,
     text_field: options.TextField = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an unreadable bundle, or a trained one and its weights.")
@@ -32,5 +34,14 @@ def export(
 
     Labelling with a bundle needs no torch and no network. Given a trained bundle, this exports its tuned weights again.
     """
-    folder = toolkit.export(task, output, corpus=corpus, text_field=text_field, overwrite=overwrite)
+    folder = toolkit.export(
+        task,
+        output,
+        corpus=corpus,
+        examples=learning.examples or None,
+        gold=learning.gold,
+        class_names=learning.class_names,
+        text_field=text_field,
+        overwrite=overwrite,
+    )
     log.info("Wrote %s. Use it with: toolkit label CORPUS --bundle %s", folder, folder)

@@ -1,5 +1,7 @@
-"""The option that says how a gold column numbers its classes, for every command that reads one."""
+"""The options that name checked rows and say how to read a gold column, for the commands that share them."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -23,3 +25,14 @@ ClassNames = Annotated[
         help="The labels of the gold values 0, 1 and so on, with commas between; or pairs, as in 1=bad,2=good.",
     ),
 ]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The options for the rows that the adaptive method learns from."""
+
+    examples: Annotated[
+        list[Path] | None, Option(help="A file of checked rows to learn from. Repeat it for each, the newest last.")
+    ] = None
+    gold: Annotated[str | None, Option(help="The field that holds the examples' answers.  [default: label]")] = None
+    class_names: ClassNames = None

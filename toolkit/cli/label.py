@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from toolkit.cli import options
+from toolkit.cli import gold, options
 
 if TYPE_CHECKING:
     from toolkit.api.labeler import Runner
@@ -69,6 +69,7 @@ def run_job(load: Callable[[], "Runner"], job: "LabelJob", quiet: bool) -> None:
 def label(
     *,
     chosen: options.LabelTask,
+    learning: gold.Examples,
     files: Files,
     show_demonstrations: Annotated[
         bool, Option("--show-demonstrations", help="Add the examples that each row got.")
@@ -89,6 +90,7 @@ def label(
     With no labels, model, task or bundle given, this uses ./bundle or else ./task.toml. The same command resumes an
     unfinished run. Exit status: 0 done, 1 failed, 2 wrong usage, 3 done but some rows have errors.
     """
+    from toolkit.api.bundles import given_examples
     from toolkit.api.labeler import Labeler
     from toolkit.config import check_agreement
 
@@ -96,8 +98,10 @@ def label(
     job = files.job(reading)
     if agreement:
         job.check_sampleable()
+    sources = [reading.source(path, shares_options=True) for path in learning.examples] if learning.examples else None
+    checked = given_examples(sources, learning.gold, learning.class_names, files.text_field)
     settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
-    run_job(lambda: chosen.load(Labeler, **settings), job, quiet)
+    run_job(lambda: chosen.load(Labeler, checked, **settings), job, quiet)
 
 
 def fill(

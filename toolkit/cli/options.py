@@ -22,13 +22,19 @@ from toolkit.errors import UsageError, flag, printable, without_credentials
 
 if TYPE_CHECKING:
     from toolkit import Filler, Labeler, Source
+    from toolkit.api.checked import GivenExamples
     from toolkit.api.evaluation_models import EvaluatedModel
 
 log = logging.getLogger(__name__)
 
 
 # Typer turns an argument into a `Path` unless its type is another, and that would take a slash out of a URL.
-_TEXT_TYPES: dict[Any, Any] = {Path: str, Path | None: str | None, list[Path]: list[str]}
+_TEXT_TYPES: dict[Any, Any] = {
+    Path: str,
+    Path | None: str | None,
+    list[Path]: list[str],
+    list[Path] | None: list[str] | None,
+}
 
 
 def _be_quiet(quiet: bool) -> bool:
@@ -180,11 +186,15 @@ class StoredTask:
     bundle: Annotated[Path | None, Option(help="A folder made by `toolkit export`.")] = None
 
     def _load[Kind: (Labeler, Filler, EvaluatedModel)](
-        self, kind: type[Kind], keys: dict[str, Any], needed: str, options: dict[str, Any]
+        self,
+        kind: type[Kind],
+        keys: dict[str, Any],
+        needed: str,
+        options: dict[str, Any],
+        checked: "GivenExamples | None" = None,
     ) -> Kind:
-        from toolkit.api.bundles import check_task_file, load_task
+        from toolkit.api.bundles import load_bundle, load_task
         from toolkit.backends.devices import check_device_name
-        from toolkit.config import ModelAssets
         from toolkit.task.spec import task_from
 
         check_device_name(device := options["device"])
@@ -192,18 +202,19 @@ class StoredTask:
         flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value is not None]
         if (bundle or task) and len(flags) > 1:
             raise conflict(*flags[:2])
-        if keys and not keys.keys() & {"labels", "model"}:
+        if keys and not checked and not keys.keys() & {"labels", "model"}:
             raise UsageError(f"{flags[0]} is not enough: give {needed}. With a task file, set it there.")
 
         if keys:
-            assets = load_task(task_from(keys), device)
+            assets = load_task(task_from(keys), device, checked)
         elif bundle:
-            assets = ModelAssets.from_bundle(bundle)
+            assets = load_bundle(bundle, checked=checked)
         elif not task and Path("bundle").is_dir():
-            assets = ModelAssets.from_bundle(Path("bundle"))
-            check_task_file(Path("bundle"), assets)
+            assets = load_bundle(Path("bundle"), checks_task_file=True, checked=checked)
         elif task or Path("task.toml").is_file():
-            assets = load_task(task or "task.toml", device)
+            assets = load_task(task or "task.toml", device, checked)
+        elif checked:
+            assets = load_task(task_from({}), device, checked)
         else:
             raise UsageError(
                 f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}."
@@ -222,8 +233,10 @@ class LabelTask(StoredTask, TaskKeys):
         """Whether any of these options was given."""
         return any(value or value == "" for value in vars(self).values())
 
-    def load[Kind: (Labeler, Filler, EvaluatedModel)](self, kind: type[Kind], **options: Any) -> Kind:
-        return self._load(kind, self.keys(), "--labels or --model", options)
+    def load[Kind: (Labeler, Filler, EvaluatedModel)](
+        self, kind: type[Kind], checked: "GivenExamples | None" = None, **options: Any
+    ) -> Kind:
+        return self._load(kind, self.keys(), "--labels or --model", options, checked)
 
 
 @dataclass(frozen=True)

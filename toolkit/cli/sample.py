@@ -3,7 +3,7 @@
 import logging
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -20,8 +20,12 @@ def sample(
     rows: Annotated[int, Option("--rows", "-n", min=1, help="How many to draw.")] = 200,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="A file in any format, such as check.xlsx.  [default: NAME.sample.jsonl]"),
+        Option("--output", "-o", help="A file such as check.xlsx.  [default: NAME.sample.jsonl, or NAME.roundN.jsonl]"),
     ] = None,
+    purpose: Annotated[
+        Literal["measuring", "learning"],
+        Option("--for", help="A random sample for `evaluate`, or the rows that teach `label --examples` most."),
+    ] = "measuring",
     seed: Annotated[int, Option(min=0, help="Another seed draws other rows.")] = 0,
     gold: Annotated[str, Option(help="The empty field to add, for the right labels.")] = "label",
     prefix: Annotated[str, Option(help="What the predictions' fields begin with.")] = "pred",
@@ -32,7 +36,8 @@ def sample(
 ) -> None:
     """Draw rows for a person to check, across the predicted classes.
 
-    Fill in the labels, and `toolkit evaluate` estimates the whole corpus's accuracy and class shares from them.
+    Fill in the labels, and `toolkit evaluate` estimates the whole corpus's accuracy and class shares from them. Rows
+    that were chosen for learning go to `toolkit label --examples` instead.
     """
     from toolkit.task.answers import NONE_OF_THESE
 
@@ -40,6 +45,7 @@ def sample(
         reading.source(labelled),
         rows,
         output,
+        purpose=purpose,
         seed=seed,
         gold=gold,
         prefix=prefix,
@@ -54,9 +60,18 @@ def sample(
             f"{drawn.already_labelled:,}",
             gold,
         )
-    command = ["toolkit", "evaluate", str(drawn.output)]
-    if gold != "label":
-        command += ["--gold", gold]
+    gold_option = [] if gold == "label" else ["--gold", gold]
+    if purpose == "learning":
+        log.info(
+            "Chose %s rows, the most useful first. Fill in %r: where no label fits, write %s. Then label again with "
+            "any earlier examples, and add: %s",
+            f"{drawn.rows:,}",
+            gold,
+            NONE_OF_THESE,
+            shlex.join(["--examples", str(drawn.output), *gold_option, "--overwrite"]),
+        )
+        return
+    command = ["toolkit", "evaluate", str(drawn.output), *gold_option]
     if prefix != "pred":
         command += ["--prefix", prefix]
     log.info(

@@ -9,7 +9,14 @@ import msgspec
 from toolkit.corpus.inputs import Row, weight
 from toolkit.errors import ToolkitError, suggest
 from toolkit.evaluation.cells import Fields, has_prediction, key_of, one_line, stored_prediction
-from toolkit.evaluation.check_file import SAMPLE_FIELDS, StrataCheck, Stratum, order_of, stratum_of
+from toolkit.evaluation.check_file import (
+    SAMPLE_FIELDS,
+    StrataCheck,
+    Stratum,
+    is_chosen_for_learning,
+    order_of,
+    stratum_of,
+)
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import LeftOut
 from toolkit.scoring.decisions import Prediction
@@ -50,6 +57,7 @@ class GoldRows:
         has_gold: Whether any row has a gold label.
         is_labelled: Whether any case has a stored prediction.
         is_sample: Whether `toolkit sample` drew the rows.
+        first_chosen: The first case that `toolkit sample --for learning` chose, if there is one.
         has_order: Whether every case records its place in the order of drawing.
         predictions: What the stored predictions show of their task.
 
@@ -69,6 +77,7 @@ class GoldRows:
         self.has_gold = False
         self.is_labelled = False
         self.is_sample = False
+        self.first_chosen: Case | None = None
         self.has_order = True
         self.predictions = StoredPredictions()
         self._scan(prefix)
@@ -101,6 +110,8 @@ class GoldRows:
                 self.has_order = self.has_order and order_of(case.fields) is not None
             self.has_gold |= case.gold is not None
             self.is_sample |= case.stratum is not None
+            if self.first_chosen is None and is_chosen_for_learning(case.fields):
+                self.first_chosen = case
             if has_prediction(case.fields, prefix):
                 self.is_labelled = True
                 self.predictions.add(stored_prediction(case.fields, prefix))

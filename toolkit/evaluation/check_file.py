@@ -8,7 +8,8 @@ from toolkit.task.cell_values import as_count
 
 STRATUM_FIELDS = ("sample_stratum", "sample_stratum_rows", "sample_corpus_rows")
 ORDER_FIELD = "sample_order"  # Files from release 0.3.0 lack it.
-SAMPLE_FIELDS = (*STRATUM_FIELDS, ORDER_FIELD)
+PURPOSE_FIELD = "sample_for"  # Only rows that were chosen for learning have it, and they have no stratum.
+SAMPLE_FIELDS = (*STRATUM_FIELDS, ORDER_FIELD, PURPOSE_FIELD)
 
 
 class Stratum(NamedTuple):
@@ -33,6 +34,11 @@ def stratum_of(fields: Fields) -> Stratum | None:
             raise ValueError(f"{name!r} must hold the whole number that `toolkit sample` wrote. Put it back.")
         counts.append(count)
     return Stratum(*counts)
+
+
+def is_chosen_for_learning(fields: Fields) -> bool:
+    """Return whether `toolkit sample --for learning` picked the row, so that it is no random one."""
+    return cell(fields, PURPOSE_FIELD) is not None
 
 
 def order_of(fields: Fields) -> int | None:

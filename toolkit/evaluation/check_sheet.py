@@ -34,7 +34,7 @@ def write_check_file(output: Path, rows: Sequence[Fields], gold: str, prefix: st
         write_rows(output, rows, overwrite=True)
         return
     answer = key_of(rows[0], gold) or gold
-    texts = _text_fields(rows, gold, prefix)
+    texts = fields_to_read(rows, gold, prefix)
     narrowest, widest = _LABEL_WIDTHS
     label_width = min(max([narrowest, *map(len, choices)]), widest)
     columns = dict.fromkeys(texts, Column(_TEXT_WIDTH if len(texts) == 1 else _PAIR_WIDTH))
@@ -48,7 +48,7 @@ def write_check_file(output: Path, rows: Sequence[Fields], gold: str, prefix: st
     write_rows(output, rows, columns=columns, overwrite=True)
 
 
-def _text_fields(rows: Sequence[Fields], gold: str, prefix: str) -> list[str]:
+def fields_to_read(rows: Sequence[Fields], gold: str, prefix: str) -> list[str]:
     """Return the fields that a checker reads. A labelled file does not record which ones the model read."""
     added = {plain(name) for name in (gold, *SAMPLE_FIELDS)}
     texts: dict[str, list[str]] = {}

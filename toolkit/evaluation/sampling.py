@@ -1,15 +1,17 @@
 """Draw rows for a person to check, across the predicted classes, and record how they were drawn.
 
-The file is read twice: once to count the classes, and once to pick rows by their rank within their stratum.
+The file is read twice: once to count the classes, and once to pick rows by their rank within their stratum. Rows for
+learning are not drawn so, but chosen in a pass between those two.
 """
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -18,8 +20,8 @@ from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import cell, is_marked_trained_on, key_of, one_line, stored_prediction
-from toolkit.evaluation.check_file import ORDER_FIELD, SAMPLE_FIELDS, STRATUM_FIELDS, Stratum
-from toolkit.evaluation.check_sheet import write_check_file
+from toolkit.evaluation.check_file import ORDER_FIELD, PURPOSE_FIELD, SAMPLE_FIELDS, STRATUM_FIELDS, Stratum
+from toolkit.evaluation.check_sheet import fields_to_read, write_check_file
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
 from toolkit.evaluation.tables import TextTable, as_text
@@ -29,6 +31,10 @@ from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, plain
 from toolkit.task.cell_values import as_number
 
+Purpose = Literal["measuring", "learning"]
+
+_MOST_CHOSEN = 2000
+_ROWS_TO_FIND_TEXT = 200
 _MOST_CLASSES = 20_000  # Open-vocabulary answers have no bound, so later ones are counted together.
 _QUICK_BYTES = 50_000_000  # A file this small is read before a progress bar could be.
 _ALL_NUMBERS = "(all values)"
@@ -87,6 +93,7 @@ class Sample:
         errors: The rows with no prediction, which are no part of the corpus that is estimated.
         already_labelled: The drawn rows whose gold field had a value.
         trained_on: The rows that the model was trained on, which are no part of that corpus either.
+        chosen: For learning, in place of `draws`: how many rows were chosen of each predicted class.
     """
 
     output: Path
@@ -94,11 +101,12 @@ class Sample:
     errors: int
     already_labelled: int
     trained_on: int = 0
+    chosen: Counter[str] = field(default_factory=Counter)
 
     @property
     def rows(self) -> int:
         """The number of rows drawn."""
-        return sum(len(drawn.ranks) for drawn in self.draws)
+        return sum(len(drawn.ranks) for drawn in self.draws) + self.chosen.total()
 
     def __str__(self) -> str:
         rows = []
@@ -107,6 +115,9 @@ class Sample:
             rows.append([name, f"{drawn.stratum.rows:,}", f"{len(drawn.ranks):,}"])
         left_out = {"have errors": self.errors, "the model was trained on": self.trained_on}
         note = " ".join(f"Left out {count:,} rows that {which}." for which, count in left_out.items() if count)
+        if self.chosen:
+            rows = [[one_line(name), f"{count:,}"] for name, count in self.chosen.most_common()]
+            return as_text([TextTable("", ["predicted", "chosen"], rows, note)])
         return as_text([TextTable("", ["predicted", "rows", "drawn"], rows, note)])
 
 
@@ -182,15 +193,46 @@ class Population:
         by_class = {name: drawn for drawn in draws for name in drawn.classes}
         ranks = Counter[Stratum]()
         picked = []
-        for row in rows:
-            prediction = self._prediction(row)
-            if prediction is None or is_marked_trained_on(row.fields or {}, self._prefix):
-                continue
+        for row, prediction in self.members(rows):
             if drawn := by_class.get(_class_of(prediction)) or by_class.get(_LATER_ANSWERS):
                 if ranks[drawn.stratum] in drawn.ranks:
                     picked.append((row, drawn.stratum))
                 ranks[drawn.stratum] += 1
         return [picked[at] for at in np.random.default_rng([seed, 1]).permutation(len(picked))]
+
+    def members(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Prediction]]:
+        """Yield the rows that can be drawn, with their predictions, from another reading of the file."""
+        for row in rows:
+            prediction = self._prediction(row)
+            if prediction is not None and not is_marked_trained_on(row.fields or {}, self._prefix):
+                yield row, prediction
+
+    def choose(
+        self, read: Callable[[], Iterable[Row]], size: int, seed: int, gold: str
+    ) -> list[tuple[Row, Prediction]]:
+        """Return the rows that teach most, the most useful first. `read` gives the file's rows from the start.
+
+        Raises:
+            UsageError: The predictions are no labels with scores.
+        """
+        from toolkit.evaluation.choosing import choose, draw_pool
+
+        first = [row.fields or {} for row, _ in islice(self.members(read()), _ROWS_TO_FIND_TEXT)]
+        names = fields_to_read(first, gold, self._prefix)
+        scored = (
+            (position, " ".join(str(cell(row.fields or {}, name) or "") for name in names), prediction)
+            for position, (row, prediction) in enumerate(self.members(read()))
+            if prediction.scores
+        )
+        pool = draw_pool(scored, seed) if self._predictions.label_space().has_classes else []
+        if not pool:
+            raise UsageError(
+                f"Rows for learning are chosen by their labels' scores in '{self._prefix}_scores', and these have "
+                "none. Give the whole output of `toolkit label`, or use --for measuring."
+            )
+        ranks = {position: rank for rank, position in enumerate(choose(pool, size, seed))}
+        found = {ranks[position]: member for position, member in enumerate(self.members(read())) if position in ranks}
+        return [found[rank] for rank in sorted(found)]
 
     def _prediction(self, row: Row) -> Prediction | None:
         prediction = None if row.fields is None else stored_prediction(row.fields, self._prefix)
@@ -198,7 +240,7 @@ class Population:
 
 
 def _refuse_sample_fields(row: Row, source: str) -> None:
-    if key := key_of(row.fields or {}, STRATUM_FIELDS[0]):
+    if key := key_of(row.fields or {}, STRATUM_FIELDS[0]) or key_of(row.fields or {}, PURPOSE_FIELD):
         remedy = "so it is from a sample already. Draw from the whole labelled corpus"
     elif key := key_of(row.fields or {}, ORDER_FIELD):
         remedy = "which a check file needs for itself. Rename that field"
@@ -207,11 +249,15 @@ def _refuse_sample_fields(row: Row, source: str) -> None:
     raise ToolkitError(f"{row.file or source}, line {row.line}: the row has {key!r}, {remedy}.")
 
 
-def check_rows(picked: Iterable[tuple[Row, Stratum]], gold: str) -> list[dict[str, Any]]:
-    """Return the rows of a check file: each with its stratum, its position, and a gold field to fill in."""
+def check_rows(picked: Iterable[tuple[Row, Stratum | None]], gold: str) -> list[dict[str, Any]]:
+    """Return the rows of a check file: each with its stratum, its position, and a gold field to fill in.
+
+    A row without a stratum is marked as chosen for learning.
+    """
     rows = []
     for order, (row, stratum) in enumerate(picked, 1):
-        fields = (row.fields or {}) | dict(zip(SAMPLE_FIELDS, (*stratum, order), strict=True))
+        origin = dict(zip(STRATUM_FIELDS, stratum, strict=True)) if stratum else {PURPOSE_FIELD: "learning"}
+        fields: dict[str, Any] = {**(row.fields or {}), **origin, ORDER_FIELD: order}
         fields.setdefault(key_of(fields, gold) or gold, "")
         rows.append(fields)
     return rows
@@ -236,11 +282,24 @@ def _advancing(rows: Iterable[Row], bar: Progress) -> Iterator[Row]:
 
 
 def write_sample(
-    source: Source, output: Path, size: int, *, seed: int, gold: str, prefix: str, overwrite: bool, progress: bool
+    source: Source,
+    output: Path,
+    size: int,
+    *,
+    purpose: Purpose,
+    seed: int,
+    gold: str,
+    prefix: str,
+    overwrite: bool,
+    progress: bool,
 ) -> Sample:
     """Draw rows of a labelled file, and write them as a check file. The arguments are those of `toolkit.sample`."""
     if size < 1 or seed < 0:
         raise UsageError(f"The size is {size} and the seed {seed}. Give a size of at least 1, and a seed of 0 or more.")
+    if purpose not in get_args(Purpose):
+        raise UsageError(f"The purpose is {purpose!r}. Give 'measuring' or 'learning'.")
+    if purpose == "learning" and size > _MOST_CHOSEN:
+        raise UsageError(f"A round of learning has at most {_MOST_CHOSEN:,} rows. Choose fewer, and more afterwards.")
     if not gold.strip() or plain(gold) in map(plain, SAMPLE_FIELDS) or plain(gold).startswith(f"{plain(prefix)} "):
         raise UsageError(f"{gold!r} cannot be the field to fill in. Name another with --gold, such as `checked`.")
     if not source.is_file:
@@ -251,12 +310,20 @@ def write_sample(
 
     with Progress(None, 0, progress) as bar:
         population = Population(_advancing(source.rows(), bar), source.name, prefix)
-    draws = draw(population.counts, size, seed)
-    with Progress(population.counts.total() + population.errors + population.trained_on, 0, progress) as bar:
-        picked = population.pick(_advancing(source.rows(), bar), draws, seed)
+    total = population.counts.total() + population.errors + population.trained_on
+    draws = draw(population.counts, size, seed) if purpose == "measuring" else []
+    chosen = []
+    picked: Sequence[tuple[Row, Stratum | None]]
+    with Progress(total if draws else None, 0, progress) as bar:
+        if draws:
+            picked = population.pick(_advancing(source.rows(), bar), draws, seed)
+        else:
+            chosen = population.choose(lambda: _advancing(source.rows(), bar), size, seed, gold)
+            picked = [(row, None) for row, _ in chosen]
 
     _name_classes((row for row, _ in picked), source, gold)
     rows = check_rows(picked, gold)
     write_check_file(output, rows, gold, prefix, population.choices)
     already_labelled = sum(cell(row, gold) is not None for row in rows)
-    return Sample(output, draws, population.errors, already_labelled, population.trained_on)
+    classes = Counter(_class_of(prediction) for _, prediction in chosen)
+    return Sample(output, draws, population.errors, already_labelled, population.trained_on, classes)

@@ -6,7 +6,7 @@ Fitting decides by counted work, never by the clock, so the same job gets the sa
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -20,12 +20,14 @@ from toolkit.backends.base import ENCODER, MAIN, Backend, OutputMemo
 from toolkit.backends.devices import Device
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import LINEAR, OutputHead, Precision
+from toolkit.backends.replay import SampleCache
 from toolkit.config import ModelAssets, RunConfig
 from toolkit.corpus.inputs import SAMPLE_BYTES
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import MultiLabel, Prediction, SingleLabel
-from toolkit.scoring.head import AdaptiveHead
+from toolkit.scoring.head import AdaptiveHead, Checked
+from toolkit.scoring.learned import fingerprint
 from toolkit.scoring.method import Method
 from toolkit.scoring.scorer import batch_bias
 from toolkit.scoring.tiers import ERROR_CAUSES, AuditedRow, Cascade, LogitCache, Outcome, Plan, close_calls
@@ -122,6 +124,8 @@ class Predictor:
             return self
         from toolkit.scoring.languages import ENGLISH, detect_languages
 
+        if not sample and self.assets.examples:
+            sample = self.assets.examples.rows
         texts = [" ".join(values) for values in sample if not isinstance(values, Unusable)]
         languages = detect_languages(texts, keep_loaded=more_calls)
         foreign_characters = (1 - languages.shares.get(ENGLISH, 0)) * sum(map(len, texts))
@@ -146,7 +150,7 @@ class Predictor:
         if digest(multilingual) == task_digest:
             return self._for_task(multilingual)
         entailment = self._task_with(DEFAULT_MODEL, None)
-        if entailment != self.assets.task and task_digest in entailment.released_digests():
+        if not self.assets.examples and entailment != self.assets.task and task_digest in entailment.released_digests():
             log.info("The unfinished run began with entailment alone, and goes on with that.")
             return self._for_task(entailment)
         return self
@@ -263,19 +267,19 @@ class Predictor:
         """Fit new tiers, and keep the head and calibration of an earlier plan if there is one. See `fit`."""
         backend = self.backend
         head = earlier.head if earlier else self.assets.head
-        if head is None and self.method.scorer.sample_rows:
-            backend = memo = OutputMemo(backend)
-            head = self.fit_head(sample, memo, is_random)
-            memo.is_recording = False
-        plan, logit_cache = fit_plan(
-            self.method.with_head(head),
-            self.fitting_rows(sample),
-            backend,
-            advance,
-            why_exact=EXACT if self.config.exact else exact_reason,
-            large=has_more or len(sample) >= sample_size(self.method),
-            known_offsets=earlier.offsets if earlier else None,
-        )
+        with ExitStack() as stack:
+            if head is None and self.method.scorer.sample_rows:
+                backend = stack.enter_context(self.keeping_outputs(len(sample)))
+                head = self.fit_head(sample, backend, is_random)
+            plan, logit_cache = fit_plan(
+                self.method.with_head(head),
+                self.fitting_rows(sample),
+                backend,
+                advance,
+                why_exact=EXACT if self.config.exact else exact_reason,
+                large=has_more or len(sample) >= sample_size(self.method),
+                known_offsets=earlier.offsets if earlier else None,
+            )
         models = self.assets.task.models if self.assets.open_models else ()
         plan = structs.replace(plan, made_for=digest(self.identity), head=head, models=models)
         if logit_cache or head:
@@ -285,12 +289,25 @@ class Predictor:
             self._cascades = {plan.key: cascade}
         return plan
 
+    @contextmanager
+    def keeping_outputs(self, sample_rows: int) -> Iterator[Backend]:
+        """Yield a backend that runs no sequence of this block twice, and save its outputs for rounds with examples.
+
+        Only such a round reads what is saved. A run without examples saves only a sample that is slow to run again.
+        """
+        cache = SampleCache(self.backend, {role: export.digest for role, export in self.assets.exports.items()})
+        memo = OutputMemo(self.backend, load=cache.load if self.assets.examples else None)
+        yield memo
+        memo.is_recording = False
+        if self.assets.examples or sample_rows >= _USUAL_ROWS:
+            cache.save(memo)
+
     def fit_head(self, sample: Sequence[Texts], backend: Backend, is_random: bool = True) -> AdaptiveHead | None:
         """Return what the method learns from a sample, if it learns anything. See `fit`."""
         rows = [texts for texts in sample if not isinstance(texts, Unusable)]
         if len(rows) >= _USUAL_ROWS:
             log.info("Adapting to %s rows of the corpus, before the first output.", f"{len(rows):,}")
-        return self.method.scorer.fit_head(rows, backend, is_random=is_random)
+        return self.method.scorer.fit_head(rows, backend, is_random=is_random, examples=self.assets.examples)
 
     def fitting_rows(self, sample: Sequence[Texts]) -> list[Values]:
         """Return the rows of a sample that a plan is fitted on."""
@@ -338,12 +355,24 @@ class Predictor:
         tier_names = {Outcome.STUDENT: "student", Outcome.FAST: cascade.fast, Outcome.EXACT: "fp32"}
         counts = np.bincount(records["outcome"], minlength=len(tier_names))
         audited = np.flatnonzero(~np.isnan(records["audit"])).tolist()
+        predictions = self._predictions(rows, records, tier_names if cascade.names_tiers else None)
+        if plan.head and plan.head.checked:
+            predictions = list(map(partial(self._as_checked, plan.head.checked), rows, predictions))
         return Predicted(
-            self._predictions(rows, records, tier_names if cascade.names_tiers else None),
+            predictions,
             {name: int(counts[outcome]) for outcome, name in tier_names.items() if counts[outcome]},
             int(records["shortened"].sum()),
             [AuditedRow(at, row_key(tuple(rows[at])).hex(), float(records["audit"][at])) for at in audited],
         )
+
+    def _as_checked(self, checked: Checked, texts: Texts, prediction: Prediction) -> Prediction:
+        """Return a row's checked answer if it has one, with scores of 1 and 0, and else its prediction."""
+        if isinstance(texts, Unusable) or (key := fingerprint(texts)) not in checked.answers:
+            return prediction
+        answer = checked.answers[key]
+        given = answer if isinstance(answer, list) else [answer]
+        scores = {name: float(name in given) for name in self.method.decision.names}
+        return Prediction(copy(answer), max(scores.values()), scores, by=prediction.by and "examples")
 
     def _predictions(
         self, rows: Sequence[Texts], records: Array, tier_names: dict[Outcome, str] | None

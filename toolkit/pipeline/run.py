@@ -483,6 +483,7 @@ class Summary:
             "labels": self._label_shares(scored),
             "mean": "" if tally.total is None else f"{tally.total / scored:.4g}",
             "method": self._method(),
+            **self._examples(),
             "models": ", ".join(self.plan.models),
             "device": self.device,
             "revision": self.revision or "",
@@ -503,6 +504,14 @@ class Summary:
         if head := self.plan.head:
             return f"adaptive: {head.description} ({head.passes:.1f} NLI passes a row)"
         return "entailment alone" if self.plan.models else ""
+
+    def _examples(self) -> dict[str, str]:
+        head = self.plan.head
+        if head is None or head.checked is None:
+            return {}
+        from toolkit.scoring.example_summary import summary_lines
+
+        return summary_lines(head.checked, len(head.linear.biases))
 
     def _label_shares(self, scored: int) -> str:
         ranked = Counter(self.tally.labels).most_common()

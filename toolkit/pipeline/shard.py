@@ -129,7 +129,7 @@ class Columns:
             self._examples["by"] = ""
         if predictor.config.show_demonstrations:
             self._examples["demonstrations"] = ""
-        if predictor.assets.learned and predictor.assets.learned.seen:
+        if predictor.assets.training_rows:
             self._examples["trained_on"] = ""
         names = {self.prefix + name for name in (*self._examples, "raw", "demonstrations")}
         self._reserved = names if keep is None else names.intersection(keep)
@@ -223,7 +223,8 @@ def label_shard(
     texts = list(map(settings.texts_of, rows))
     predicted = predictor.predict(texts, plan, rank=shard.start, advance=advance)
     added = settings.columns.added_fields(rows, predicted.predictions)
-    if training_rows := predictor.assets.learned and predictor.assets.learned.seen:
+    checked = plan.head.checked if plan.head else None
+    if training_rows := checked.answers if checked else predictor.assets.training_rows:
         for row_texts, fields in zip(texts, added, strict=True):
             if not isinstance(row_texts, Unusable) and fingerprint(row_texts) in training_rows:
                 fields[settings.columns.prefix + "trained_on"] = True

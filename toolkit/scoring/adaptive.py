@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
-from typing import Self
+from itertools import compress, product
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from msgspec import structs
@@ -16,12 +16,16 @@ from toolkit.errors import ToolkitError
 from toolkit.scoring import similarity
 from toolkit.scoring.embedding import Embedder, EncoderInputs
 from toolkit.scoring.entailment import DEFAULT_TEMPLATE, Entailment
-from toolkit.scoring.head import AdaptiveHead, MultiLabelHead, SingleLabelHead, shortlist_weights
+from toolkit.scoring.head import AdaptiveHead, Checked, MultiLabelHead, SingleLabelHead, shortlist_weights
+from toolkit.scoring.learned import CheckedRows, fingerprint
 from toolkit.scoring.scorer import Logits, RunModel, Scorer, Windowed, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
+
+if TYPE_CHECKING:
+    from toolkit.scoring.head_fitting import Sample, Teacher
 
 _SAMPLE_ROWS = 2048, 8192  # the fewest that are wanted, and the most
 _SAMPLE_ROWS_PER_LABEL = 40
@@ -50,11 +54,11 @@ def why_unsuited(task: Task) -> str:
     return ""
 
 
-def why_not_default(task: Task) -> str:
+def why_not_default(task: Task, has_examples: bool = False) -> str:
     """Return why a task that names no model is better served by entailment alone, or an empty string if it is not."""
     if task.template:
         return "it has its own template"
-    if task.multi_label and len(task.labels) < _FEWEST_SHORTLISTED_LABELS:
+    if task.multi_label and len(task.labels) < _FEWEST_SHORTLISTED_LABELS and not has_examples:
         return "it judges a few labels, each on its own"
     return why_unsuited(task)
 
@@ -121,6 +125,14 @@ class _RenderedRows(Rendered):
     vectors: dict[int, Array] = field(default_factory=dict)  # in fp32, of the rows that have been embedded in that
 
 
+class _Embedded(NamedTuple):
+    """Rows that the encoder can read, their vectors, and what asks the NLI model about them."""
+
+    rows: list[Values]
+    vectors: Array
+    teacher: "Teacher"
+
+
 class Adaptive(Scorer):
     """Scores rows under a head, which `fit_head` fits to a corpus and `with_head` puts in place.
 
@@ -167,7 +179,9 @@ class Adaptive(Scorer):
         other._head = head
         return other
 
-    def fit_head(self, sample: Sequence[Values], backend: Backend, *, is_random: bool) -> AdaptiveHead:
+    def fit_head(
+        self, sample: Sequence[Values], backend: Backend, *, is_random: bool, examples: CheckedRows | None = None
+    ) -> AdaptiveHead:
         """Fit a head to a sample of a corpus.
 
         The models run in the device's fast precision, whatever the plan's will be. So a run in fp32 has the same head
@@ -177,13 +191,22 @@ class Adaptive(Scorer):
             sample: The rows. Repeats count once.
             backend: Runs both models.
             is_random: Whether the rows are drawn from the whole corpus, and are not just its first.
+            examples: Rows with their right answers, if there are any.
         """
         from toolkit.scoring import head_fitting
 
         rows = self._affordable(list(dict.fromkeys(sample)))
         fast = backend.device.fast
-        is_fast = len(rows) >= _FAST_FROM_ROWS and all(backend.supports(fast, role) for role in self.roles)
+        is_large = len(rows) + len(examples.rows if examples else ()) >= _FAST_FROM_ROWS
+        is_fast = is_large and all(backend.supports(fast, role) for role in self.roles)
         precision: Precision = fast if is_fast else "fp32"
+        embedded = self._embed(rows, backend, precision)
+        vectors_of = head_fitting.Sample(embedded.vectors, *self._embed_labels(backend), is_random)
+        if examples:
+            return self._fit_to_examples(embedded, vectors_of, examples, self._embed(examples.rows, backend, precision))
+        return self._fit_to_sample(vectors_of, embedded.teacher)
+
+    def _embed(self, rows: list[Values], backend: Backend, precision: Precision) -> _Embedded:
         vectors = np.zeros((0, self._embedder.dimensions), np.float32)
         if rows:
             inputs = self._embedder.render(list(map(" ".join, rows)))
@@ -191,12 +214,46 @@ class Adaptive(Scorer):
             vectors = self._embedder.vectors(inputs, encode)
             usable = np.flatnonzero(~inputs.unreadable & np.isfinite(vectors).all(axis=1))
             rows, vectors = [rows[index] for index in usable], vectors[usable]
-        vectors_of = head_fitting.Sample(vectors, *self._embed_labels(backend), is_random)
         teacher = partial(self._pairs.log_odds, rows, run=partial(backend.run, precision=precision))
+        return _Embedded(rows, vectors, teacher)
+
+    def _fit_to_sample(self, sample: "Sample", teacher: "Teacher") -> AdaptiveHead:
+        from toolkit.scoring import head_fitting
+
         if self._task.multi_label:
-            return head_fitting.fit_multi_label(vectors_of, teacher)
+            return head_fitting.fit_multi_label(sample, teacher)
         return head_fitting.fit_single_label(
-            vectors_of, teacher, has_none=self.none_is_a_class, learns_shares=not self._task.prior
+            sample, teacher, has_none=self.none_is_a_class, learns_shares=not self._task.prior
+        )
+
+    def _fit_to_examples(
+        self, corpus: _Embedded, sample: "Sample", examples: CheckedRows, embedded: _Embedded
+    ) -> AdaptiveHead:
+        """Improve the sample's head by the examples that the encoder could read, and record all their answers."""
+        from toolkit.scoring import example_fitting
+
+        answers = [examples.answers[fingerprint(row)] for row in embedded.rows]
+        given = [{*answer} if isinstance(answer, list) else {answer} for answer in answers]
+        targets = np.array([[name in names for name in self.names] for names in given], bool)
+        targets = targets.reshape(len(answers), len(self.names))
+        no_rows = sample._replace(vectors=sample.vectors[:0])
+        needs_teacher = self.independent or not example_fitting.are_plentiful(targets)
+        head = self._fit_to_sample(sample if needs_teacher else no_rows, corpus.teacher)
+
+        validation = None
+        vectors_of = example_fitting.ExampleVectors(embedded.vectors, targets)
+        if answers and isinstance(head, MultiLabelHead):
+            head, validation = example_fitting.improve_multi_label(head, vectors_of, embedded.teacher)
+        elif answers and isinstance(head, SingleLabelHead):
+            # The start of a stream may be one-sided, which would pull the clusters away from their examples.
+            is_other = [sample.is_random and fingerprint(row) not in examples.answers for row in corpus.rows]
+            others = sample._replace(vectors=sample.vectors[np.array(is_other, bool)])
+            head, validation = example_fitting.improve_single_label(head, others, vectors_of, embedded.teacher)
+        lacking = list(compress(self.names, ~targets.any(axis=0)))
+        return structs.replace(
+            head,
+            description=f"fitted to {len(answers):,} examples and {len(corpus.rows):,} rows of the corpus",
+            checked=Checked(examples.answers, validation, lacking, examples.added, examples.chosen),
         )
 
     @staticmethod
@@ -259,10 +316,12 @@ class Adaptive(Scorer):
         rendered.vectors.update(
             zip(missing, self._embedder.vectors(rendered.inputs.take(missing), encode), strict=True)
         )
-        logits = head.linear(np.array([rendered.vectors[index] for index in indices]))
+        vectors = np.array([rendered.vectors[index] for index in indices])
+        logits = head.linear(vectors)
         listed = head.shortlists(logits) | rendered.inputs.unreadable[indices, None]
         rows = [rendered.rows[index] for index in indices]
-        return np.where(listed, self._pairs.log_odds(rows, listed & wanted, run), head.unlisted(logits))
+        log_odds = np.where(listed, self._pairs.log_odds(rows, listed & wanted, run), head.unlisted(logits))
+        return head.corrected(vectors, log_odds)
 
     def content_free(self, run: RunModel, *, with_demonstrations: bool = True) -> Array:
         """Measure how much the NLI model favours each label when the row says nothing. See `Scorer.content_free`."""

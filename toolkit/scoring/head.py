@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from toolkit.scoring.embedding import cosines
+from toolkit.scoring.learned import Answer
 from toolkit.scoring.scorer import log_softmax
 from toolkit.storage import digest
 from toolkit.tokens import Array
@@ -43,6 +44,17 @@ def contested(weights: Array) -> Array:
     return listed & (listed.sum(axis=1, keepdims=True) > 1)
 
 
+def among_listed(changes: Array, weights: Array) -> Array:
+    """Weigh changes to the logits so that they move the listed labels against each other, and leave their mean alone.
+
+    Args:
+        changes: For each label: [rows, labels].
+        weights: The labels' weights on each row's shortlist.
+    """
+    total_weights = np.maximum(weights.sum(axis=1, keepdims=True), 1e-12)
+    return weights * (changes - (weights * changes).sum(axis=1, keepdims=True) / total_weights)
+
+
 def highest(logits: Array, count: int) -> Array:
     """Mark so many of each row's highest logits: [rows, labels]."""
     marks = np.zeros(logits.shape, bool)
@@ -61,10 +73,15 @@ class LinearMap(msgspec.Struct, frozen=True, dict=True):
         """Store weights, [labels, dimensions], and biases, [labels]."""
         return cls(weights.astype("<f2").tobytes(), biases.tolist())
 
+    @property
+    def matrix(self) -> Array:
+        """The weights: [labels, dimensions]."""
+        return np.frombuffer(self.weights, "<f2").reshape(len(self.biases), -1).astype(np.float32)
+
     @cached_property
     def _scaled_weights(self) -> tuple[Array, float]:
         """The weights scaled to at most unit length, and the factor that restores them."""
-        matrix = np.frombuffer(self.weights, "<f2").reshape(len(self.biases), -1).astype(np.float32)
+        matrix = self.matrix
         scale = float(np.sqrt(np.square(matrix, dtype=np.float64).sum(axis=1)).max()) + 1
         return matrix / scale, scale
 
@@ -82,12 +99,31 @@ class Scope(msgspec.Struct, frozen=True):
     entailment_weight: float  # of the highest log-odds of entailment on the shortlist
 
 
+class Validation(msgspec.Struct, frozen=True):
+    """What cross-validation on the examples says of a head."""
+
+    rows: int  # that were each answered by a head which had not seen them
+    accuracy: float
+    gain: float  # in accuracy, over heads that saw only half as many examples
+
+
+class Checked(msgspec.Struct, frozen=True):
+    """The examples that a head has learned from, without their texts."""
+
+    answers: dict[str, Answer]  # by each row's fingerprint
+    validation: Validation | None  # None where there are too few
+    lacking: list[str]  # the labels that have no example
+    added: list[str]  # the labels that only the examples had
+    chosen: int  # how many of the rows `sample --for learning` picked
+
+
 class BaseHead(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True):
     """All that the adaptive method needs to answer a row, beside its two models."""
 
     linear: LinearMap  # from a row's sentence vector to the labels' logits
     passes: float  # about how many labels of a row the NLI model scores
     description: str  # what was chosen, for a run's summary
+    checked: Checked | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -125,10 +161,7 @@ class SingleLabelHead(BaseHead, frozen=True, kw_only=True):
             The final logits. With a scope, each is the log-odds of its label against none.
         """
         corrections = self.entailment_weight * log_odds + self.offsets - (1 - self.kept) * logits
-        total_weights = np.maximum(weights.sum(axis=1, keepdims=True), 1e-12)
-        # The corrections move the listed labels against each other, and leave their mean where it is.
-        mean_corrections = (weights * corrections).sum(axis=1, keepdims=True) / total_weights
-        combined = logits + weights * (corrections - mean_corrections)
+        combined = logits + among_listed(corrections, weights)
         if self.scope is None:
             return combined
         log_probabilities = log_softmax(combined)
@@ -148,6 +181,12 @@ class MultiLabelHead(BaseHead, frozen=True, kw_only=True):
     cutoff: float  # A label is scored if its prediction is above this.
     shortest: int  # So many of a row's labels are scored in any case.
     longest: int
+    entailment_weight: float = 1.0
+    correction: LinearMap | None = None  # what examples add to the weighted log-odds of entailment
+
+    def corrected(self, vectors: Array, log_odds: Array) -> Array:
+        """Apply what examples have taught to the log-odds of rows with these vectors: [rows, labels]."""
+        return log_odds if self.correction is None else self.entailment_weight * log_odds + self.correction(vectors)
 
     def shortlists(self, logits: Array) -> Array:
         """Mark the labels that the NLI model is to score, from the head's logits: [rows, labels]."""

@@ -1,4 +1,4 @@
-"""What training leaves in a bundle beside the model's weights."""
+"""What training leaves in a bundle beside the model's weights, and how the rows that taught a model are known."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,8 @@ from toolkit.task.template import Values
 
 FORMAT = 1
 
+Answer = str | list[str] | None  # as a prediction's label. None says that no label fits.
+
 
 def fingerprint(values: Values) -> str:
     """Return a hash that recognises a row whatever its letter case and spacing."""
@@ -20,6 +22,15 @@ def fingerprint(values: Values) -> str:
 def fingerprints(rows: Iterable[Values]) -> frozenset[str]:
     """Return the fingerprints of some rows."""
     return frozenset(map(fingerprint, rows))
+
+
+class CheckedRows(msgspec.Struct, frozen=True):
+    """The examples that the adaptive method is to learn from, in the random order of their fingerprints."""
+
+    rows: list[Values]
+    answers: dict[str, Answer]  # by the fingerprint of each of those rows
+    added: list[str]  # the labels that only the examples have
+    chosen: int  # how many of the rows `sample --for learning` picked
 
 
 class Learned(msgspec.Struct, frozen=True, kw_only=True):

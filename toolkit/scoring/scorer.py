@@ -25,6 +25,7 @@ from toolkit.tokens import Array, Sequences, SpecialTokens
 
 if TYPE_CHECKING:
     from toolkit.scoring.head import AdaptiveHead
+    from toolkit.scoring.learned import CheckedRows
 
 # Attention's memory grows with the square of the length, so a model gets longer prompts only if the task says so.
 _DEFAULT_MAX_TOKENS = 2048
@@ -371,7 +372,9 @@ class Scorer:
         """Return how many more tokens of text the row's longest prompt could hold."""
         return self.prompts.room(row)
 
-    def fit_head(self, sample: Sequence[Values], backend: Backend, *, is_random: bool) -> "AdaptiveHead | None":
+    def fit_head(
+        self, sample: Sequence[Values], backend: Backend, *, is_random: bool, examples: "CheckedRows | None" = None
+    ) -> "AdaptiveHead | None":
         """Return what the scorer learns from a sample of a corpus, if it learns anything. A plan holds that."""
         return None
 

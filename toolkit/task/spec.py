@@ -190,6 +190,12 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
         """Return the task with the default NLI model, if it names none."""
         return self if self.model else msgspec.structs.replace(self, model=DEFAULT_MODEL)
 
+    def with_labels(self, names: list[str]) -> "Task":
+        """Return the task with these labels after its own. Each has its name as its word."""
+        if isinstance(self.labels, dict):
+            return msgspec.structs.replace(self, labels=self.labels | {name: as_word(name) for name in names})
+        return msgspec.structs.replace(self, labels=[*self.labels, *names])
+
     @property
     def choices(self) -> list[str]:
         return list(self.template) if isinstance(self.template, dict) else []
