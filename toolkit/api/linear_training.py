@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 
 _MODEL_NAME = "a linear model"
 _TASK_KEYS = ("labels", "multi_label", "none_label", "template", "max_tokens", "long_text")
+_IDF_POWER = 1.3  # Against 1, it gained half a point on news and emotions, and lost as much on question types.
 _FLAGGED_KEYS = ("model", "encoder")
 
 
@@ -114,7 +115,7 @@ def train_linear(
         label_rows = Batch(label_ngrams(tokenizer, label_words), np.eye(len(classes), dtype=np.float32), weights)
         pool = chain((Ragged.from_flat(batch.ngrams, batch.lengths) for batch in encoded.batches), [label_rows.ngrams])
         embed = partial(vocabulary.character_embeddings, tokenizer, len(classes))
-        features = Features(pool, config.vocabulary_size, embed)
+        features = Features(pool, config.vocabulary_size, embed, _IDF_POWER)
         folds = assign_folds(encoded.fingerprints, seed)
         decision = MultiLabel(classes) if is_multi_label else SingleLabel(classes)
         with Progress(len(folds), 0, progress) as bar:

@@ -72,11 +72,14 @@ class Features:
         pool: The n-gram ids of all rows, with or without an answer, in batches.
         vocabulary_size: The number of the tokenizer's tokens.
         embed: Gives the embeddings of token ids as a dense or sparse matrix, if there are any.
+        idf_power: The exponent of the inverse document frequency. Above 1, rare n-grams count for more.
     """
 
-    def __init__(self, pool: Iterable[Ragged], vocabulary_size: int, embed: Callable[[Array], Any] | None) -> None:
+    def __init__(
+        self, pool: Iterable[Ragged], vocabulary_size: int, embed: Callable[[Array], Any] | None, idf_power: float = 1
+    ) -> None:
         counts, rows = _ngram_totals(pool, PAIRS + vocabulary_size)
-        self._idf = np.log1p(rows / (counts + 1)).astype(np.float32)
+        self._idf = np.log1p(rows / (counts + 1)).astype(np.float32) ** idf_power
         self._tokens = np.flatnonzero(counts[PAIRS:])
         embeddings = embed(self._tokens) if embed else np.zeros((len(self._tokens), 0), np.float32)
         if not sparse.issparse(embeddings):
