@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from toolkit.corpus.writing import write_whole
 from toolkit.evaluation.diagnosis import TITLES, Diagnosis
-from toolkit.evaluation.results import Evaluation, confusion_table, counted, shown, title_of
+from toolkit.evaluation.results import Evaluation, counted, shown, title_of
 
 
 class Axis:
@@ -43,7 +43,7 @@ def write_report(result: Evaluation | Diagnosis, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals |= {"Axis": Axis, "confusion_table": confusion_table, "TITLES": TITLES}
+    pages.globals |= {"Axis": Axis, "TITLES": TITLES}
     pages.filters |= {"shown": shown, "counted": counted, "title_of": title_of, "percent": "{:.1%}".format}
     page = pages.get_template("diagnosis.html" if isinstance(result, Diagnosis) else "evaluation.html")
     write_whole(path, page.render(result=result).encode(errors="replace"))

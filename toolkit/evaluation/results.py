@@ -1,7 +1,8 @@
 """What an evaluation finds, as data and as tables."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from toolkit.errors import printable
@@ -11,8 +12,10 @@ from toolkit.task.answers import NONE_OF_THESE, TaskKind
 
 NO_LABEL = "(no label)"
 _PLAIN_NUMBERS = ("pearson", "spearman", "mean_absolute_error", "root_mean_squared_error")
-_CONFUSIONS_SHOWN = 10
-_WIDEST_MATRIX = 8
+_CONFUSIONS_SHOWN = 15
+_CLASSES_SHOWN = 15  # where there are over twice as many
+_WIDEST_MATRIX = 8  # on a terminal
+_OTHER_LABELS = "(other labels)"
 _NAMES_SHOWN = 5
 
 
@@ -79,6 +82,37 @@ class Confusion:
     gold: list[str]
     predicted: list[str]
     counts: list[list[float]]
+
+    def commonest(self) -> list[tuple[int, int]]:
+        """Return the row and column of each filled cell off the diagonal, the largest first."""
+        cells = [
+            (row, column)
+            for row, counts in enumerate(self.counts)
+            for column, count in enumerate(counts)
+            if count and self.gold[row] != self.predicted[column]
+        ]
+        return sorted(cells, key=lambda cell: -self.counts[cell[0]][cell[1]])
+
+    def most_confused(self, most: int) -> "Confusion":
+        """Return the matrix itself if it has at most so many columns, and else the part with the commonest confusions.
+
+        In that part, labels follow the order of their confusions, and a last column sums up the other predictions.
+        """
+        if len(self.predicted) <= most:
+            return self
+        names: dict[str, None] = {}
+        for row, column in self.commonest():
+            if len(more := names | dict.fromkeys([self.gold[row], self.predicted[column]])) <= most:
+                names = more
+        rows = [self.gold.index(name) for name in names if name in self.gold]
+        columns = [self.predicted.index(name) for name in names if name in self.predicted]
+        others = [column for column, name in enumerate(self.predicted) if name not in names]
+        counts = [
+            [*(cells[column] for column in columns), sum(cells[column] for column in others)]
+            for cells in (self.counts[row] for row in rows)
+        ]
+        predicted = [*(self.predicted[column] for column in columns), _OTHER_LABELS]
+        return Confusion([self.gold[row] for row in rows], predicted, counts)
 
 
 @dataclass(frozen=True)
@@ -231,13 +265,15 @@ class Evaluation:
         return list(map(printable, [opening, *self.left_out.sentences, *self.notes]))
 
     def tables(self) -> list[TextTable]:
-        """Return the tables of figures."""
+        """Return the tables of figures. The worst classes and the commonest confusions follow the overall ones."""
         overall = [[title_of(name), shown(figure, name)] for name, figure in self.figures.items()]
         tables = [TextTable("Overall", ["figure", "estimate"], overall, text_columns=2)]
+        if self.classes:
+            tables.append(_classes_table(self.classes))
+        if self.confusion:
+            tables.append(_confusions_table(self.confusion))
         if self.confidence:
             tables.append(_cuts_table(self.confidence))
-        if self.classes:
-            tables.append(_breakdown_table("Classes", "label", self.classes))
         if self.groups:
             mean = {f"(mean of {len(self.groups):,})": Breakdown(self.rows, self.group_mean)}
             tables.append(_breakdown_table("Groups", self.group_by or "", self.groups | mean))
@@ -257,8 +293,23 @@ class Evaluation:
         return TextTable(title, header, rows, "" if rows else "There are none.", 3)
 
     def __str__(self) -> str:
-        confusion = [confusion_table(self.confusion)] if self.confusion else []
-        return "\n".join([*self.scope, "", as_text(self.tables() + confusion)])
+        tables = self.tables()
+        if self.confusion and len(self.confusion.predicted) <= _WIDEST_MATRIX:
+            tables.append(_matrix_table(self.confusion))
+        return "\n".join([*self.scope, "", as_text(tables)])
+
+
+def _classes_table(classes: Mapping[str, Breakdown]) -> TextTable:
+    """Order the classes by F1, and equal ones by their rows. A class that is in no checked row has no F1."""
+
+    def rank(name: str) -> tuple[float, int]:
+        f1 = classes[name].figures.get("f1")
+        return f1.value if f1 else math.inf, -classes[name].rows
+
+    table = _breakdown_table(
+        "Classes, worst first", "label", {name: classes[name] for name in sorted(classes, key=rank)}
+    )
+    return replace(table, first_rows=_CLASSES_SHOWN) if len(classes) > 2 * _CLASSES_SHOWN else table
 
 
 def _breakdown_table(title: str, key: str, parts: Mapping[str, Breakdown]) -> TextTable:
@@ -296,17 +347,23 @@ def _listed(names: list[str]) -> str:
     return f"{first} or {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else first
 
 
-def confusion_table(confusion: Confusion, widest: int = _WIDEST_MATRIX) -> TextTable:
-    """Return the matrix, or where that is too wide, its largest cells off the diagonal."""
-    gold, predicted = (list(map(one_line, names)) for names in (confusion.gold, confusion.predicted))
-    if len(predicted) <= widest:
-        rows = [[name, *(counted(n) for n in row)] for name, row in zip(gold, confusion.counts, strict=True)]
-        return TextTable("Confusion", ["gold \\ predicted", *predicted], rows)
-    cells = [
-        (count, name, other)
-        for name, row in zip(gold, confusion.counts, strict=True)
-        for other, count in zip(predicted, row, strict=True)
-        if count and name != other
-    ]
-    rows = [[name, other, counted(count)] for count, name, other in sorted(cells, reverse=True)[:_CONFUSIONS_SHOWN]]
-    return TextTable("Commonest confusions", ["gold", "predicted", "rows"], rows, "" if rows else "There are none.", 2)
+def _matrix_table(confusion: Confusion) -> TextTable:
+    rows = [[one_line(name), *map(counted, row)] for name, row in zip(confusion.gold, confusion.counts, strict=True)]
+    return TextTable("Confusion", ["gold \\ predicted", *map(one_line, confusion.predicted)], rows)
+
+
+def _confusions_table(confusion: Confusion) -> TextTable:
+    cells = confusion.commonest()
+    rows = []
+    for row, column in cells[:_CONFUSIONS_SHOWN]:
+        count = confusion.counts[row][column]
+        share = count / sum(confusion.counts[row])
+        rows.append(
+            [one_line(confusion.gold[row]), one_line(confusion.predicted[column]), counted(count), f"{share:.1%}"]
+        )
+    note = "" if rows else "There are none."
+    if len(cells) > len(rows):
+        counts = [confusion.counts[row][column] for row, column in cells]
+        covered = sum(counts[: len(rows)]) / sum(counts)
+        note = f"These are {len(rows)} of {len(cells):,} pairs, with {covered:.0%} of the mistakes."
+    return TextTable("Commonest confusions", ["gold", "predicted", "rows", "of the gold label"], rows, note, 2)

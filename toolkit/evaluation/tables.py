@@ -18,6 +18,7 @@ class TextTable:
     rows: list[list[str]]
     note: str = ""
     text_columns: int = 1  # They come first, and are aligned left. The others hold figures.
+    first_rows: int | None = None  # If given, a terminal shows only so many rows, and a report folds the others away.
 
 
 def as_text(tables: Iterable[TextTable]) -> str:
@@ -33,10 +34,12 @@ def _lines(table: TextTable) -> list[str]:
     grid = Table(box=None, pad_edge=False)
     for at, name in enumerate(table.header):
         grid.add_column(Text(printable(name)), justify="left" if at < table.text_columns else "right")
-    for row in table.rows:
+    for row in table.rows[: table.first_rows]:
         grid.add_row(*(Text(printable(text)) for text in row))
     output = io.StringIO()
     if table.rows:
         Console(file=output, width=_UNLIMITED_WIDTH, height=1, color_system=None, force_jupyter=False).print(grid)
     body = [line.rstrip() for line in output.getvalue().split("\n")]
+    if table.first_rows:
+        body.append(f"The other {len(table.rows) - table.first_rows:,} are in --json and --report.")
     return [printable(table.title), *body, printable(table.note)]
