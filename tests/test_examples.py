@@ -63,6 +63,9 @@ def test_two_rounds_on_the_command_line(corpus, tmp_path, caplog):
     with pytest.raises(ToolkitError, match="from a sample already"):
         sample("first.xlsx", 5)
 
+    with pytest.raises(UsageError, match="would replace the examples"):
+        run(f"{label} --examples corpus.labeled.jsonl --gold pred_label")
+
     second = sample("corpus.labeled.jsonl", 1000, purpose="learning")
     assert {row["body"] for row in read_output(second.output)} == {*ROWS} - {*answers}
     assert sample("corpus.labeled.jsonl", 1, purpose="learning").output.name == "corpus.labeled.round2.jsonl"

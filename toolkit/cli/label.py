@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from toolkit.cli import gold, options
+from toolkit.errors import UsageError
 
 if TYPE_CHECKING:
     from toolkit.api.labeler import Runner
@@ -93,13 +94,17 @@ def label(
     from toolkit.api.bundles import given_examples
     from toolkit.api.labeler import Labeler
     from toolkit.config import check_agreement
+    from toolkit.storage import lies_in
 
     check_agreement(agreement, student, run.exact)  # This and the job are checked before a model is fetched.
     job = files.job(reading)
     if agreement:
         job.check_sampleable()
-    sources = [reading.source(path, shares_options=True) for path in learning.examples] if learning.examples else None
-    checked = given_examples(sources, learning.gold, learning.class_names, files.text_field)
+    sources = [reading.source(path, shares_options=True) for path in learning.examples or ()]
+    for source in sources:
+        if source.is_file and any(lies_in(file.path, job.output.path) for file in source.files):
+            raise UsageError(f"The output would replace the examples in {source.name}. Choose another with -o.")
+    checked = given_examples(sources or None, learning.gold, learning.class_names, files.text_field)
     settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
     run_job(lambda: chosen.load(Labeler, checked, **settings), job, quiet)
 
