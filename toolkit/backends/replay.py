@@ -108,7 +108,7 @@ class ReplayCache:
         key = _call_key(sequences.compact(), words, [precision, model, top])
         if stored := self._store.get(key):
             if not self._seconds_saved:
-                log.info("\nGoing on with the answers that the model gave before the interruption.")
+                log.info("Going on with the answers that the model gave before the interruption.")
             self._seconds_saved += stored.seconds
             if on_batch:
                 on_batch(1)
