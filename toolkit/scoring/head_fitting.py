@@ -50,6 +50,8 @@ _NARROWEST_BAND = 0.6
 
 # Each pair holds the value at which a weight is 0, and the one at which it is 1.
 _REJECTED_SHARES = 0.3, 0.15  # of the taught rows, whose cluster's label the teacher rejects in favour of another
+_OUTVOTED_SHARES = 0.16, 0.11  # of the taught rows, to which the teacher and the labels' vectors give one other label
+_JUDGES_AGREEMENTS = 0.3, 0.6  # the share of the taught rows to which those two give the same label
 _COHESIONS = 0.2, 0.6  # a row's mean cosine with its cluster
 _ROWS_PER_LABEL = 1.5, 5.0
 _SAMPLE_ROWS = 20, 80
@@ -168,6 +170,16 @@ class _Taught:
         """Return the share of rows whose best label by these logits is not entailed, though another clearly is."""
         return float(np.mean((self.of_best(logits) < 0) & (self.log_odds.max(axis=1) > _CLEARLY_ENTAILED)))
 
+    def outvoted_share(self, logits: Array, name_logits: Array) -> float:
+        """Return the share of rows on whose label the teacher and the labels' vectors agree, against these logits.
+
+        It is scaled down where those two seldom agree, since neither is then a good judge.
+        """
+        teacher_labels = self.log_odds.argmax(axis=1)
+        agreed = teacher_labels == name_logits[: self.count].argmax(axis=1)
+        outvoted = agreed & (teacher_labels != logits[: self.count].argmax(axis=1))
+        return float(outvoted.mean()) * ramp(agreed.mean(), _JUDGES_AGREEMENTS)
+
     def seen_share(self) -> float:
         """Return the share of labels that the teacher gives to at least a fifth of an even share of the rows."""
         labels = self.log_odds.shape[1]
@@ -254,6 +266,17 @@ def _from_clusters(clusters: Clusters, taught: _Taught, similarities: Array, log
     return _blend(loose, tight, ramp(similarities.max(axis=1).mean(), _COHESIONS))
 
 
+def _trust(taught: _Taught, similarities: Array, name_logits: Array) -> float:
+    """Return how far the clusters follow the labels, from 0 to 1.
+
+    Among few labels, k-means cuts a large class into pieces for the small ones. The teacher may then reject too few
+    rows, if it seldom finds that class clearly entailed, but it and the labels' vectors still outvote the clusters.
+    """
+    has_few_labels = 1 - ramp(similarities.shape[1], _LABEL_COUNTS)
+    outvoted_share = has_few_labels * taught.outvoted_share(similarities, name_logits)
+    return min(ramp(taught.rejected_share(similarities), _REJECTED_SHARES), ramp(outvoted_share, _OUTVOTED_SHARES))
+
+
 def _passes(logits: Array, band: float) -> float:
     return float(contested(shortlist_weights(logits, band)).sum() / len(logits))
 
@@ -317,7 +340,7 @@ def fit_single_label(sample: Sample, teacher: Teacher, *, has_none: bool, learns
         similarities = clusters.similarities(_softmax(_CONCENTRATION * similarities))
     name_logits = sample.cosine_scale * sample.vectors @ sample.label_vectors.T
     taught = _Taught(teacher, name_logits + _CONCENTRATION * similarities)
-    trust = ramp(taught.rejected_share(similarities), _REJECTED_SHARES)
+    trust = _trust(taught, similarities, name_logits)
     if not sample.is_random and (trust < 0.5 or taught.seen_share() < _LEAST_SEEN_LABELS):
         return _as_head(candidate, scope, "the stream's first rows may be unlike the rest, so the labels' words decide")
 
