@@ -94,3 +94,9 @@ def test_shortlists_of_independent_labels_hold_what_is_entailed():
     assert listed[world.log_odds > 0].mean() > 0.97
     assert listed.sum(axis=1).mean() < 5
     assert world.asked <= 6000
+
+
+def test_a_large_class_is_not_cut_up_where_the_teacher_is_right_but_never_sure():
+    world = World([700, 100, 50, 30])
+    world.log_odds = np.minimum(world.log_odds, 1.5)
+    assert "rows follow the labels" not in world.fit().description
