@@ -7,6 +7,9 @@ OPTIMUM := .venv/optimum
 UV_INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
+# Packages are compiled as they are first imported. Without that cache, each of the tests' processes compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test check-install
 
 demo: .venv-demo/installed
