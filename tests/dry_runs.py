@@ -1,5 +1,6 @@
 """What the tests ask of ONNX Runtime's CUDA provider. Each function runs in a process made by `DryCuda.call`."""
 
+import gc
 import json
 import os
 import re
@@ -128,6 +129,7 @@ def alternating_tiers(folder, length, cap_share, shrink=True):
     if not shrink:
         devices.CudaSession._shrink_arenas = lambda session: None
     engine = _engine(folder, "L4")
+    gc.collect()  # The first engine's memory must not be freed while frees are counted.
     frees_before = counter("frees").value
     turns = [_run(engine, lengths, precision) for precision in ["fp32", "fp16"] * 3]
     return {"tokens": [max(rows) * length for rows in turns], "frees": counter("frees").value - frees_before}

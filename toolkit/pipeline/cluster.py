@@ -1,5 +1,6 @@
 """Workers as Ray actors. Ray places them, gives each its GPU, and restarts one that is lost."""
 
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -58,6 +59,7 @@ class _Actor:
         import ray
 
         self._ray: Any = ray
+        self._closed = False
         actor_class = self._ray.remote(Worker).options(
             num_cpus=1 if device.kind == "cuda" else device.threads,
             num_gpus=int(device.kind == "cuda"),
@@ -70,8 +72,11 @@ class _Actor:
     def connect(self, slot: int) -> Call:
         # Only this call waits through a restart. Others fail at once, so that their shards go to another worker.
         ready = self._actor.__ray_ready__.options(max_task_retries=-1).remote()
-        while not self._ray.wait([ready], timeout=60)[0]:
-            log.warning("Waiting for Ray to start a worker. See `ray status`.")
+        for seconds in itertools.count(1):
+            if self._closed or self._ray.wait([ready], timeout=1)[0]:
+                break
+            if seconds % 60 == 0:
+                log.warning("Waiting for Ray to start a worker. See `ray status`.")
         return self._call
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[object]) -> Reply:
@@ -87,6 +92,7 @@ class _Actor:
         return reply
 
     def close(self) -> None:
+        self._closed = True
         self._ray.kill(self._actor)
 
 

@@ -127,8 +127,12 @@ class WorkerPool:
         self._numbers = itertools.count()
         self._logged: set[str] = set()
         self._closed = False
-        for slot, handle in itertools.product(range(CALLS_PER_WORKER), handles):
-            threading.Thread(target=self._serve, args=(handle, slot), daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._serve, args=(handle, slot), daemon=True)
+            for slot, handle in itertools.product(range(CALLS_PER_WORKER), handles)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def submit(self, function: Callable[..., Any], *arguments: object, advance: Advance = no_progress) -> Future[Any]:
         """See `Executor.submit`."""
@@ -191,6 +195,8 @@ class WorkerPool:
             self._calls.put((-1 - next(self._numbers), 0, None))
         for handle in self._handles:
             handle.close()
+        for thread in self._threads:  # A thread that calls Ray after its shutdown would end the whole process.
+            thread.join(timeout=5)
 
 
 def _fail(error: Exception, *_: object) -> Reply:
