@@ -26,9 +26,9 @@ from toolkit.distillation.cascade import StudentCascade
 from toolkit.distillation.costs import EXACT_WORK
 from toolkit.distillation.models import StudentTask
 from toolkit.pipeline.agreement import RowPopulation, items_at
-from toolkit.pipeline.predictor import sample_size
 from toolkit.reporting import no_progress
 from toolkit.scoring.scorer import Logits, Scorer
+from toolkit.scoring.tier_fitting import sample_size
 from toolkit.scoring.tiers import Cascade
 from toolkit.task.render import Rendered
 from toolkit.task.template import Values

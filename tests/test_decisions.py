@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from toolkit.pipeline.predictor import fit_threshold
 from toolkit.scoring.decisions import MultiLabel, SingleLabel, SingleLabelOrNone
+from toolkit.scoring.tier_fitting import fit_threshold
 from toolkit.scoring.tiers import Audit
 
 NAMES = ["a", "b", "c"]

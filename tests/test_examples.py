@@ -161,7 +161,7 @@ def test_what_cannot_learn_is_refused(bundle, nli):
 def test_a_round_does_not_embed_the_sample_again(tmp_path, monkeypatch):
     labeler = Labeler.from_labels(TOPICS, examples=EXAMPLES)
     monkeypatch.setattr("toolkit.backends.replay.cache_folder", lambda *names: tmp_path.joinpath(*names))
-    monkeypatch.setattr("toolkit.pipeline.predictor._USUAL_ROWS", 100)
+    monkeypatch.setattr("toolkit.pipeline.predictor.USUAL_ROWS", 100)
     embedded = []
     run = OnnxBackend.run
 

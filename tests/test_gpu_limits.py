@@ -13,7 +13,7 @@ from tests import tiny
 from tests.reference_gpu import ReferenceGpu, ReferenceSession
 from toolkit.backends.devices import DeviceError
 from toolkit.backends.engine import Engine, LoadedGraph, TokenBudget, long_reference
-from toolkit.pipeline.predictor import largest_rerun_share
+from toolkit.scoring.tier_fitting import largest_rerun_share
 from toolkit.tokens import GpuLimits, Ragged, Sequences, batches
 from toolkit_export.cache import cached_export
 

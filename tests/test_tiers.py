@@ -10,7 +10,7 @@ from tests.conftest import SENTIMENT, TOPICS, read_output, texts, write_corpus
 from tests.oracle import scores
 from tests.sessions import watch
 from toolkit import Labeler, Plan, Task, UsageError
-from toolkit.pipeline import predictor
+from toolkit.scoring import tier_fitting
 
 ROWS = texts(2000)
 
@@ -110,7 +110,7 @@ def test_a_tier_that_does_not_suit_is_left_out(bundle, monkeypatch):
 
 def test_a_run_that_falls_short_goes_on_stricter_from_the_same_row_however_it_is_split(bundle, tmp_path, monkeypatch):
     watch(monkeypatch, noisy_when_long)
-    monkeypatch.setattr(predictor, "_fast_plan", lambda _, __, offsets, cpu: Plan(offsets.tolist(), cpu.fast, 0.01))
+    monkeypatch.setattr(tier_fitting, "_fast_plan", lambda _, __, offsets, cpu: Plan(offsets.tolist(), cpu.fast, 0.01))
     corpus = write_corpus(tmp_path / "in.jsonl", texts(12_000))
     for threads in (1, 3):
         summary = Labeler.from_bundle(bundle, threads=threads).label_file(corpus, tmp_path / f"{threads}.jsonl")

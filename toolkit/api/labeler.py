@@ -17,12 +17,13 @@ from toolkit.corpus.inputs import ReadOptions
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import UsageError
 from toolkit.pipeline.executors import audited_in_order, held_shards, thread_executor
-from toolkit.pipeline.predictor import Predicted, Predictor, Texts, largest_sample
+from toolkit.pipeline.predictor import Predicted, Predictor, Texts
 from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_corpus
 from toolkit.pipeline.shard import Shard
 from toolkit.reporting import Advance, format_summary, no_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
+from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames

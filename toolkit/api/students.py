@@ -19,11 +19,12 @@ from toolkit.config import ModelAssets
 from toolkit.distillation.models import StudentTask, StudentTrainer
 from toolkit.distillation.standalone import distill_standalone
 from toolkit.errors import UsageError
-from toolkit.pipeline.predictor import Predictor, sample_size
+from toolkit.pipeline.predictor import Predictor
 from toolkit.reporting import Progress, format_summary
 from toolkit.scoring.certificate import Share, by_class, worst_classes
 from toolkit.scoring.decisions import Regression
 from toolkit.scoring.learned import Learned
+from toolkit.scoring.tier_fitting import sample_size
 from toolkit.storage import as_path, digest, write_record
 from toolkit.task.spec import Task
 from toolkit.task.template import Values

@@ -10,9 +10,10 @@ import numpy as np
 
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.pipeline.predictor import Predictor, sample_size
+from toolkit.pipeline.predictor import Predictor
 from toolkit.pipeline.run import LabelJob, label_corpus
 from toolkit.reporting import format_duration, format_summary
+from toolkit.scoring.tier_fitting import sample_size
 
 _USUAL_ROW_TOKENS = 32
 

@@ -33,10 +33,11 @@ from toolkit.corpus.source import Source, StrPath, find_text_field
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, has_checkpoint, open_checkpoint
 from toolkit.pipeline.executors import MOST_SHARD_BYTES, Executor, audited_in_order, held_shards, open_executor
-from toolkit.pipeline.predictor import Predictor, Texts, largest_sample
+from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, checksum_of, label_shard
 from toolkit.reporting import Progress, format_duration, format_summary, no_progress
 from toolkit.scoring.certificate import Certificate
+from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import as_path, check_free, digest, local_folder, remove_folder
 from toolkit.task.template import MissingField
