@@ -5,19 +5,20 @@
     python -m bench.adaptive multi-label DATA
     python -m bench.adaptive languages DATA
     python -m bench.adaptive agreement DATA [SET ...]
+    python -m bench.adaptive encoders DATA [MODEL ...]
     python -m bench.adaptive speed DATA SET [--rows 10000]
 
-All but `speed` keep the models' outputs in bench/out/outputs.sqlite, so a second run takes seconds.
+All but `encoders` and `speed` keep the models' outputs in bench/out/outputs.sqlite, so a second run takes seconds.
 """
 
+import gc
 import random
-import sqlite3
 import tempfile
-import threading
+import time
 from collections import Counter
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -28,58 +29,37 @@ import typer
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from bench.common import OUT, Rows, print_table, read_rows, timed, write_rows
+from bench.common import OUT, Rows, counted_work, print_table, read_rows, timed, write_rows
 from toolkit import Labeler, Plan, Prediction
-from toolkit.backends.base import OutputMemo
+from toolkit.backends.base import MAIN, OutputMemo
+from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.replay import SampleCache
 from toolkit.pipeline.predictor import Predictor
-from toolkit.task.spec import DEFAULT_MODEL
-from toolkit.tokens import Array
+from toolkit.scoring.embedding import ENGLISH_ENCODER, Embedder, normalise
+from toolkit.scoring.head_fitting import Clusters, Sample
+from toolkit.task.spec import DEFAULT_MODEL, as_word
+from toolkit_export.cache import cached_export
 
 SETS = ["agnews", "trec", "atis", "hwu64", "banking77", "clinc150", "emotion", "sst2", "mr", "imdb"]
+SHORT_SETS = ["agnews", "trec", "hwu64", "banking77", "clinc150", "emotion", "sst2"]
+ENCODERS = [
+    ENGLISH_ENCODER,
+    "sentence-transformers/all-mpnet-base-v2",
+    "intfloat/e5-small-v2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+]
 NONE = "out_of_scope"
 MOST_ROWS = {"agnews": 1200, "emotion": 1200, "imdb": 300, "gnad10": 200, "goemotions": 1000}  # The files are shuffled.
 BASELINE_PAIRS = 8000  # Entailment alone scores the first rows, up to so many pairs of a row and a label.
 SKEW = 20
+LARGE_CORPUS = 10_000
 
 app = typer.Typer(help=__doc__)
 Names = Annotated[list[str] | None, typer.Argument()]
 
 
-class StoredOutputs(MutableMapping[bytes, Array]):
-    """The outputs of a predictor's models, in a database that outlasts the run."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        OUT.mkdir(exist_ok=True)
-        self._digests = {role.encode(): export.digest for role, export in predictor.assets.exports.items()}
-        self._lock = threading.Lock()
-        self._database = sqlite3.connect(
-            OUT / "outputs.sqlite", timeout=60, isolation_level=None, check_same_thread=False
-        )
-        self._database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;"
-            "CREATE TABLE IF NOT EXISTS outputs (model TEXT, key BLOB, output BLOB, PRIMARY KEY (model, key))"
-        )
-
-    def _execute(self, statement: str, key: bytes, *more: bytes) -> Any:
-        with self._lock:
-            return self._database.execute(statement, [self._digests[key.split(b" ")[0]], key, *more]).fetchone()
-
-    def __getitem__(self, key: bytes) -> Array:
-        if (found := self._execute("SELECT output FROM outputs WHERE model = ? AND key = ?", key)) is None:
-            raise KeyError(key)
-        return np.frombuffer(found[0], np.float32)
-
-    def __setitem__(self, key: bytes, output: Array) -> None:
-        self._execute("REPLACE INTO outputs VALUES (?, ?, ?)", key, output.astype(np.float32).tobytes())
-
-    def __delitem__(self, key: bytes) -> None:
-        self._execute("DELETE FROM outputs WHERE model = ? AND key = ?", key)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (key for (key,) in self._database.execute("SELECT key FROM outputs"))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+class StoredMemo(OutputMemo):
+    """The memo of `stored_outputs`. It has its own class so that its calls are counted apart from other memos'."""
 
 
 @contextmanager
@@ -89,8 +69,14 @@ def stored_outputs() -> Iterator[None]:
 
     @contextmanager
     def running_with_memo(predictor: Predictor) -> Iterator[Predictor]:
+        digests = {role: export.digest for role, export in predictor.assets.exports.items()}
         with running(predictor) as inner:
-            yield predictor.on(OutputMemo(inner.backend, StoredOutputs(predictor)))
+            store = SampleCache(inner.backend, digests, OUT / "outputs.sqlite")
+            memo = StoredMemo(inner.backend, store.load)
+            try:
+                yield predictor.on(memo)
+            finally:
+                store.save(memo)
 
     with patch.object(Predictor, "running", running_with_memo):
         yield
@@ -121,6 +107,7 @@ def resampled(rows: Rows, variant: str) -> Rows:
 @cache
 def labeler_for(names: tuple[str, ...], **options: Any) -> Labeler:
     labeler_for.cache_clear()  # One pair of models is enough to hold.
+    gc.collect()
     return Labeler.from_labels(names, **options)
 
 
@@ -136,7 +123,7 @@ def adaptive(rows: Rows, names: list[str], **options: Any) -> tuple[list[Predict
 def entailment(rows: Rows, names: list[str], **options: Any) -> list[Any]:
     """Return the labels of entailment alone, in int8 with no reruns."""
     with stored_outputs():
-        labeler = Labeler.from_labels(names, model=DEFAULT_MODEL, **options)
+        labeler = labeler_for(tuple(names), model=DEFAULT_MODEL, **options)
         plan = Plan([0.0] * len(names), "int8", audit_share=0.0)
         return [prediction.label for prediction in labeler.label([row["text"] for row in rows], plan=plan)]
 
@@ -203,21 +190,32 @@ def none(data: Path) -> None:
 
 
 @app.command()
-def multi_label(data: Path, split: str = "test") -> None:
-    """goemotions with `multi_label`, on the rows that entailment alone scores too, and on all."""
-    rows, names = corpus(data, "goemotions", split)
+def multi_label(data: Path, split: str = "test", rows: int = 300) -> None:
+    """goemotions with `multi_label`. The head is fitted on the corpus, and both methods label its first rows.
+
+    Speed is by counted work on a corpus of 10,000 rows. Entailment alone has no fitting and no reruns, and the fitting
+    sample's outputs count as if they were not used again.
+    """
+    every_row, names = corpus(data, "goemotions", split)
+    texts = [row["text"] for row in every_row]
+    labeler = labeler_for(tuple(names), multi_label=True)
+    with stored_outputs():
+        with counted_work(StoredMemo) as fitting_work:
+            plan = labeler.fit(texts)
+        with counted_work(StoredMemo) as labelling_work:
+            labels = [prediction.label for prediction in labeler.label(texts[:rows], plan=plan)]
+    with counted_work(StoredMemo) as entailment_work:
+        alone = entailment(every_row[:rows], names, multi_label=True)
     binarise = MultiLabelBinarizer(classes=names).fit_transform
-    predictions, plan = adaptive(rows, names, multi_label=True)
-    labels = [prediction.label or [] for prediction in predictions]
-    alone = [found or [] for found in entailment(rows[: 2 * BASELINE_PAIRS // len(names)], names, multi_label=True)]
+    gold = binarise([row["label"] for row in every_row[:rows]])
 
-    def line(method: str, found: list[Any]) -> list[object]:
-        score = f1_score(binarise([row["label"] for row in rows[: len(found)]]), binarise(found), average="micro")
-        return [method, len(found), f"{100 * score:.1f}"]
+    def line(method: str, found: list[Any], work: float) -> list[object]:
+        return [method, rows, f"{100 * f1_score(gold, binarise(found), average='micro'):.1f}", f"{work:.0f}"]
 
-    lines = [line("Entailment", alone), line("Adaptive", labels[: len(alone)]), line("Adaptive", labels)]
-    print_table(["Method", "Rows", "Micro-F1"], lines)
-    print(plan.head and plan.head.description)
+    adaptive_work = sum(labelling_work) / rows + sum(fitting_work) / LARGE_CORPUS
+    lines = [line("Entailment", alone, sum(entailment_work) / rows), line("Adaptive", labels, adaptive_work)]
+    print_table(["Method", "Rows", "Micro-F1", "Work a row"], lines)
+    print(plan.precision, plan.head and plan.head.description)
 
 
 @app.command()
@@ -243,18 +241,49 @@ def agreement(data: Path, sets: Names = None, rows: int = 1000) -> None:
     def lines() -> Iterator[list[object]]:
         for name in sets or SETS:
             every_row, names = corpus(data, name)
-            predictions, plan = adaptive(every_row, names)
+            texts = [row["text"] for row in every_row]
+            labeler = labeler_for(tuple(names))
             with stored_outputs():
-                texts = [row["text"] for row in every_row[:rows]]
-                exact = list(labeler_for(tuple(names)).label(texts, plan=plan.exact("")))
-            same = sum(fast.label == slow.label for fast, slow in zip(predictions, exact, strict=False))
+                plan = labeler.fit(texts)
+                predictions, exact = (list(labeler.label(texts[-rows:], plan=one)) for one in (plan, plan.exact("")))
+            same = sum(fast.label == slow.label for fast, slow in zip(predictions, exact, strict=True))
             yield [name, plan.precision, f"{plan.threshold:.3f}", f"{same} of {len(exact)}"]
 
     print_table(["Set", "Tier", "Threshold", "Equal to fp32"], lines())
 
 
 @app.command()
-def speed(data: Path, name: str, rows: int = 10_000, baseline_pairs: int = 3000, threads: int | None = None) -> None:
+def encoders(data: Path, models: Names = None) -> None:
+    """Each encoder's accuracy on training rows with no NLI model: by the nearest label's vector, and after k-means."""
+
+    def lines() -> Iterator[list[object]]:
+        for model in models or ENCODERS:
+            export = cached_export(model, True)
+            with OnnxBackend(Engine.open(export, "cpu")) as backend:
+                embed = partial(Embedder(export, MAIN).embed, backend=backend, precision="int8")
+                figures = [without_teacher(embed, *corpus(data, name, "train")) for name in SHORT_SETS]
+            cells = [f"{nearest:.0f}, {clustered:.0f}" for nearest, clustered, _ in figures]
+            nearest, clustered, seconds = np.mean(figures, axis=0)
+            yield [model, *cells, f"{nearest:.1f}, {clustered:.1f}", f"{1000 * seconds:.1f}"]
+
+    print_table(["Encoder", *SHORT_SETS, "Mean", "CPU ms a row"], lines())
+
+
+def without_teacher(embed: Callable[[list[str]], Any], rows: Rows, names: list[str]) -> tuple[float, float, float]:
+    """Return the accuracy of the labels' vectors, that of the clusters, and the CPU seconds to embed a row."""
+    rows = rows[: max(300, 6 * len(names))]
+    words = list(map(as_word, names))
+    label_vectors = normalise(embed(words) + embed([f"This is about {word}." for word in words]))
+    started = time.process_time()
+    vectors = embed([row["text"] for row in rows])
+    seconds = time.process_time() - started
+    clustered = Clusters(Sample(vectors, label_vectors, 1.0)).grown_from_names()
+    by_names, by_clusters = (np.take(names, found.argmax(axis=1)) for found in (vectors @ label_vectors.T, clustered))
+    return accuracy_of(rows, by_names.tolist()), accuracy_of(rows, by_clusters.tolist()), seconds / len(rows)
+
+
+@app.command()
+def speed(data: Path, name: str, rows: int = LARGE_CORPUS, baseline_pairs: int = 3000, threads: int | None = None) -> None:
     """Rows a second from file to file, with fitting and without loading. Training rows fill up the test file.
 
     Entailment alone is timed on fewer rows, in int8 with no fitting and no reruns, which flatters it.

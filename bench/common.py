@@ -4,12 +4,14 @@ import json
 import platform
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 from toolkit.task.spec import Task, read_task
 
@@ -50,6 +52,22 @@ def timed(job: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     job(*arguments)
     return time.perf_counter() - started
+
+
+@contextmanager
+def counted_work(backend_class: Any) -> Iterator[list[float]]:
+    """Yield a list of the tokens in each call of such a backend. A token in fp32 counts at its usual cost in int8."""
+    from toolkit.distillation.costs import EXACT_WORK
+
+    work: list[float] = []
+    run = backend_class.run
+
+    def counted(backend, sequences, *arguments, precision, **options):
+        work.append(sequences.input_ids.lengths.sum() * (EXACT_WORK if precision == "fp32" else 1))
+        return run(backend, sequences, *arguments, precision=precision, **options)
+
+    with patch.object(backend_class, "run", counted):
+        yield work
 
 
 def remembered(name: str, job: Callable[..., Any], *arguments: object) -> Any:

@@ -7,15 +7,13 @@ its usual cost in int8 tokens. That of a default run is measured on `--sample` r
 """
 
 from pathlib import Path
-from unittest.mock import patch
 
 import typer
 
 from bench.common import agreement as share_equal
-from bench.common import label_names, print_table, read_rows
+from bench.common import counted_work, label_names, print_table, read_rows
 from toolkit import Labeler
 from toolkit.backends.engine import OnnxBackend
-from toolkit.distillation.costs import EXACT_WORK
 
 
 def main(
@@ -23,16 +21,9 @@ def main(
 ) -> None:
     texts = [row["text"] for row in read_rows(corpus, rows)]
     names = label_names(corpus)
-    work: list[float] = []
-    run = OnnxBackend.run
-
-    def counted(backend, sequences, *arguments, precision, **options):
-        work.append(sequences.input_ids.lengths.sum() * (EXACT_WORK if precision == "fp32" else 1))
-        return run(backend, sequences, *arguments, precision=precision, **options)
-
     default = Labeler.from_labels(names, model=model, device="cpu")
     plan = default.fit(texts)
-    with patch.object(OnnxBackend, "run", counted):
+    with counted_work(OnnxBackend) as work:
         expected = list(default.label(texts[-sample:], plan=plan))
         default_work = sum(work) / sample
         work.clear()

@@ -1,6 +1,6 @@
 """The interface between scoring and whatever runs a model."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -62,7 +62,6 @@ class OutputMemo:
 
     Args:
         backend: Runs the sequences that are not known.
-        outputs: Where the outputs are kept.
         load: While recording, gives the outputs that an earlier run has left for any of some keys.
 
     Attributes:
@@ -70,16 +69,11 @@ class OutputMemo:
         is_recording: Whether further outputs are kept.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        outputs: "MutableMapping[bytes, Array] | None" = None,
-        load: "Callable[[list[bytes]], dict[bytes, Array]] | None" = None,
-    ) -> None:
+    def __init__(self, backend: Backend, load: "Callable[[list[bytes]], dict[bytes, Array]] | None" = None) -> None:
         self.device = backend.device
         self.window_tokens = backend.window_tokens
         self.supports = backend.supports
-        self.outputs = {} if outputs is None else outputs
+        self.outputs: dict[bytes, Array] = {}
         self.is_recording = True
         self._backend = backend
         self._load = load

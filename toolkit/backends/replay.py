@@ -174,10 +174,11 @@ class SampleCache:
     Args:
         backend: The backend whose outputs are kept.
         models: The digest of each of its models, by role.
+        path: Another file to keep the outputs in.
     """
 
-    def __init__(self, backend: Backend, models: Mapping[str, str]) -> None:
-        self._path = cache_folder("samples", "outputs.sqlite")
+    def __init__(self, backend: Backend, models: Mapping[str, str], path: Path | None = None) -> None:
+        self._path = path or cache_folder("samples", "outputs.sqlite")
         self._origins = {role.encode(): f"{model} {backend.device.kind} ".encode() for role, model in models.items()}
 
     def _key(self, memo_key: bytes) -> bytes:

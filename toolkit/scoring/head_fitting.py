@@ -128,6 +128,13 @@ class Clusters:
         centroid_cosines = (products - memberships) / np.sqrt(np.maximum(squared_lengths, 0) + 1e-6)
         return (1 - self._name_share) * centroid_cosines.clip(-1, 1) + self._name_share * self.name_cosines
 
+    def grown_from_names(self) -> Array:
+        """Run k-means from the labels' own vectors, and return the similarities that it ends with: [rows, labels]."""
+        similarities = self.name_cosines
+        for _ in range(_PLAIN_ROUNDS):
+            similarities = self.similarities(_softmax(_CONCENTRATION * similarities))
+        return similarities
+
     def linear_map(self, memberships: Array) -> tuple[Array, Array]:
         """Return the weights and biases that give about those similarities for any vector."""
         directions = (1 - self._name_share) * normalise(memberships.T @ self.rows) + self._name_share * self.names
@@ -335,9 +342,7 @@ def fit_single_label(sample: Sample, teacher: Teacher, *, has_none: bool, learns
         return _as_head(candidate, scope, "too few different rows to learn from, so the labels' words decide")
 
     clusters = Clusters(sample)
-    similarities = clusters.name_cosines
-    for _ in range(_PLAIN_ROUNDS):
-        similarities = clusters.similarities(_softmax(_CONCENTRATION * similarities))
+    similarities = clusters.grown_from_names()
     name_logits = sample.cosine_scale * sample.vectors @ sample.label_vectors.T
     taught = _Taught(teacher, name_logits + _CONCENTRATION * similarities)
     trust = _trust(taught, similarities, name_logits)
