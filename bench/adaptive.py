@@ -283,7 +283,9 @@ def without_teacher(embed: Callable[[list[str]], Any], rows: Rows, names: list[s
 
 
 @app.command()
-def speed(data: Path, name: str, rows: int = LARGE_CORPUS, baseline_pairs: int = 3000, threads: int | None = None) -> None:
+def speed(
+    data: Path, name: str, rows: int = LARGE_CORPUS, baseline_pairs: int = 3000, threads: int | None = None
+) -> None:
     """Rows a second from file to file, with fitting and without loading. Training rows fill up the test file.
 
     Entailment alone is timed on fewer rows, in int8 with no fitting and no reruns, which flatters it.

@@ -15,6 +15,7 @@ from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Labeler, Plan, Task, ToolkitError, UsageError, diagnose, evaluate, export
 from toolkit.backends.engine import OnnxBackend
 from toolkit.pipeline import executors
+from toolkit.reporting import Progress
 from toolkit.scoring import adaptive, languages
 from toolkit.task.spec import DEFAULT_MODEL
 
@@ -252,3 +253,21 @@ def test_evaluate_and_diagnose(tmp_path):
     gold = write_corpus(tmp_path / "gold.jsonl", rows)
     assert evaluate(gold, labeler).accuracy == 1
     assert "sports" in str(diagnose(gold, labeler.task))
+
+
+def test_rewordings_of_a_bundle_keep_its_frozen_head(tmp_path, monkeypatch):
+    bundle = export(Task(labels=TOPICS), tmp_path / "frozen", corpus=ROWS)
+    monkeypatch.setattr(adaptive.Adaptive, "fit_head", None)
+    diagnosis = diagnose(ROWS[:5], bundle, vary=["template", "classes"])
+    assert list(diagnosis.factors) == ["template"]
+    assert "frozen head knows only its own labels" in str(diagnosis)
+
+
+def test_the_bar_shows_how_far_fitting_has_come(tmp_path, monkeypatch):
+    steps = []
+    monkeypatch.setattr(Progress, "show_step", lambda _, step: steps.append(step))
+    Labeler.from_labels(MANY, device="cpu").label_file(write_corpus(tmp_path / "corpus.jsonl", ROWS))
+    finished = [step for step in dict.fromkeys(steps) if step.endswith("100%")]
+    assert finished == ["embedding rows 100%", "embedding labels 100%", "asking the NLI model 100%"]
+    assert steps.count("asking the NLI model 100%") < 3 < len(set(steps))
+    assert steps[-1] == ""

@@ -9,13 +9,14 @@ from typing import Self
 from tqdm import tqdm
 
 Advance = Callable[[float], object]  # takes a number of finished rows, which may be a fraction
+ShowStep = Callable[[str], object]  # takes what is being done before any row can finish, or "" once that is over
 
-_WITH_TOTAL = "{percentage:3.0f}%|{bar}| {n:,.0f}/{total:,} rows [{elapsed}<{remaining}, {rate_noinv_fmt}]"
-_WITHOUT_TOTAL = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}]"
+_WITH_TOTAL = "{percentage:3.0f}%|{bar}| {n:,.0f}/{total:,} rows [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+_WITHOUT_TOTAL = "{n:,.0f} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
 _NAME_WIDTH = 11
 
 
-def no_progress(rows: float) -> None:
+def no_progress(report: object) -> None:
     """Ignore a report of progress."""
 
 
@@ -78,6 +79,12 @@ class Progress:
         with self._lock:
             self._done += rows
             self._bar.update(min(round(self._done), self._bar.total or sys.maxsize) - self._bar.n)
+
+    def show_step(self, step: str) -> None:
+        """Say beside the bar what is being done."""
+        with self._lock:
+            self._bar.set_postfix_str(step, refresh=False)
+            self._bar.update(0)
 
     def rewind(self, rows: int) -> None:
         """Go back to a count of finished rows, because the later ones are to be done again."""

@@ -100,7 +100,13 @@ class EvaluatedModel:
         return dict(zip(self.scorer.names, np.exp(log_probabilities).mean(axis=0).tolist(), strict=True))
 
     def reworded(self, task: Task) -> "EvaluatedModel":
-        """Return the same model under another wording. The two share their loaded graphs."""
+        """Return the same model under another wording. The two share their loaded graphs, and any frozen head.
+
+        Raises:
+            ToolkitError: The task has other labels than the frozen head.
+        """
+        if self._parts.head and list(task.labels) != list(self.task.labels):
+            raise ToolkitError("the bundle's frozen head knows only its own labels; diagnose the task file instead")
         learned = self._parts.learned
         if learned and learned.offsets:  # They belong to the words that the model was trained with.
             before = self.task.all_patterns()[0].words
@@ -111,7 +117,7 @@ class EvaluatedModel:
             else:
                 learned = structs.replace(learned, offsets=None)
                 task = structs.replace(task, calibration="content-free")
-        return EvaluatedModel(self._parts._replace(task=task, learned=learned, head=None), **self._options)
+        return EvaluatedModel(self._parts._replace(task=task, learned=learned), **self._options)
 
     def training_rows(self, text_field: str | None) -> "TrainingRows":
         """Return the rows that the model was trained on. An untrained model has none."""

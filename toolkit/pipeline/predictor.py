@@ -21,7 +21,7 @@ from toolkit.backends.replay import SampleCache
 from toolkit.config import ModelAssets, RunConfig
 from toolkit.corpus.inputs import SAMPLE_BYTES
 from toolkit.errors import UsageError
-from toolkit.reporting import Advance, no_progress
+from toolkit.reporting import Advance, ShowStep, no_progress
 from toolkit.scoring.decisions import MultiLabel, Prediction, SingleLabel
 from toolkit.scoring.head import AdaptiveHead, Checked
 from toolkit.scoring.learned import fingerprint
@@ -215,6 +215,7 @@ class Predictor:
         advance: Advance = no_progress,
         exact_reason: str = "",
         is_random: bool = True,
+        show_step: ShowStep = no_progress,
     ) -> Plan:
         """Fit a plan, or check that an earlier one can be followed here.
 
@@ -225,6 +226,7 @@ class Predictor:
             advance: Hears of the sample's rows as they are scored. `predict` does not score or report them again.
             exact_reason: Why the plan must use fp32 alone, if it must.
             is_random: Whether the sample is drawn from the whole corpus, and is not just its start.
+            show_step: Hears how far the fitting of a head has come.
 
         Raises:
             UsageError: The earlier plan was fitted for another model or task.
@@ -243,7 +245,7 @@ class Predictor:
             ):
                 return structs.replace(plan, made_for=made_for)
             log.warning("The plan uses %s, which %s cannot run: fitting its tiers anew.", plan.precision, self.device)
-        return self.refit(sample, has_more, plan, advance, exact_reason, is_random)
+        return self.refit(sample, has_more, plan, advance, exact_reason, is_random, show_step)
 
     def refit(
         self,
@@ -253,6 +255,7 @@ class Predictor:
         advance: Advance,
         exact_reason: str = "",
         is_random: bool = True,
+        show_step: ShowStep = no_progress,
     ) -> Plan:
         """Fit new tiers, and keep the head and calibration of an earlier plan if there is one. See `fit`."""
         backend = self.backend
@@ -260,7 +263,7 @@ class Predictor:
         with ExitStack() as stack:
             if head is None and self.method.scorer.sample_rows:
                 backend = stack.enter_context(self.keeping_outputs(len(sample)))
-                head = self.fit_head(sample, backend, is_random)
+                head = self.fit_head(sample, backend, is_random, show_step)
             plan, logit_cache = fit_plan(
                 self.method.with_head(head),
                 self.fitting_rows(sample),
@@ -292,12 +295,15 @@ class Predictor:
         if self.assets.examples or sample_rows >= USUAL_ROWS:
             cache.save(memo)
 
-    def fit_head(self, sample: Sequence[Texts], backend: Backend, is_random: bool = True) -> AdaptiveHead | None:
+    def fit_head(
+        self, sample: Sequence[Texts], backend: Backend, is_random: bool = True, show_step: ShowStep = no_progress
+    ) -> AdaptiveHead | None:
         """Return what the method learns from a sample, if it learns anything. See `fit`."""
         rows = [texts for texts in sample if not isinstance(texts, Unusable)]
         if len(rows) >= USUAL_ROWS:
             log.info("Adapting to %s rows of the corpus, before the first output.", f"{len(rows):,}")
-        return self.method.scorer.fit_head(rows, backend, is_random=is_random, examples=self.assets.examples)
+        scorer = self.method.scorer
+        return scorer.fit_head(rows, backend, is_random=is_random, examples=self.assets.examples, show_step=show_step)
 
     def fitting_rows(self, sample: Sequence[Texts]) -> list[Values]:
         """Return the rows of a sample that a plan is fitted on."""

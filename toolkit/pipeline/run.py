@@ -351,7 +351,14 @@ class Run:
             remove_folder(self.student_folder)  # Its certificate would know nothing of the rows to come.
             reported = progress.advance if self.executor.in_process else no_progress  # Workers score the sample again.
             is_random = self.job.source.is_file or not self.has_more
-            plan = self.predictor.fit(self.sample, self.has_more, self._earlier_plan(), reported, is_random=is_random)
+            plan = self.predictor.fit(
+                self.sample,
+                self.has_more,
+                self._earlier_plan(),
+                reported,
+                is_random=is_random,
+                show_step=progress.show_step,
+            )
             self._set_plan(plan)
         assert self.state.audit is not None
         cascade = self.predictor.cascade(self.state.audit.plan)

@@ -13,6 +13,7 @@ from msgspec import structs
 from toolkit.backends.base import ENCODER, MAIN, Backend
 from toolkit.backends.export import Export, ModelDescription, Precision
 from toolkit.errors import ToolkitError
+from toolkit.reporting import ShowStep, no_progress
 from toolkit.scoring import similarity
 from toolkit.scoring.embedding import Embedder, EncoderInputs
 from toolkit.scoring.entailment import DEFAULT_TEMPLATE, Entailment
@@ -22,7 +23,7 @@ from toolkit.scoring.scorer import Logits, RunModel, Scorer, Windowed, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Values, row_key
-from toolkit.tokens import Array
+from toolkit.tokens import Array, Sequences
 
 if TYPE_CHECKING:
     from toolkit.scoring.head_fitting import Sample, Teacher
@@ -65,6 +66,21 @@ def why_not_default(task: Task, has_examples: bool = False) -> str:
 
 def _plain_words(pattern: Pattern) -> list[list[str]]:
     return [["".join(map(str, word)).strip() for word in words] for words in pattern.words.values()]
+
+
+def _reporting(run: Run, expected: float, step: str, show_step: ShowStep) -> Run:
+    """Return a `run` that shows a step, with the share of the expected number of sequences that has been run."""
+    done = 0.0
+
+    def run_and_report(sequences: Sequences, *arguments: object) -> Array:
+        def on_batch(share: float) -> None:
+            nonlocal done
+            done += share * len(sequences)
+            show_step(f"{step} {min(done / expected, 1):.0%}")
+
+        return run(sequences, *arguments, on_batch=on_batch)
+
+    return run_and_report
 
 
 class PairScorer:
@@ -161,6 +177,7 @@ class Adaptive(Scorer):
         self._task = task
         self._entailment = Entailment(task, export)
         self.prompts = self._entailment.prompts
+        self._passes_per_label = self.prompts.passes / len(self.names)
         self._pairs = PairScorer(task, export)
         self._embedder = Embedder(encoder, windows=task.long_text != "truncate", max_tokens=task.max_tokens)
         self._log_prior = np.log([(task.prior or {}).get(name, 1.0) for name in self.names])
@@ -170,8 +187,7 @@ class Adaptive(Scorer):
     @property
     def cost(self) -> float:
         """About how many sequences a row needs."""
-        passes_per_label = self.prompts.passes / len(self.names)
-        return 1 + passes_per_label * (self._head.passes if self._head else 4 if self.separable else 1)
+        return 1 + self._passes_per_label * (self._head.passes if self._head else 4 if self.separable else 1)
 
     def with_head(self, head: AdaptiveHead | None) -> Self:
         """Return a copy that scores rows under this head."""
@@ -180,7 +196,13 @@ class Adaptive(Scorer):
         return other
 
     def fit_head(
-        self, sample: Sequence[Values], backend: Backend, *, is_random: bool, examples: CheckedRows | None = None
+        self,
+        sample: Sequence[Values],
+        backend: Backend,
+        *,
+        is_random: bool,
+        examples: CheckedRows | None = None,
+        show_step: ShowStep = no_progress,
     ) -> AdaptiveHead:
         """Fit a head to a sample of a corpus.
 
@@ -192,6 +214,7 @@ class Adaptive(Scorer):
             backend: Runs both models.
             is_random: Whether the rows are drawn from the whole corpus, and are not just its first.
             examples: Rows with their right answers, if there are any.
+            show_step: Hears which model is at work, and how far it has come.
         """
         from toolkit.scoring import head_fitting
 
@@ -200,21 +223,33 @@ class Adaptive(Scorer):
         is_large = len(rows) + len(examples.rows if examples else ()) >= _FAST_FROM_ROWS
         is_fast = is_large and all(backend.supports(fast, role) for role in self.roles)
         precision: Precision = fast if is_fast else "fp32"
-        embedded = self._embed(rows, backend, precision)
-        vectors_of = head_fitting.Sample(embedded.vectors, *self._embed_labels(backend), is_random)
+        embed = partial(self._embed, backend=backend, precision=precision, show_step=show_step)
+        embedded = embed(rows)
+        vectors_of = head_fitting.Sample(embedded.vectors, *self._embed_labels(backend, show_step), is_random)
         if examples:
-            return self._fit_to_examples(embedded, vectors_of, examples, self._embed(examples.rows, backend, precision))
-        return self._fit_to_sample(vectors_of, embedded.teacher)
+            head = self._fit_to_examples(embedded, vectors_of, examples, embed(examples.rows))
+        else:
+            head = self._fit_to_sample(vectors_of, embedded.teacher)
+        show_step("")
+        return head
 
-    def _embed(self, rows: list[Values], backend: Backend, precision: Precision) -> _Embedded:
+    def _embed(self, rows: list[Values], backend: Backend, precision: Precision, show_step: ShowStep) -> _Embedded:
         vectors = np.zeros((0, self._embedder.dimensions), np.float32)
         if rows:
             inputs = self._embedder.render(list(map(" ".join, rows)))
             encode = partial(backend.run, precision="fp32" if self.separable else precision, model=ENCODER)
-            vectors = self._embedder.vectors(inputs, encode)
+            encode_and_report = _reporting(encode, len(inputs.sequences), "embedding rows", show_step)
+            vectors = self._embedder.vectors(inputs, encode_and_report)
             usable = np.flatnonzero(~inputs.unreadable & np.isfinite(vectors).all(axis=1))
             rows, vectors = [rows[index] for index in usable], vectors[usable]
-        teacher = partial(self._pairs.log_odds, rows, run=partial(backend.run, precision=precision))
+
+        def teacher(wanted: Array) -> Array:
+            tokens = [self.prompts.tokens(row, self._task.long_text != "truncate") for row in rows[: len(wanted)]]
+            pairs = wanted.sum(axis=1) @ np.ceil(np.divide(tokens, self.prompts.limit))
+            run = partial(backend.run, precision=precision)
+            run_and_report = _reporting(run, pairs * self._passes_per_label, "asking the NLI model", show_step)
+            return self._pairs.log_odds(rows, wanted, run_and_report)
+
         return _Embedded(rows, vectors, teacher)
 
     def _fit_to_sample(self, sample: "Sample", teacher: "Teacher") -> AdaptiveHead:
@@ -263,14 +298,15 @@ class Adaptive(Scorer):
         characters = np.cumsum([sum(map(len, row)) for row in rows])
         return rows[: max(int(np.searchsorted(characters, _SAMPLE_CHARACTERS)), _FEWEST_LONG_ROWS)]
 
-    def _embed_labels(self, backend: Backend) -> tuple[Array, float]:
+    def _embed_labels(self, backend: Backend, show_step: ShowStep) -> tuple[Array, float]:
         if self._label_vectors is None:
             encode = partial(backend.run, precision="fp32", model=ENCODER)
             texts: list[list[str]] = [[] for _ in self.names]
             for pattern in self.prompts.patterns[0]:
                 for label_texts, words in zip(texts, _plain_words(pattern), strict=True):
                     label_texts += [text.format(word) for text, word in product(_LABEL_TEXTS, words)]
-            vectors = similarity.embed_labels(self._embedder, texts, encode)
+            encode_and_report = _reporting(encode, sum(map(len, texts)), "embedding labels", show_step)
+            vectors = similarity.embed_labels(self._embedder, texts, encode_and_report)
             self._label_vectors = vectors, similarity.logit_scale(self._embedder, encode)
         return self._label_vectors
 

@@ -16,6 +16,7 @@ from msgspec import structs
 from toolkit.backends.base import MAIN, Backend
 from toolkit.backends.export import ModelDescription, OutputHead, Problem
 from toolkit.errors import ToolkitError
+from toolkit.reporting import ShowStep, no_progress
 from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import ExamplePool
 from toolkit.task.render import Readability, Rendered, Renderer, even_windows
@@ -373,7 +374,13 @@ class Scorer:
         return self.prompts.room(row)
 
     def fit_head(
-        self, sample: Sequence[Values], backend: Backend, *, is_random: bool, examples: "CheckedRows | None" = None
+        self,
+        sample: Sequence[Values],
+        backend: Backend,
+        *,
+        is_random: bool,
+        examples: "CheckedRows | None" = None,
+        show_step: ShowStep = no_progress,
     ) -> "AdaptiveHead | None":
         """Return what the scorer learns from a sample of a corpus, if it learns anything. A plan holds that."""
         return None
