@@ -14,6 +14,7 @@ from .corpus.source import Source as Source
 from .errors import ToolkitError as ToolkitError
 from .errors import UsageError as UsageError
 from .evaluation.diagnosis import Diagnosis as Diagnosis
+from .evaluation.recall_results import RecallEvaluation as RecallEvaluation
 from .evaluation.results import Estimate as Estimate
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.sampling import Sample as Sample

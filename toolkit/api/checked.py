@@ -12,9 +12,10 @@ from toolkit.corpus.inputs import Row, numbered
 from toolkit.corpus.source import Source, find_text_field
 from toolkit.errors import UsageError
 from toolkit.evaluation.cases import value_in
+from toolkit.evaluation.cells import Fields, cell
 from toolkit.evaluation.check_file import is_chosen_for_learning
 from toolkit.evaluation.label_space import LabelSpace
-from toolkit.examples.gold import GoldColumn, stored_class_names
+from toolkit.examples.gold import LABEL_FIELD, GoldColumn, stored_class_names
 from toolkit.examples.labelled import read_examples
 from toolkit.scoring.adaptive import why_not_default, why_unsuited
 from toolkit.scoring.learned import Answer, CheckedRows, fingerprint
@@ -127,7 +128,7 @@ class GivenExamples:
                     corrected.add(key)
                 rows[key] = values
                 answers[key] = answer
-            picked = (read(row.fields) for row in file.rows if is_chosen_for_learning(row.fields or {}))
+            picked = (read(row.fields) for row in file.rows if _is_no_random_row(row.fields or {}))
             chosen.update(fingerprint(values) for values in picked if not isinstance(values, Unusable))
         _check_learns(task)  # With fewer than two labels, a fault in the rows is the likelier cause, and comes first.
         if corrected:
@@ -144,6 +145,10 @@ class GivenExamples:
         if has_named or file.source is None:
             return named
         return task.reader(find_text_field(file.source, file.rows, task.fields, None, besides=self._gold))
+
+
+def _is_no_random_row(fields: Fields) -> bool:
+    return is_chosen_for_learning(fields) or cell(fields, LABEL_FIELD) is not None
 
 
 def _check_learns(task: Task) -> None:

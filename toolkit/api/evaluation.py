@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, overload
 
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_jobs import DiagnosisJob, EvaluationJob
@@ -11,10 +11,13 @@ from toolkit.api.examples import Rows
 from toolkit.api.labeler import Runner, RunOptions
 from toolkit.corpus.inputs import FileName
 from toolkit.corpus.source import Source
+from toolkit.corpus.writing import check_output
 from toolkit.errors import UsageError
 from toolkit.evaluation.diagnosis import Diagnosis
+from toolkit.evaluation.recall_results import RecallEvaluation
 from toolkit.evaluation.results import Evaluation
 from toolkit.evaluation.sampling import Purpose, Sample, write_sample
+from toolkit.evaluation.score_strata import check_recall
 from toolkit.storage import as_path, default_output
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task
@@ -31,6 +34,9 @@ def sample(
     prefix: str = "pred",
     overwrite: bool = False,
     progress: bool = False,
+    for_label: str | None = None,
+    recall: float | None = None,
+    after: StrPath | Sequence[StrPath] = (),
 ) -> Sample:
     """Draw rows of a labelled file for a person to check.
 
@@ -46,6 +52,10 @@ def sample(
         prefix: What the predictions' fields begin with.
         overwrite: Whether to replace an existing output.
         progress: Whether to show a progress bar for a large file.
+        for_label: Draws by this label's score, for `evaluate` with the same `for_label`.
+        recall: With `for_label`, the recall that the sample should help to assure. By default, 0.95.
+        after: With `for_label`, the check files that are filled in already. Their rows are not drawn again, and the
+            new ones go where they leave the most doubt. The default output is then NAME.sample2.jsonl and so on.
 
     Returns:
         The output's path, and how many rows were drawn of each predicted class.
@@ -65,10 +75,33 @@ def sample(
     elif purpose == "learning":
         rounds = (default_output(path, f"{stem}.round{number}.jsonl") for number in count(1))
         target = next(file for file in rounds if not file.exists())
+    elif after:
+        sheets = (default_output(path, f"{stem}.sample{number}.jsonl") for number in count(2))
+        target = next(file for file in sheets if not file.exists())
     else:
         target = default_output(path, f"{stem}.sample.jsonl")
+    wanted_recall = check_recall(for_label, recall)
+    earlier = None
+    if after:
+        if for_label is None:
+            raise UsageError("--after adds to a sample for one label. Name it with --for-label.")
+        checked = Source(after)
+        check_output(target, checked, overwrite, "-o")
+        job = EvaluationJob(rows=checked, gold=gold, prefix=prefix, for_label=for_label, recall=recall)
+        earlier = job.earlier_sheets()
     return write_sample(
-        source, target, n, purpose=purpose, seed=seed, gold=gold, prefix=prefix, overwrite=overwrite, progress=progress
+        source,
+        target,
+        n,
+        purpose=purpose,
+        seed=seed,
+        gold=gold,
+        prefix=prefix,
+        overwrite=overwrite,
+        progress=progress,
+        for_label=None if for_label is None else str(for_label),
+        recall=wanted_recall,
+        earlier=earlier,
     )
 
 
@@ -103,14 +136,39 @@ class DiagnoseOptions(_SharedOptions, RunOptions, total=False):
     words: Sequence[str] | None
 
 
+@overload
 def evaluate(
     rows: Rows, model: Runner | Task | StrPath | None = None, **options: Unpack[EvaluateOptions]
-) -> Evaluation:
+) -> Evaluation: ...
+
+
+@overload
+def evaluate(
+    rows: Rows,
+    model: Runner | Task | StrPath | None = None,
+    *,
+    for_label: str,
+    recall: float | None = None,
+    **options: Unpack[EvaluateOptions],
+) -> RecallEvaluation: ...
+
+
+def evaluate(
+    rows: Rows,
+    model: Runner | Task | StrPath | None = None,
+    *,
+    for_label: str | None = None,
+    recall: float | None = None,
+    **options: Unpack[EvaluateOptions],
+) -> Evaluation | RecallEvaluation:
     """Compare a model's answers, or those that rows hold, with gold labels.
 
     Args:
         rows: A path, or an iterable of mappings.
         model: A Labeler, a Filler, a task, a task file or a bundle. Without one, the rows must be labelled already.
+        for_label: Finds the minimum score that assures this label's recall, in place of the usual figures. For
+            several check files, give `rows` as `Source([first, second])`.
+        recall: With `for_label`, the recall to assure. By default, 0.95.
         **options: The keywords below.
 
     Keyword Args:
@@ -127,7 +185,7 @@ def evaluate(
         progress: Whether to show a progress bar while a model runs.
 
     Returns:
-        The figures, with their 95% intervals.
+        The figures, with their 95% intervals. With `for_label`, a `RecallEvaluation`, which has `min_score`.
 
     Raises:
         ToolkitError: A gold label cannot be read, or no row is left to evaluate.
@@ -136,9 +194,12 @@ def evaluate(
         >>> evaluate([{"label": "sports", "pred_label": "sports"}]).accuracy
         1.0
     """
-    job = EvaluationJob(rows=rows, **options)
+    job = EvaluationJob(rows=rows, for_label=for_label, recall=recall, **options)
     if model is None and not job.is_labelled:
-        raise UsageError(f"No row of {job.source} has '{job.prefix}_label'. Give a model, or rows that are labelled.")
+        remedy = "Give a model, or rows that are labelled."
+        if job.other_prefixes:
+            remedy = f"Give a model, or a `prefix`: {' or '.join(job.other_prefixes)}."
+        raise UsageError(f"No row of {job.source} has '{job.prefix}_label'. {remedy}")
     return job.run(None if model is None else EvaluatedModel.of(model))
 
 

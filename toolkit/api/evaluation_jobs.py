@@ -7,9 +7,11 @@ job runs, so sampling never loads it.
 import heapq
 import logging
 import random
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_models import EvaluatedModel, TrainingRows
@@ -20,18 +22,28 @@ from toolkit.corpus.source import Source, find_text_field
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cases import Case, GoldRows, error_at, excerpt, text_fields, value_in, without_errors
-from toolkit.evaluation.cells import is_marked_trained_on, key_of, stored_prediction
+from toolkit.evaluation.cells import cell, is_marked_trained_on, one_line, prediction_prefixes, stored_prediction
+from toolkit.evaluation.check_file import STRATUM_FIELDS
 from toolkit.evaluation.diagnosis import Diagnosis
+from toolkit.evaluation.recall_results import RecallEvaluation
 from toolkit.evaluation.results import Evaluation, LeftOut
+from toolkit.evaluation.score_strata import DEFAULT_RECALL, EarlierSheets, check_recall
 from toolkit.evaluation.selection import GoldReader, Selection, WasTrainedOn, all_trained_on
 from toolkit.evaluation.temporary import TemporaryList
 from toolkit.evaluation.variants import FACTORS, Rewriter
+from toolkit.examples.gold import LABEL_FIELD
 from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.storage import as_path
-from toolkit.task.answers import ClassNames
+from toolkit.task.answers import ClassNames, is_same_name
+
+if TYPE_CHECKING:
+    from toolkit.evaluation.recall_evaluator import RecallEvaluator
 
 log = logging.getLogger(__name__)
+
+_DEFAULT_PRECISION = 0.9
+Predicted = Iterable[tuple[Case, Prediction]]
 
 
 @dataclass(kw_only=True)
@@ -60,7 +72,23 @@ class _Job:
             return self._given.rows()
         return numbered(self._given, self.text_field or "text")
 
-    def _refuse_chosen(self, rows: GoldRows) -> None:
+    def _refuse_chosen(self, rows: GoldRows, for_label: str | None = None) -> None:
+        """Refuse rows that were picked for another purpose than this job's."""
+        if (case := rows.drawn_for) and for_label is None:
+            raise error_at(
+                case,
+                self.source,
+                "`toolkit sample --for-label` drew this row to measure one label's recall. Evaluate it with "
+                f"`toolkit evaluate --for-label {shlex.quote(one_line(cell(case.fields, LABEL_FIELD)))}`. For accuracy "
+                "and the other labels, draw a sample without --for-label.",
+            )
+        if case and not case.stratum:
+            raise error_at(
+                case,
+                self.source,
+                f"the row was drawn by its score, so it cannot be weighted without {', '.join(STRATUM_FIELDS)}. Put "
+                "those fields back.",
+            )
         if rows.first_chosen:
             raise error_at(
                 rows.first_chosen,
@@ -77,7 +105,7 @@ class _Job:
         read = model.task.reader(self.text_field)
         return lambda case: excerpt(read(case.fields))
 
-    def _write_report(self, result: Evaluation | Diagnosis) -> None:
+    def _write_report(self, result: Evaluation | RecallEvaluation | Diagnosis) -> None:
         if self.report is not None:
             from toolkit.evaluation.report import write_report
 
@@ -93,16 +121,22 @@ class EvaluationJob(_Job):
     prefix: str = "pred"
     group_by: str | None = None
     ignore: Sequence[str] = ()
-    precision: float = 0.9
+    precision: float | None = None
     trained_on: StrPath | None = None
+    for_label: str | None = None
+    recall: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.precision <= 1:
+        self._recall = check_recall(self.for_label, self.recall)
+        others = {"--group-by": self.group_by, "--ignore": self.ignore or None, "--precision": self.precision}
+        if self.for_label is not None and (given := [name for name, value in others.items() if value is not None]):
+            raise UsageError(f"{given[0]} does not go with --for-label, which is about one label's recall. Give one.")
+        if self.precision is not None and not 0 < self.precision <= 1:
             raise UsageError(f"The precision is {self.precision:g}. Give a fraction above 0, such as 0.95.")
         self.ignore = _as_sequence(self.ignore)
         super().__post_init__()
         self._rows = GoldRows(self._rereadable(), self.source, self.gold, self.prefix)
-        self._refuse_chosen(self._rows)
+        self._refuse_chosen(self._rows, self.for_label)
 
     @property
     def is_labelled(self) -> bool:
@@ -112,11 +146,9 @@ class EvaluationJob(_Job):
     @property
     def other_prefixes(self) -> list[str]:
         """The prefixes of whatever other predictions the rows hold."""
-        names = self._rows.field_names
-        prefixes = (name[: -len("_label")] for name in names if name.casefold().endswith("_label"))
-        return [prefix for prefix in prefixes if key_of(names, f"{prefix}_score")]
+        return prediction_prefixes(self._rows.field_names)
 
-    def run(self, model: EvaluatedModel | None) -> Evaluation:
+    def run(self, model: EvaluatedModel | None) -> Evaluation | RecallEvaluation:
         """Evaluate the model's answers, or without a model those that the rows hold.
 
         Raises:
@@ -125,30 +157,76 @@ class EvaluationJob(_Job):
         from toolkit.evaluation.evaluator import Evaluator
 
         text_of = self._find_text(model, self._rows, self.gold) if model else self._stored_text
-        label_space = model.label_space if model else self._rows.predictions.label_space()
-        reader = GoldReader(self._rows, label_space, self.gold, self._files, self.class_names, self.ignore)
-        selection = Selection(self._rows, reader, self._training_tests(model))
-        evaluator = Evaluator(
-            self.source,
-            reader.label_space,
-            text_of,
-            ignored=reader.ignored,
-            group_by=self.group_by,
-            precision=self.precision,
-            deleted=selection.deleted,
-            present=selection.present,
-        )
+        reader, selection = self._select(model)
+        checked: Iterable[Case] = selection.cases()
+        evaluator: Evaluator | RecallEvaluator
+        if self.for_label is None:
+            evaluator = Evaluator(
+                self.source,
+                reader.label_space,
+                text_of,
+                ignored=reader.ignored,
+                group_by=self.group_by,
+                precision=self.precision or _DEFAULT_PRECISION,
+                deleted=selection.deleted,
+                present=selection.present,
+            )
+            checked = evaluator.checking_groups(checked)
+        else:
+            evaluator = self._recall_evaluator(model, selection, text_of)
         left_out = LeftOut()
         cases = selection.cases(left_out)
         if model:
             # This pass finds every fault in the gold labels and the groups before the model answers a row.
-            texts = TemporaryList(case.fields for case in evaluator.checking_groups(selection.cases()))
-            predicted: Iterable[tuple[Case, Prediction]] = zip(cases, self._predict(model, texts), strict=True)
+            texts = TemporaryList(case.fields for case in checked)
+            predicted: Predicted = zip(cases, self._predict(model, texts), strict=True)
         else:
-            predicted = ((case, stored_prediction(case.fields, self.prefix)) for case in cases)
+            predicted = self._with_stored(cases)
         result = evaluator.evaluate(without_errors(predicted, left_out, self.source), left_out)
         self._write_report(result)
         return result
+
+    def earlier_sheets(self) -> EarlierSheets:
+        """Return what a further sample for the label needs to know of these rows.
+
+        Raises:
+            ToolkitError: A gold label cannot be read, or the rows were not drawn for the label.
+        """
+        _, selection = self._select(None)
+        left_out = LeftOut()
+        predicted = without_errors(self._with_stored(selection.cases()), left_out, self.source)
+        return self._recall_evaluator(None, selection, self._stored_text).earlier_sheets(predicted, left_out)
+
+    def _select(self, model: EvaluatedModel | None) -> tuple[GoldReader, Selection]:
+        names_a_class = bool(self.for_label is not None or self.ignore or self.class_names)
+        label_space = model.label_space if model else self._rows.predictions.label_space(has_classes=names_a_class)
+        reader = GoldReader(self._rows, label_space, self.gold, self._files, self.class_names, self.ignore)
+        return reader, Selection(self._rows, reader, self._training_tests(model))
+
+    def _with_stored(self, cases: Iterable[Case]) -> Predicted:
+        return ((case, stored_prediction(case.fields, self.prefix)) for case in cases)
+
+    def _recall_evaluator(
+        self, model: EvaluatedModel | None, selection: Selection, text_of: Callable[[Case], str]
+    ) -> "RecallEvaluator":
+        from toolkit.evaluation.recall_evaluator import RecallEvaluator
+
+        if model:
+            find = model.label_space.find
+        else:
+            find = partial(self._rows.predictions.scored_label, source=self.source, prefix=self.prefix)
+        label = find(self.for_label)
+        if (case := self._rows.drawn_for) and not is_same_name(drawn := cell(case.fields, LABEL_FIELD), label):
+            raise error_at(
+                case, self.source, f"the row was drawn for {str(drawn)!r}. Draw another sample for {label!r}."
+            )
+        settings = (
+            ("--recall", self._recall, DEFAULT_RECALL),
+            ("--gold", self.gold, "label"),
+            ("--prefix", self.prefix, "pred"),
+        )
+        options = [word for name, value, default in settings if value != default for word in (name, str(value))]
+        return RecallEvaluator(self._rows, label, self._recall, text_of, selection.deleted, model is None, options)
 
     def _rereadable(self) -> Callable[[], Iterable[Row]]:
         """Return what gives the rows from the start. Those of a pipe or an iterator are kept in a temporary file."""

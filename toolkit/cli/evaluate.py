@@ -21,7 +21,13 @@ def evaluate(
     prefix: Annotated[str, Option(help="In a labelled file, what the predictions' fields begin with.")] = "pred",
     group_by: Annotated[str | None, Option(help="Add figures for each value of this field, and their mean.")] = None,
     ignore: Annotated[list[str] | None, Option(help="A null class, which the F1 averages leave out.")] = None,
-    precision: Annotated[float, Option(min=0, max=1, help="Find the --min-score that reaches this.")] = 0.9,
+    precision: Annotated[
+        float | None, Option(min=0, max=1, help="Find the --min-score that reaches this.  [default: 0.9]")
+    ] = None,
+    for_label: Annotated[
+        str | None, Option(help="Find the --min-score that assures this label's recall, for `label --only`.")
+    ] = None,
+    recall: Annotated[float | None, Option(help="With --for-label: the recall to assure.  [default: 0.95]")] = None,
     trained_on: Annotated[
         Path | None, Option(help="Leave out the rows that this bundle was trained on, or that this file holds.")
     ] = None,
@@ -51,9 +57,13 @@ def evaluate(
         ignore=ignore or (),
         precision=precision,
         trained_on=trained_on,
+        for_label=for_label,
+        recall=recall,
         progress=not quiet,
         **vars(reporting),
     )
+    if for_label is not None and min_score is not None:
+        raise UsageError("--for-label finds the minimum score, so it does not go with --min-score. Leave that out.")
     run: dict[str, Any] = {"top_k": top_k, "min_score": min_score} | vars(answering)
     if not chosen.is_given and not job.is_labelled and job.other_prefixes:
         raise UsageError(

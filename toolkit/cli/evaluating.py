@@ -11,7 +11,7 @@ from typer import Exit, Option
 from toolkit.cli import options
 
 if TYPE_CHECKING:
-    from toolkit import Diagnosis, Evaluation
+    from toolkit import Diagnosis, Evaluation, RecallEvaluation
     from toolkit.api.evaluation_models import EvaluatedModel
 
 
@@ -43,7 +43,7 @@ def load(chosen: options.LabelTask, *, words: str | None, **run: Any) -> "Evalua
     return chosen.load(EvaluatedModel, words=options.allowed_words(words), **run)
 
 
-def show(result: "Evaluation | Diagnosis", as_json: bool) -> None:
+def show(result: "Evaluation | RecallEvaluation | Diagnosis", as_json: bool) -> None:
     """Print a result, and exit with status 3 if some rows had errors."""
     text = json.dumps(result.to_dict()) if as_json else str(result)
     print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # A pipe on Windows is not UTF-8.

@@ -26,6 +26,14 @@ def sample(
         Literal["measuring", "learning"],
         Option("--for", help="A random sample for `evaluate`, or the rows that teach `label --examples` most."),
     ] = "measuring",
+    for_label: Annotated[
+        str | None, Option(help="Draw by this label's score, to measure its recall with `evaluate --for-label`.")
+    ] = None,
+    recall: Annotated[float | None, Option(help="With --for-label: the recall to assure.  [default: 0.95]")] = None,
+    after: Annotated[
+        list[Path] | None,
+        Option(help="With --for-label: a filled check file that this one adds to. Repeat it for each."),
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Another seed draws other rows.")] = 0,
     gold: Annotated[str, Option(help="The empty field to add, for the right labels.")] = "label",
     prefix: Annotated[str, Option(help="What the predictions' fields begin with.")] = "pred",
@@ -51,6 +59,9 @@ def sample(
         prefix=prefix,
         overwrite=overwrite,
         progress=not quiet,
+        for_label=for_label,
+        recall=recall,
+        after=after or (),
     )
     log.info("%s", drawn)
     if drawn.already_labelled:
@@ -71,13 +82,18 @@ def sample(
             shlex.join(["--examples", str(drawn.output), *gold_option, "--overwrite"]),
         )
         return
-    command = ["toolkit", "evaluate", str(drawn.output), *gold_option]
+    command = ["toolkit", "evaluate", *map(str, after or ()), str(drawn.output), *gold_option]
+    if drawn.for_label is not None:
+        command += ["--for-label", drawn.for_label]
+    if recall is not None:
+        command += ["--recall", str(recall)]
     if prefix != "pred":
         command += ["--prefix", prefix]
     log.info(
-        "Drew %s rows. Fill in %r from the top and skip no row: where no label fits, write %s. Then run: %s",
+        "Drew %s rows. Fill in %r from the top and skip no row: where %s, write %s. Then run: %s",
         f"{drawn.rows:,}",
         gold,
-        NONE_OF_THESE,
+        "no label fits" if drawn.for_label is None else f"it is not {drawn.for_label!r}",
+        NONE_OF_THESE if drawn.for_label is None else f"its label or just {NONE_OF_THESE}",
         shlex.join(command),
     )

@@ -8,18 +8,29 @@ import msgspec
 
 from toolkit.corpus.inputs import Row, weight
 from toolkit.errors import ToolkitError, suggest
-from toolkit.evaluation.cells import Fields, has_prediction, key_of, one_line, stored_prediction
+from toolkit.evaluation.cells import (
+    Fields,
+    cell,
+    has_prediction,
+    key_of,
+    one_line,
+    prediction_prefixes,
+    stored_prediction,
+)
 from toolkit.evaluation.check_file import (
-    SAMPLE_FIELDS,
     StrataCheck,
     Stratum,
+    added_fields,
     is_chosen_for_learning,
     order_of,
+    row_number_of,
     stratum_of,
 )
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import LeftOut
+from toolkit.examples.gold import LABEL_FIELD
 from toolkit.scoring.decisions import Prediction
+from toolkit.task.answers import plain
 from toolkit.task.template import MissingField, filled, find_field
 
 _LONGEST_EXCERPT = 400
@@ -58,6 +69,9 @@ class GoldRows:
         is_labelled: Whether any case has a stored prediction.
         is_sample: Whether `toolkit sample` drew the rows.
         first_chosen: The first case that `toolkit sample --for learning` chose, if there is one.
+        drawn_for: The first case that `toolkit sample --for-label` drew, if there is one.
+        strata: The strata that the rows record.
+        files: The names of the files that have cases, where there are several.
         has_order: Whether every case records its place in the order of drawing.
         predictions: What the stored predictions show of their task.
 
@@ -78,6 +92,9 @@ class GoldRows:
         self.is_labelled = False
         self.is_sample = False
         self.first_chosen: Case | None = None
+        self.drawn_for: Case | None = None
+        self.strata = StrataCheck()
+        self.files: dict[str, None] = {}
         self.has_order = True
         self.predictions = StoredPredictions()
         self._scan(prefix)
@@ -99,12 +116,11 @@ class GoldRows:
 
     def _scan(self, prefix: str) -> None:
         left_out = LeftOut()
-        strata = StrataCheck()
         first_bytes = 0
         for row, case in self._cases(self._noting_fields(self._read()), left_out):
             if case.gold is not None or case.stratum:
                 try:
-                    strata.add(case.stratum)
+                    self.strata.add(case.stratum, row_number_of(case.fields))
                 except ValueError as error:
                     raise error_at(case, self.source, error) from None
                 self.has_order = self.has_order and order_of(case.fields) is not None
@@ -112,6 +128,10 @@ class GoldRows:
             self.is_sample |= case.stratum is not None
             if self.first_chosen is None and is_chosen_for_learning(case.fields):
                 self.first_chosen = case
+            if self.drawn_for is None and cell(case.fields, LABEL_FIELD) is not None:
+                self.drawn_for = case
+            if case.file:
+                self.files[case.file] = None
             if has_prediction(case.fields, prefix):
                 self.is_labelled = True
                 self.predictions.add(stored_prediction(case.fields, prefix))
@@ -199,12 +219,12 @@ def text_fields(fields: Fields, text_field: str | None, gold: str, prefix: str) 
     """Return where a row's text is when no task says so: in the named field, in `text`, or else in all its texts."""
     if text_field or key_of(fields, "text"):
         return (text_field or "text",)
-    added = {key_of(fields, name) for name in (gold, *SAMPLE_FIELDS)}
+    added = {plain(gold), *added_fields([prefix, *prediction_prefixes(fields)])}
     return tuple(
         key
         for key, value in fields.items()
         if isinstance(key, str) and isinstance(value, str)
-        if key not in added and not key.casefold().startswith(f"{prefix.casefold()}_")
+        if plain(key) not in added
     )
 
 

@@ -1,7 +1,7 @@
 """Read a row's fields as spreadsheets and data frames save them. In a table every cell may be text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -50,6 +50,13 @@ def one_line(value: object) -> str:
 def has_prediction(fields: Fields, prefix: str) -> bool:
     """Return whether the row has the fields that `toolkit label` adds under this prefix."""
     return bool(key_of(fields, f"{prefix}_label") or key_of(fields, f"{prefix}_score"))
+
+
+def prediction_prefixes(names: Iterable[Any]) -> list[str]:
+    """Return the prefix of each prediction that fields of these names hold."""
+    fields = dict.fromkeys(map(str, names))
+    prefixes = (name[: -len("_label")] for name in fields if name.casefold().endswith("_label"))
+    return [prefix for prefix in prefixes if key_of(fields, f"{prefix}_score")]
 
 
 def is_marked_trained_on(fields: Fields, prefix: str) -> bool:

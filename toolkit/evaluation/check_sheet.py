@@ -7,8 +7,8 @@ from statistics import fmean
 
 from toolkit.corpus.inputs import TABLES, Fields, FileName, as_text, is_stream
 from toolkit.corpus.writing import Column, write_rows
-from toolkit.evaluation.cells import key_of, one_line, stored_prediction
-from toolkit.evaluation.check_file import SAMPLE_FIELDS
+from toolkit.evaluation.cells import key_of, one_line, prediction_prefixes, stored_prediction
+from toolkit.evaluation.check_file import added_fields
 from toolkit.task.answers import plain
 
 _LIKELY_LABELS = 3
@@ -50,12 +50,11 @@ def write_check_file(output: Path, rows: Sequence[Fields], gold: str, prefix: st
 
 def fields_to_read(rows: Sequence[Fields], gold: str, prefix: str) -> list[str]:
     """Return the fields that a checker reads. A labelled file does not record which ones the model read."""
-    added = {plain(name) for name in (gold, *SAMPLE_FIELDS)}
+    added = {plain(gold), *added_fields([prefix, *prediction_prefixes(rows[0] if rows else ())])}
     texts: dict[str, list[str]] = {}
     for row in rows:
         for name, value in row.items():
-            is_added = plain(name) in added or plain(name).startswith(f"{plain(prefix)} ")
-            if not is_added and isinstance(value, str | list | dict):
+            if plain(name) not in added and isinstance(value, str | list | dict):
                 texts.setdefault(name, []).append(as_text(value))
     if name_of_text := key_of(texts, "text"):
         return [name_of_text]

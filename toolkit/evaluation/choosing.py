@@ -40,10 +40,12 @@ def _candidate(position: int, text: str, prediction: Prediction) -> Candidate:
     table = prediction.scores or {}
     names = heapq.nlargest(_LIKELY_LABELS, table, key=table.__getitem__)
     scores = np.nan_to_num([table[name] for name in names]).clip(1e-9, 1)
-    if isinstance(prediction.label, list) or len(scores) == 1:
+    if isinstance(prediction.label, list) or (len(scores) == 1 and prediction.label is None):
         uncertainty = 1 - 2 * np.abs(scores - 0.5).min()
     else:
-        uncertainty = 1 - (scores[0] - scores[1])
+        # Where only the best score was kept, the second is taken to be as high as it could be.
+        second = scores[1] if len(scores) > 1 else min(scores[0], 1 - scores[0])
+        uncertainty = 1 - (scores[0] - second)
     nearness = np.maximum(np.log(scores / scores[0]) + _LOGIT_RANGE, 0)
     likely_labels = dict(zip(map(str, names), nearness.tolist(), strict=True))
     return Candidate(position, float(uncertainty), likely_labels, text[:_TEXT_CHARACTERS])

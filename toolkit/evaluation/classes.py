@@ -13,6 +13,7 @@ from toolkit.evaluation.comparison import Assumption
 from toolkit.evaluation.design import Design, divide, widened
 from toolkit.evaluation.entries import Entries
 from toolkit.evaluation.results import NO_LABEL, Breakdown, Confusion, Estimate, Metrics
+from toolkit.evaluation.values import WordComparison, WordComparisonBuilder
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, Answers
 from toolkit.tokens import Array
@@ -55,11 +56,13 @@ class LabelComparison:
         entries: Each row's codes.
         names: The labels.
         ignored: The labels that the F1 averages leave out.
+        ranking: Where the rows list their best labels in order, the gold labels' places in those lists.
     """
 
     entries: Entries
     names: Sequence[str]
     ignored: Sequence[str] = ()
+    ranking: WordComparison | None = None
 
     @cached_property
     def right(self) -> Array:
@@ -75,16 +78,19 @@ class LabelComparison:
 
     def among(self, rows: Array) -> Self:
         """Return the comparison of the rows that a [rows] mask marks."""
-        return replace(self, entries=self.entries.among(rows))
+        return replace(self, entries=self.entries.among(rows), ranking=self.ranking and self.ranking.among(rows))
 
     def assuming(self, skipped: Array, assumption: Assumption) -> Self:
         """Return a copy in which the rows that a [rows] mask marks have the gold labels that are assumed."""
         codes = assumed_codes(self.entries.values, self.entries.spread(skipped), assumption)
-        return replace(self, entries=replace(self.entries, values=codes))
+        ranking = self.ranking and self.ranking.assuming(skipped, assumption)
+        return replace(self, entries=replace(self.entries, values=codes), ranking=ranking)
 
     def metrics(self, design: Design) -> Metrics:
-        """Return accuracy, and the macro, weighted and micro averages of F1."""
+        """Return accuracy, P@k where there is a ranking, and the macro, weighted and micro averages of F1."""
         metrics = {"accuracy": design.share(self.right) or Estimate(0.0)}
+        if self.ranking:
+            metrics |= self.ranking.precisions_at_depths(design)
         totals = self._totals(design.weights)
         squared_totals = self._totals(design.weights**2)
         denominators = totals @ _F1_DENOMINATOR  # [labels]
@@ -216,7 +222,8 @@ class LabelComparison:
 class LabelComparisonBuilder:
     """Collects a `LabelComparison`, in two bytes for each label that is gold or predicted."""
 
-    def __init__(self, answers: Answers, ignored: Sequence[str] = ()) -> None:
+    def __init__(self, answers: Answers, ignored: Sequence[str] = (), *, is_ranked: bool = False) -> None:
+        self._ranking = WordComparisonBuilder() if is_ranked else None
         self._answers = answers
         self._ignored = ignored
         self._codes_of = {name: OUTCOMES * at for at, name in enumerate(answers.all_names)}
@@ -226,6 +233,8 @@ class LabelComparisonBuilder:
     def add(self, gold: list[str] | None, predicted: list[str], prediction: Prediction) -> float | None:
         """Add a row, as `ComparisonBuilder.add` describes."""
         scores = prediction.scores or {}
+        if self._ranking:
+            self._ranking.add(gold, next(iter(predicted), None), prediction)
         if gold is None:
             others = (name for name in self._codes_of if name not in predicted)
             next_best = max(others, key=lambda name: scores.get(name, 0), default=None)
@@ -248,4 +257,5 @@ class LabelComparisonBuilder:
     def build(self) -> LabelComparison:
         """Return the comparison of the rows added."""
         entries = Entries(np.asarray(self._codes), np.asarray(self._lengths))
-        return LabelComparison(entries, self._answers.all_names, self._ignored)
+        ranking = self._ranking.build() if self._ranking else None
+        return LabelComparison(entries, self._answers.all_names, self._ignored, ranking)

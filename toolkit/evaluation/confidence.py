@@ -159,12 +159,12 @@ class ScoreAnalysis:
         )
         hits_above, weights_above = hits[::-1].cumsum()[::-1], weights[::-1].cumsum()[::-1]
         enough = thresholds[hits_above >= (wanted - 1e-12) * weights_above].tolist()
-        assured = (score for score in _spread(enough) if (self._precision(_at_least(score)).low or 0) >= wanted)
+        assured = (score for score in evenly_spaced(enough) if (self._precision(_at_least(score)).low or 0) >= wanted)
         return Confidence(
             wanted_precision=wanted,
             reached=self._suggested_cut(next(iter(enough), None)),
             assured=self._suggested_cut(next(assured, None)),
-            curve=[self._cut(score) for score in _spread(thresholds.tolist())],
+            curve=[self._cut(score) for score in evenly_spaced(thresholds.tolist())],
             reliability=self._reliability(),
         )
 
@@ -185,7 +185,7 @@ class ScoreAnalysis:
         scores = entries.values["score"]
         lower = scores < threshold
         below = int(scores.max(initial=0, where=lower))
-        min_score = _shortest_between(below / _SCALE, threshold / _SCALE) if lower.any() else 0.0
+        min_score = shortest_between(below / _SCALE, threshold / _SCALE) if lower.any() else 0.0
         return Cut(min_score, self._precision(chosen), kept)
 
     def _suggested_cut(self, threshold: int | None) -> Cut | None:
@@ -225,13 +225,13 @@ class ScoreAnalysis:
         return [bin_at(at) for at in np.flatnonzero(counts).tolist()]
 
 
-def _spread(scores: list[int]) -> list[int]:
+def evenly_spaced(scores: list[int]) -> list[int]:
     """Return evenly spaced scores, with the first and the last."""
     places = np.linspace(0, len(scores) - 1, min(len(scores), _CURVE_POINTS)).round().astype(int)
     return [scores[place] for place in np.unique(places)]
 
 
-def _shortest_between(below: float, score: float) -> float:
+def shortest_between(below: float, score: float) -> float:
     """Return a cut that is easy to type, and clear of both scores, which were rounded."""
     for digits in range(1, DECIMALS + 1):
         if below < (cut := (math.ceil(score * 10**digits) - 1) / 10**digits) < score:

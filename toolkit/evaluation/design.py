@@ -162,7 +162,7 @@ class Design:
         counts = self.counts
         # A stratum's only row is measured from the corpus's mean, which covers both phases and errs on the wide side.
         within = np.where(counts > 1, (counts * squares - sums**2) / np.maximum(counts - 1, 1), squares)
-        between = np.where(counts > 1, sums**2 / self.sizes, 0)  # from estimating the strata's shares
+        between = np.where(counts > 1, divide(sums**2, self.sizes), 0)  # from estimating the strata's shares
         return (within + between).sum(axis=-1) * (1 - 1 / counts.sum())
 
     @cached_property

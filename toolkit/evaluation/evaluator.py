@@ -148,7 +148,7 @@ class Evaluator:
     def _collect(
         self, predicted: Iterable[tuple[Case, Prediction]], group_of: Callable[[Case], int]
     ) -> OutcomesBuilder:
-        builder = OutcomesBuilder(self.label_space.answers, self.ignored, self.text_of)
+        builder = OutcomesBuilder(self.label_space, self.ignored, self.text_of)
         for case, prediction in predicted:
             builder.add(case, self._predicted_answer(case, prediction), prediction, group_of(case))
         return builder
@@ -237,7 +237,7 @@ class Evaluator:
         if kind == "regression" and "pearson" not in metrics:
             yield "There is no correlation, as the gold or the predicted values are all the same."
         if self.label_space.is_open:
-            yield "The file does not have every label's score, so a mistyped gold label counts as a class."
+            yield "The file may not have every label's score, so a mistyped gold label counts as a class."
         if self.ignored:
             yield f"The F1 averages ignore {one_line(', '.join(self.ignored))}."
 

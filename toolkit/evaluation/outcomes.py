@@ -14,10 +14,10 @@ from toolkit.evaluation.classes import LabelComparisonBuilder
 from toolkit.evaluation.comparison import Assumption, Comparison, ComparisonBuilder
 from toolkit.evaluation.confidence import Candidates, CandidatesBuilder
 from toolkit.evaluation.design import Design
+from toolkit.evaluation.label_space import LabelSpace
 from toolkit.evaluation.results import Metrics, Mistake
 from toolkit.evaluation.values import NumberComparisonBuilder, WordComparisonBuilder
 from toolkit.scoring.decisions import Prediction
-from toolkit.task.answers import Answers
 from toolkit.tokens import Array
 
 _MISTAKES_SHOWN = 25
@@ -64,7 +64,7 @@ class OutcomesBuilder:
     """Takes rows one at a time, and holds some tens of bytes for each.
 
     Args:
-        answers: The label space.
+        label_space: The kind of task and its labels.
         ignored: The labels that the F1 averages leave out.
         text_of: Gives the text that is shown with a mistake.
 
@@ -73,14 +73,15 @@ class OutcomesBuilder:
         skipped: The number of those that do not.
     """
 
-    def __init__(self, answers: Answers, ignored: Sequence[str], text_of: Callable[[Case], str]) -> None:
+    def __init__(self, label_space: LabelSpace, ignored: Sequence[str], text_of: Callable[[Case], str]) -> None:
+        answers = label_space.answers
         self._comparison: ComparisonBuilder
         if answers.task_kind == "regression":
             self._comparison = NumberComparisonBuilder()
         elif answers.task_kind == "fill":
             self._comparison = WordComparisonBuilder()
         else:
-            self._comparison = LabelComparisonBuilder(answers, ignored)
+            self._comparison = LabelComparisonBuilder(answers, ignored, is_ranked=label_space.is_ranked)
         self._candidates = CandidatesBuilder(answers)
         self._text_of = text_of
         self._stratum_indices: dict[Stratum, int] = {}

@@ -7,7 +7,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from toolkit.corpus.writing import write_whole
 from toolkit.evaluation.diagnosis import TITLES, Diagnosis
+from toolkit.evaluation.recall_results import RecallEvaluation
 from toolkit.evaluation.results import Evaluation, counted, shown, title_of
+
+_PAGES = {Evaluation: "evaluation.html", RecallEvaluation: "recall.html", Diagnosis: "diagnosis.html"}
 
 
 class Axis:
@@ -34,7 +37,7 @@ class Axis:
         return (value - self._low) / self._span
 
 
-def write_report(result: Evaluation | Diagnosis, path: Path) -> None:
+def write_report(result: Evaluation | RecallEvaluation | Diagnosis, path: Path) -> None:
     """Write an evaluation or a diagnosis as an HTML page, in place of any file at `path`."""
     pages = Environment(
         loader=PackageLoader(__package__, "pages"),
@@ -45,5 +48,5 @@ def write_report(result: Evaluation | Diagnosis, path: Path) -> None:
     )
     pages.globals |= {"Axis": Axis, "TITLES": TITLES}
     pages.filters |= {"shown": shown, "counted": counted, "title_of": title_of, "percent": "{:.1%}".format}
-    page = pages.get_template("diagnosis.html" if isinstance(result, Diagnosis) else "evaluation.html")
+    page = pages.get_template(_PAGES[type(result)])
     write_whole(path, page.render(result=result).encode(errors="replace"))

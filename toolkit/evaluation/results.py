@@ -171,6 +171,7 @@ class LeftOut:
 
     no_gold: int = 0
     trained_on: int = 0
+    repeated: int = 0
     errors: int = 0
     first_error: str | None = None
 
@@ -189,6 +190,7 @@ class LeftOut:
         counts = {
             "with no gold label": self.no_gold,
             "that the model was trained on": self.trained_on,
+            "that repeat another row": self.repeated,
             f"with errors (the first is {self.first_error})": self.errors,
         }
         return "; ".join(f"{count:,} {which}" for which, count in counts.items() if count)

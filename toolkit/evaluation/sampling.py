@@ -1,17 +1,18 @@
 """Draw rows for a person to check, across the predicted classes, and record how they were drawn.
 
-The file is read twice: once to count the classes, and once to pick rows by their rank within their stratum. Rows for
-learning are not drawn so, but chosen in a pass between those two.
+The file is read twice: once to count the classes, and once to pick rows by their rank within their stratum. For one
+label's recall, narrow ranges of its score take the place of the classes. Rows for learning are not drawn so, but chosen
+in a pass between those two.
 """
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -19,13 +20,35 @@ from toolkit.corpus.inputs import FileName, Row
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.evaluation.cells import cell, is_marked_trained_on, key_of, one_line, stored_prediction
-from toolkit.evaluation.check_file import ORDER_FIELD, PURPOSE_FIELD, SAMPLE_FIELDS, STRATUM_FIELDS, Stratum
+from toolkit.evaluation.cells import (
+    cell,
+    is_marked_trained_on,
+    key_of,
+    one_line,
+    prediction_prefixes,
+    stored_prediction,
+)
+from toolkit.evaluation.check_file import (
+    ORDER_FIELD,
+    PURPOSE_FIELD,
+    ROW_FIELD,
+    STRATUM_FIELDS,
+    Stratum,
+    added_fields,
+)
 from toolkit.evaluation.check_sheet import fields_to_read, write_check_file
 from toolkit.evaluation.label_space import StoredPredictions
 from toolkit.evaluation.results import NO_LABEL
+from toolkit.evaluation.score_strata import (
+    EarlierSheets,
+    first_allocation,
+    label_score,
+    score_bin,
+    score_range,
+    score_strata,
+)
 from toolkit.evaluation.tables import TextTable, as_text
-from toolkit.examples.gold import stored_class_names
+from toolkit.examples.gold import LABEL_FIELD, stored_class_names
 from toolkit.reporting import Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, plain
@@ -48,6 +71,14 @@ class Draw:
     classes: list[str]
     stratum: Stratum
     ranks: frozenset[int]
+
+
+class Picked(NamedTuple):
+    """A row for a check file. One that was chosen for learning has no stratum and no number."""
+
+    row: Row
+    stratum: Stratum | None = None
+    number: int | None = None  # its place among the rows that can be drawn, from 1
 
 
 def draw(counts: Mapping[str, int], size: int, seed: int) -> list[Draw]:
@@ -83,6 +114,41 @@ def draw(counts: Mapping[str, int], size: int, seed: int) -> list[Draw]:
     ]
 
 
+def draw_by_score(
+    counts: Mapping[str, int], size: int, seed: int, recall: float, earlier: EarlierSheets | None = None
+) -> list[Draw]:
+    """Form strata by one label's score, and choose rows in each.
+
+    Args:
+        counts: The number of rows in each `score_bin`.
+        size: How many rows to draw in all.
+        seed: Decides which.
+        recall: The recall that the sample should help to assure.
+        earlier: The sheets that are checked already. Ranks then count only the other rows.
+
+    Raises:
+        UsageError: The earlier sheets are from another file, or have all its rows.
+    """
+    by_bin = {int(name): count for name, count in counts.items()}
+    strata = score_strata(by_bin)
+    if earlier and not earlier.strata <= strata.keys():
+        raise UsageError(
+            "The sheets of --after were drawn from other scores. Give the labelled file that they are from."
+        )
+    if earlier and len(earlier.strata) < len(strata):
+        raise UsageError("The sheets of --after lack some ranges of scores. Give the first sheet too, or leave it out.")
+    allocation = earlier.allocation if earlier else first_allocation(by_bin, list(strata), recall)
+    free = (allocation.sizes - allocation.checked).astype(int).tolist()
+    if not any(free):
+        raise UsageError("The sheets of --after have every row of the labelled file. Label more rows, and draw anew.")
+    taken = (allocation.counts(size) - allocation.checked).astype(int).tolist()
+    random = np.random.default_rng([seed, int(allocation.checked.sum())])
+    return [
+        Draw(list(map(str, bins)), stratum, frozenset(random.choice(rows, count, replace=False).tolist()))
+        for (stratum, bins), rows, count in zip(strata.items(), free, taken, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Sample:
     """What `toolkit sample` wrote.
@@ -94,6 +160,7 @@ class Sample:
         already_labelled: The drawn rows whose gold field had a value.
         trained_on: The rows that the model was trained on, which are no part of that corpus either.
         chosen: For learning, in place of `draws`: how many rows were chosen of each predicted class.
+        for_label: The label whose scores the strata are ranges of, if they are.
     """
 
     output: Path
@@ -102,6 +169,7 @@ class Sample:
     already_labelled: int
     trained_on: int = 0
     chosen: Counter[str] = field(default_factory=Counter)
+    for_label: str | None = None
 
     @property
     def rows(self) -> int:
@@ -110,15 +178,19 @@ class Sample:
 
     def __str__(self) -> str:
         rows = []
-        for drawn in sorted(self.draws, key=lambda drawn: -drawn.stratum.rows):
+        by_size = sorted(self.draws, key=lambda drawn: -drawn.stratum.rows)
+        for drawn in self.draws[::-1] if self.for_label else by_size:
             name = one_line(drawn.classes[0]) if len(drawn.classes) == 1 else f"({len(drawn.classes):,} small classes)"
+            if self.for_label:
+                name = score_range(int(drawn.classes[0]), int(drawn.classes[-1]))
             rows.append([name, f"{drawn.stratum.rows:,}", f"{len(drawn.ranks):,}"])
         left_out = {"have errors": self.errors, "the model was trained on": self.trained_on}
         note = " ".join(f"Left out {count:,} rows that {which}." for which, count in left_out.items() if count)
         if self.chosen:
             rows = [[one_line(name), f"{count:,}"] for name, count in self.chosen.most_common()]
             return as_text([TextTable("", ["predicted", "chosen"], rows, note)])
-        return as_text([TextTable("", ["predicted", "rows", "drawn"], rows, note)])
+        strata = f"score of {one_line(self.for_label)}" if self.for_label else "predicted"
+        return as_text([TextTable("", [strata, "rows", "drawn"], rows, note)])
 
 
 def _class_of(prediction: Prediction) -> str:
@@ -138,23 +210,28 @@ class Population:
         rows: The file's rows.
         source: What messages call them.
         prefix: What the predictions' fields begin with.
+        for_label: A label by whose `score_bin` to count the rows instead.
 
     Attributes:
         counts: The number of rows of each class.
+        for_label: That label, as the file spells it.
         errors: The number of rows with no prediction.
         trained_on: The number of rows that the model was trained on.
 
     Raises:
-        ToolkitError: The rows are a sample already, or none can be drawn.
+        ToolkitError: The rows are a sample already, or none can be drawn, or none has a score for the label.
     """
 
-    def __init__(self, rows: Iterable[Row], source: str, prefix: str) -> None:
+    def __init__(self, rows: Iterable[Row], source: str, prefix: str, for_label: str | None = None) -> None:
         self._prefix = prefix
+        self.for_label = for_label
         self._predictions = StoredPredictions()
         self.counts = Counter[str]()
         self.errors = 0
         self.trained_on = 0
+        first: Row | None = None
         for row in rows:
+            first = first if first and first.fields else row
             _refuse_sample_fields(row, source)
             if (prediction := self._prediction(row)) is None:
                 self.errors += 1
@@ -163,18 +240,31 @@ class Population:
             if is_marked_trained_on(row.fields or {}, prefix):
                 self.trained_on += 1
                 continue
-            name = _class_of(prediction)
+            name = self._class_of(prediction)
             self.counts[name if name in self.counts or len(self.counts) < _MOST_CLASSES else _LATER_ANSWERS] += 1
         if not self.counts and self.trained_on:
             raise ToolkitError(
                 f"The model was trained on all {self.trained_on:,} rows of {source}, so they say nothing about other "
                 "rows. Label rows that it has not seen, and draw from those."
             )
+        others = prediction_prefixes(first.fields or {}) if first else []
+        if not self.counts and others and prefix not in others:
+            raise UsageError(
+                f"{source} has no field '{prefix}_label'. Name the predictions to draw by with --prefix: "
+                f"{' or '.join(others)}."
+            )
         if not self.counts:
             raise ToolkitError(
                 f"{source} has no row with a prediction in '{prefix}_label'. Give a file that `toolkit label` wrote, "
                 "and its --prefix if it had one."
             )
+        if for_label is not None:
+            self.for_label = self._predictions.scored_label(for_label, source, prefix)
+
+    def _class_of(self, prediction: Prediction) -> str:
+        if self.for_label is None:
+            return _class_of(prediction)
+        return str(score_bin(label_score(prediction, self.for_label)))
 
     @property
     def choices(self) -> list[str]:
@@ -185,18 +275,20 @@ class Population:
                 return [*answers.names, answers.none_label or NONE_OF_THESE]
         return []
 
-    def pick(self, rows: Iterable[Row], draws: list[Draw], seed: int) -> list[tuple[Row, Stratum]]:
-        """Take the drawn rows from a second reading of the file.
+    def pick(self, rows: Iterable[Row], draws: list[Draw], seed: int, checked: Container[int] = ()) -> list[Picked]:
+        """Take the drawn rows from a second reading of the file, passing over those whose numbers are `checked`.
 
         They are shuffled, so that whoever stops half way has still checked a random sample.
         """
         by_class = {name: drawn for drawn in draws for name in drawn.classes}
         ranks = Counter[Stratum]()
         picked = []
-        for row, prediction in self.members(rows):
-            if drawn := by_class.get(_class_of(prediction)) or by_class.get(_LATER_ANSWERS):
+        for number, (row, prediction) in enumerate(self.members(rows), 1):
+            if number in checked:
+                continue
+            if drawn := by_class.get(self._class_of(prediction)) or by_class.get(_LATER_ANSWERS):
                 if ranks[drawn.stratum] in drawn.ranks:
-                    picked.append((row, drawn.stratum))
+                    picked.append(Picked(row, drawn.stratum, number))
                 ranks[drawn.stratum] += 1
         return [picked[at] for at in np.random.default_rng([seed, 1]).permutation(len(picked))]
 
@@ -228,7 +320,7 @@ class Population:
         if not pool:
             raise UsageError(
                 f"Rows for learning are chosen by their labels' scores in '{self._prefix}_scores', and these have "
-                "none. Give the whole output of `toolkit label`, or use --for measuring."
+                "none. Give the whole output of `toolkit label` without --scores 0, or use --for measuring."
             )
         ranks = {position: rank for rank, position in enumerate(choose(pool, size, seed))}
         found = {ranks[position]: member for position, member in enumerate(self.members(read())) if position in ranks}
@@ -240,23 +332,28 @@ class Population:
 
 
 def _refuse_sample_fields(row: Row, source: str) -> None:
-    if key := key_of(row.fields or {}, STRATUM_FIELDS[0]) or key_of(row.fields or {}, PURPOSE_FIELD):
+    fields = row.fields or {}
+    if key := key_of(fields, STRATUM_FIELDS[0]) or key_of(fields, PURPOSE_FIELD) or key_of(fields, LABEL_FIELD):
         remedy = "so it is from a sample already. Draw from the whole labelled corpus"
-    elif key := key_of(row.fields or {}, ORDER_FIELD):
+    elif key := key_of(fields, ORDER_FIELD) or key_of(fields, ROW_FIELD):
         remedy = "which a check file needs for itself. Rename that field"
     else:
         return
     raise ToolkitError(f"{row.file or source}, line {row.line}: the row has {key!r}, {remedy}.")
 
 
-def check_rows(picked: Iterable[tuple[Row, Stratum | None]], gold: str) -> list[dict[str, Any]]:
+def check_rows(picked: Iterable[Picked], gold: str, for_label: str | None = None) -> list[dict[str, Any]]:
     """Return the rows of a check file: each with its stratum, its position, and a gold field to fill in.
 
     A row without a stratum is marked as chosen for learning.
     """
     rows = []
-    for order, (row, stratum) in enumerate(picked, 1):
-        origin = dict(zip(STRATUM_FIELDS, stratum, strict=True)) if stratum else {PURPOSE_FIELD: "learning"}
+    for order, (row, stratum, number) in enumerate(picked, 1):
+        origin: dict[str, Any] = {PURPOSE_FIELD: "learning"}
+        if stratum:
+            origin = dict(zip(STRATUM_FIELDS, stratum, strict=True)) | {ROW_FIELD: number}
+        if for_label is not None:
+            origin[LABEL_FIELD] = for_label
         fields: dict[str, Any] = {**(row.fields or {}), **origin, ORDER_FIELD: order}
         fields.setdefault(key_of(fields, gold) or gold, "")
         rows.append(fields)
@@ -292,15 +389,23 @@ def write_sample(
     prefix: str,
     overwrite: bool,
     progress: bool,
+    for_label: str | None,
+    recall: float,
+    earlier: EarlierSheets | None,
 ) -> Sample:
-    """Draw rows of a labelled file, and write them as a check file. The arguments are those of `toolkit.sample`."""
+    """Draw rows of a labelled file, and write them as a check file.
+
+    The arguments are those of `toolkit.sample`, where `earlier` is what its `after` holds.
+    """
     if size < 1 or seed < 0:
         raise UsageError(f"The size is {size} and the seed {seed}. Give a size of at least 1, and a seed of 0 or more.")
     if purpose not in get_args(Purpose):
         raise UsageError(f"The purpose is {purpose!r}. Give 'measuring' or 'learning'.")
+    if purpose == "learning" and for_label is not None:
+        raise UsageError("--for-label draws a sample to measure with, so it does not go with --for learning. Give one.")
     if purpose == "learning" and size > _MOST_CHOSEN:
         raise UsageError(f"A round of learning has at most {_MOST_CHOSEN:,} rows. Choose fewer, and more afterwards.")
-    if not gold.strip() or plain(gold) in map(plain, SAMPLE_FIELDS) or plain(gold).startswith(f"{plain(prefix)} "):
+    if not gold.strip() or plain(gold) in added_fields([prefix]):
         raise UsageError(f"{gold!r} cannot be the field to fill in. Name another with --gold, such as `checked`.")
     if not source.is_file:
         raise UsageError("Sampling reads its input twice, so it needs a file.")
@@ -309,21 +414,26 @@ def write_sample(
     progress = progress and source.size > _QUICK_BYTES
 
     with Progress(None, 0, progress) as bar:
-        population = Population(_advancing(source.rows(), bar), source.name, prefix)
+        population = Population(_advancing(source.rows(), bar), source.name, prefix, for_label)
     total = population.counts.total() + population.errors + population.trained_on
-    draws = draw(population.counts, size, seed) if purpose == "measuring" else []
+    draws = []
+    if for_label is not None:
+        draws = draw_by_score(population.counts, size, seed, recall, earlier)
+    elif purpose == "measuring":
+        draws = draw(population.counts, size, seed)
     chosen = []
-    picked: Sequence[tuple[Row, Stratum | None]]
     with Progress(total if draws else None, 0, progress) as bar:
         if draws:
-            picked = population.pick(_advancing(source.rows(), bar), draws, seed)
+            picked = population.pick(_advancing(source.rows(), bar), draws, seed, earlier.rows if earlier else ())
         else:
             chosen = population.choose(lambda: _advancing(source.rows(), bar), size, seed, gold)
-            picked = [(row, None) for row, _ in chosen]
+            picked = [Picked(row) for row, _ in chosen]
 
-    _name_classes((row for row, _ in picked), source, gold)
-    rows = check_rows(picked, gold)
+    _name_classes((item.row for item in picked), source, gold)
+    rows = check_rows(picked, gold, population.for_label)
     write_check_file(output, rows, gold, prefix, population.choices)
     already_labelled = sum(cell(row, gold) is not None for row in rows)
     classes = Counter(_class_of(prediction) for _, prediction in chosen)
-    return Sample(output, draws, population.errors, already_labelled, population.trained_on, classes)
+    return Sample(
+        output, draws, population.errors, already_labelled, population.trained_on, classes, population.for_label
+    )

@@ -1,14 +1,16 @@
 """Choose the rows that count: read their gold labels, leave out those that were trained on, and find the skipped."""
 
-from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cases import Case, GoldRows, error_at
 from toolkit.evaluation.cells import Fields, one_line
+from toolkit.evaluation.check_file import row_number_of
 from toolkit.evaluation.label_space import LabelSpace
 from toolkit.evaluation.results import LeftOut
 from toolkit.examples.gold import GoldColumn, stored_class_names
@@ -100,7 +102,8 @@ class Selection:
     """The rows that count, which can be read any number of times.
 
     A check file is filled in from the top. So its empty rows after the last checked one are a random rest, while those
-    before it were skipped, perhaps because no label fitted.
+    before it were skipped, perhaps because no label fitted. A row that several sheets have counts once, with the last
+    answer that it was given.
 
     Args:
         rows: The rows.
@@ -116,27 +119,45 @@ class Selection:
         self._rows = rows
         self._reader = reader
         self._trained_on = trained_on
-        self._last_checked = 0
+        self._last_checked: dict[str, int] = {}  # in each file
+        self._last_answers: dict[int, tuple[str, int]] = {}  # the file and line, under each checked row's number
         self.deleted = 0
         self.present = 1.0
         if rows.is_sample:
             self._find_last_checked()
 
     def _find_last_checked(self) -> None:
-        orders = array("d")
+        orders: dict[str, list[int]] = defaultdict(list)  # of each file's rows
+        last_checked: dict[str, int] = defaultdict(int)
         for case in self._rows.cases():
             if case.stratum:
-                orders.append(case.order)
+                orders[case.file].append(case.order)
             if self._reader.read(case) is not None:
-                self._last_checked = max(self._last_checked, case.order)
-        if self._rows.has_order and self._last_checked:
-            drawn = self._last_checked - int(min(orders)) + 1
-            self.deleted = max(drawn - sum(order <= self._last_checked for order in orders), 0)
-            self.present = 1 - self.deleted / drawn
+                last_checked[case.file] = max(last_checked[case.file], case.order)
+                if number := row_number_of(case.fields):
+                    self._last_answers[number] = case.file, case.line
+        # Files whose rows all have different places in the order are the parts of one sheet.
+        every = list(chain.from_iterable(orders.values()))
+        is_one_sheet = self._rows.has_order and len({*every}) == len(every)
+        drawn = 0
+        for files in [list(orders)] if is_one_sheet else [[file] for file in orders]:
+            last = max(last_checked[file] for file in files)
+            self._last_checked |= dict.fromkeys(files, last)
+            reached = {order for file in files for order in orders[file] if order <= last}
+            if self._rows.has_order and reached:
+                stretch = last - min(reached) + 1
+                drawn += stretch
+                self.deleted += stretch - len(reached)
+        self.present = 1 - self.deleted / max(drawn, 1)
+
+    def _is_repeat(self, case: Case) -> bool:
+        """Return whether another line has the answer that counts for this case's row."""
+        place = case.file, case.line
+        return bool(self._last_answers) and self._last_answers.get(row_number_of(case.fields) or 0, place) != place
 
     def is_skipped(self, case: Case) -> bool:
         """Return whether a case whose gold value has been read was passed over by the checker."""
-        return case.answer is None and case.stratum is not None and case.order < self._last_checked
+        return case.answer is None and case.stratum is not None and case.order < self._last_checked[case.file]
 
     def cases(self, left_out: LeftOut | None = None, *, with_unlabelled: bool = False) -> Iterator[Case]:
         """Read the checked and the skipped cases from the start, each with its `answer`.
@@ -152,6 +173,9 @@ class Selection:
         found = False
         for case in self._rows.cases(left_out):
             case.answer = self._reader.read(case)
+            if self._is_repeat(case):
+                left_out.repeated += case.answer is not None
+                continue
             counts = case.answer is not None or with_unlabelled
             if not counts:
                 left_out.no_gold += 1

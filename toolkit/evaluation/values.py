@@ -124,11 +124,14 @@ class WordComparison:
             return self
         return replace(self, gold=np.where(skipped, self.predicted, self.gold), ranks=np.where(skipped, 1, self.ranks))
 
+    def precisions_at_depths(self, design: Design) -> Metrics:
+        """Return P@k: the share of the rows that have a right answer among their first k."""
+        depths = sorted({self.depth, *(depth for depth in _DEPTHS if depth < self.depth)})
+        return {f"p_at_{depth}": share for depth in depths if (share := design.share(self.ranks <= depth))}
+
     def metrics(self, design: Design) -> Metrics:
         """Return accuracy, P@k, and macro F1 over the words."""
-        depths = sorted({self.depth, *(depth for depth in _DEPTHS if depth < self.depth)})
-        hits = {"accuracy": self.right} | {f"p_at_{depth}": self.ranks <= depth for depth in depths}
-        metrics = {name: share for name, rows in hits.items() if (share := design.share(rows))}
+        metrics = {"accuracy": design.share(self.right) or Estimate(0.0)} | self.precisions_at_depths(design)
 
         # Only a word that was rightly predicted somewhere has an F1 above zero.
         found = np.unique(self.gold[self.right & (self.gold != _NO_WORD)])

@@ -9,6 +9,9 @@ from toolkit.corpus.source import Source
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.template import find_field
 
+# Only rows that `toolkit sample --for-label` drew have this field. Their checker may answer "none" for any other label.
+LABEL_FIELD = "sample_for_label"
+
 
 def stored_class_names(file: Input, field: str) -> Sequence[str]:
     """Return the names that the `datasets` library stored for a column of a Parquet file, if there are any."""

@@ -9,7 +9,7 @@ from toolkit.backends.engine import Engine
 from toolkit.backends.export import Export
 from toolkit.corpus.inputs import Row
 from toolkit.errors import ToolkitError
-from toolkit.examples.gold import GoldColumn
+from toolkit.examples.gold import LABEL_FIELD, GoldColumn
 from toolkit.scoring import neighbours, pool
 from toolkit.scoring.demonstrations import same_text
 from toolkit.scoring.pool import Example, ExamplePool
@@ -47,6 +47,12 @@ def gold_cell(row: Row, field: str) -> Any:
     return value
 
 
+def _is_only_not_its_label(row: Row, answer: Any, answers: Answers) -> bool:
+    """Return whether a row was drawn for one label and answered with none, which leaves its other labels open."""
+    is_none = answer in (NONE_OF_THESE, answers.none_label, [], [answers.none_label])
+    return is_none and not isinstance(find_field(row.fields or {}, LABEL_FIELD), MissingField)
+
+
 def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldColumn) -> Examples:
     """Read every example once, in order. Rows whose answer is left empty are passed over.
 
@@ -61,12 +67,14 @@ def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldC
     """
     examples: dict[tuple[str, str], Labelled] = {}
     out_of_scope: list[Values] = []
-    empty = 0
+    empty = undecided = 0
     for row in rows:
         answers = gold.answers_for(row.file)
         try:
             if (answer := answers.parse(gold_cell(row, gold.field))) is None:
                 empty += 1
+            elif _is_only_not_its_label(row, answer, answers):
+                undecided += 1
             elif isinstance(values := read(row.fields), Unusable):
                 raise ValueError(f"{values}. Correct or remove it.")
             elif answer == NONE_OF_THESE and answer not in answers.all_names:
@@ -81,6 +89,8 @@ def read_examples(rows: Iterable[Row], name: str, read: FieldReader, gold: GoldC
             name,
             f"{len(out_of_scope):,}",
         )
+    if undecided:
+        log.warning("%s: passing over %s rows that only lack the label they were drawn for.", name, f"{undecided:,}")
     if not examples:
         raise ToolkitError(f"{name} has no labelled rows. Give each example its answer in the field {gold.field!r}.")
     if empty:

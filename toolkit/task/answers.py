@@ -51,6 +51,11 @@ def _code(value: Any) -> Code:
     return plain(str(value)) if number is None else number
 
 
+def is_same_name(first: Any, second: Any) -> bool:
+    """Return whether two cells name the same label, even if a spreadsheet made a number or a truth value of one."""
+    return _code(first) == _code(second)
+
+
 @dataclass(frozen=True)
 class Answers:
     """What counts as an answer to a task, and how a gold column's values are read.
