@@ -1,5 +1,6 @@
 # The package's public names. lazy-loader reads this list too, and needs its imports to be relative.
 from .api.bundles import export as export
+from .api.estimator import TextClassifier as TextClassifier
 from .api.evaluation import diagnose as diagnose
 from .api.evaluation import evaluate as evaluate
 from .api.evaluation import sample as sample

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, cast, overload
 
 from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_jobs import DiagnosisJob, EvaluationJob
 from toolkit.api.evaluation_models import EvaluatedModel
-from toolkit.api.examples import Rows
+from toolkit.api.examples import Rows, Table, opened
 from toolkit.api.labeler import Runner, RunOptions
 from toolkit.corpus.inputs import FileName
 from toolkit.corpus.source import Source
@@ -24,7 +24,7 @@ from toolkit.task.spec import Task
 
 
 def sample(
-    labelled: StrPath | Source,
+    labelled: StrPath | Source | Table,
     n: int = 200,
     output: StrPath | None = None,
     *,
@@ -41,7 +41,8 @@ def sample(
     """Draw rows of a labelled file for a person to check.
 
     Args:
-        labelled: A file or a folder that `label` or `fill` wrote, of a whole corpus or of a trial.
+        labelled: A file or a folder that `label` or `fill` wrote, of a whole corpus or of a trial. Or a table
+            from `label_table`, whose default output is named as if it were a file called `table`.
         n: How many rows to draw.
         output: The check file, in any format. By default it lies beside the input: NAME.sample.jsonl, or for learning
             the first of NAME.round1.jsonl, NAME.round2.jsonl and so on that does not exist.
@@ -67,7 +68,9 @@ def sample(
         >>> sample("corpus.labeled.jsonl", 100, "check.xlsx").rows
         100
     """
-    source = labelled if isinstance(labelled, Source) else Source(labelled)
+    source = opened(labelled)
+    if not isinstance(source, Source):
+        source = Source(cast(StrPath, labelled))
     path = source.root or source.files[0].path
     stem = FileName.of(path).stem
     if output is not None:
@@ -164,7 +167,7 @@ def evaluate(
     """Compare a model's answers, or those that rows hold, with gold labels.
 
     Args:
-        rows: A path, or an iterable of mappings.
+        rows: A path, a table, or an iterable of mappings.
         model: A Labeler, a Filler, a task, a task file or a bundle. Without one, the rows must be labelled already.
         for_label: Finds the minimum score that assures this label's recall, in place of the usual figures. For
             several check files, give `rows` as `Source([first, second])`.
@@ -207,7 +210,7 @@ def diagnose(rows: Rows, task: Task | StrPath, **options: Unpack[DiagnoseOptions
     """Measure how much the wording of a task decides its answers.
 
     Args:
-        rows: A path, or an iterable of texts or mappings.
+        rows: A path, a table, or an iterable of texts or mappings.
         task: A task, a task file or a bundle's folder.
         **options: The keywords below, and those of a Labeler that say how the model runs.
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
-from typing import Any, TypeGuard, cast
+from typing import Any, Protocol, TypeGuard, cast
 
 from toolkit.corpus.inputs import Row, numbered
 from toolkit.corpus.scan import sample_rows
@@ -15,8 +15,16 @@ from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Task
 from toolkit.task.template import FieldReader, Unusable, Values
 
-Rows = StrPath | Source | Iterable[str | Mapping[str, Any]]
-ExampleFiles = StrPath | Source | Iterable[StrPath | Source] | Iterable[Mapping[str, Any]]
+
+class Table(Protocol):
+    """A pandas or polars DataFrame, an Arrow table, or a Hugging Face `Dataset`."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+
+Rows = StrPath | Source | Table | Iterable[str | Mapping[str, Any]]
+ExampleFiles = StrPath | Source | Table | Iterable[StrPath | Source] | Iterable[Mapping[str, Any]]
 _FEWEST_UNLABELLED = 32
 _ROWS_TO_FIND_TEXT = 500
 
@@ -25,10 +33,23 @@ def _holds_rows(rows: Rows) -> TypeGuard[Source | Iterable[Any]]:
     return isinstance(rows, Source | Iterable) and not isinstance(rows, str)
 
 
+def is_table(rows: object) -> bool:
+    """Return whether rows are a table, without importing any library of tables. A streamed dataset has no shape."""
+    return hasattr(rows, "columns") or (hasattr(rows, "column_names") and hasattr(rows, "shape"))
+
+
 def opened(rows: Rows | None) -> Source | Iterable[Any] | None:
-    """Refuses a wrong path at once, before a model is fetched."""
-    if isinstance(rows, Mapping) or hasattr(rows, "columns"):
-        raise UsageError("Give a path or an iterable of rows, such as a data frame's `to_dict('records')`.")
+    """Return a path or a table as a `Source`, and other rows as they are.
+
+    Raises:
+        ToolkitError: The path is wrong, or the rows are a mapping. This does not wait for a model to be fetched.
+    """
+    if isinstance(rows, Mapping):
+        raise UsageError(f"Give a path, a table or an iterable of rows, not a {type(rows).__name__}.")
+    if is_table(rows):
+        from toolkit.corpus.frames import TableSource
+
+        return TableSource(rows)
     return rows if rows is None or _holds_rows(rows) else Source(cast(StrPath, rows))
 
 

@@ -1,26 +1,28 @@
 """`Labeler` and `Filler`: a task loaded on a device, and the ways to give it rows."""
 
+import inspect
 import logging
-import random
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack, get_args
 
 from toolkit.api import bundles
 from toolkit.api.examples import ExampleFiles
+from toolkit.api.predictions import Predictions
 from toolkit.backends.export import LINEAR
 from toolkit.config import ModelAssets, RunConfig
-from toolkit.corpus.inputs import ReadOptions
+from toolkit.corpus.inputs import Reading, ReadOptions
+from toolkit.corpus.scan import random_positions
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import UsageError
-from toolkit.pipeline.executors import audited_in_order, held_shards, thread_executor
+from toolkit.pipeline.executors import Executor, audited_in_order, held_shards, thread_executor
 from toolkit.pipeline.predictor import Predicted, Predictor, Texts
 from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_corpus
 from toolkit.pipeline.shard import Shard
-from toolkit.reporting import Advance, format_summary, no_progress
+from toolkit.reporting import Advance, Progress, format_summary, no_progress, shows_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.tier_fitting import largest_sample
@@ -40,56 +42,161 @@ log = logging.getLogger(__name__)
 
 PythonRow = str | Mapping[str, Any]
 
+_LIST_THE_LABELS = "Give the labels as a list, such as ['sports', 'business']."
+
 
 class RunOptions(TypedDict, total=False):
-    """The options of every `Labeler` and `Filler`."""
+    """The options of every `Labeler` and `Filler`.
 
-    device: str  # "auto", "cpu", "cuda", or chosen GPUs such as "cuda:0,1"
-    threads: int | None  # CPU workers; by default one for each allowed core
-    exact: bool  # Use fp32 alone.
-    min_score: float | None  # Below it, a row's label is None.
-    ray: str | None  # The Ray cluster that labels files, or "local". `device` and `threads` are then its workers'.
+    Keyword Args:
+        device: "auto", "cpu", "cuda", or chosen GPUs such as "cuda:0,1".
+        threads: The CPU's workers. By default, one for each allowed core.
+        exact: Whether to use fp32 alone.
+        min_score: Below this score, a row's label is None.
+        ray: The address of a Ray cluster that labels files and tables, or "local". `device` and `threads` are then
+            its workers'.
+    """
+
+    device: str
+    threads: int | None
+    exact: bool
+    min_score: float | None
+    ray: str | None
 
 
 class LabelOptions(RunOptions, total=False):
-    """The options of a `Labeler`."""
+    """The options of a `Labeler`.
 
-    show_demonstrations: bool  # Say which examples each row got.
-    agreement: float | None  # Let a student answer rows, so long as this share of labels is certified to equal fp32's.
-    student: str | None  # "linear", or a small model to try beside that. By default the work decides.
+    Keyword Args:
+        show_demonstrations: Whether to say which examples each row got.
+        agreement: Lets a student answer rows, so long as this share of labels is certified to equal fp32's.
+        student: "linear", or a small model to try beside that. By default the work decides.
+    """
+
+    show_demonstrations: bool
+    agreement: float | None
+    student: str | None
 
 
 class TaskOptions(LabelOptions, total=False):
-    """The options of the methods that make a `Labeler`."""
+    """The options of the methods that make a `Labeler`.
 
-    examples: ExampleFiles | None  # Checked rows to learn from: one or more files, or mappings.
-    gold: str | None  # the field with their answers; by default `label`
-    class_names: ClassNames | None  # the labels of their gold values 0, 1 and so on
-    text_field: str | None  # the field with their texts
+    Keyword Args:
+        examples: Checked rows for the adaptive method to learn from: one or more files, a table, or mappings.
+        gold: The field with the examples' answers. By default, `label`.
+        class_names: The labels of the examples' gold values 0, 1 and so on.
+        text_field: The field with the examples' texts.
+    """
+
+    examples: ExampleFiles | None
+    gold: str | None
+    class_names: ClassNames | None
+    text_field: str | None
 
 
 class FillerOptions(RunOptions, total=False):
-    """The options of a `Filler`."""
+    """The options of a `Filler`.
 
-    top_k: int  # answers for each row
-    max_length: int  # of an answer, in tokens
-    words: Sequence[str] | None  # the only answers allowed
+    Keyword Args:
+        top_k: The number of answers for each row.
+        max_length: The most tokens in an answer.
+        words: The only answers allowed.
+    """
+
+    top_k: int
+    max_length: int
+    words: Sequence[str] | None
 
 
 class FileOptions(ReadOptions, total=False):
-    """The options of `label_file` and `fill_file`, which are those of the commands."""
+    """The options of `label_file` and `fill_file`, which are those of the commands.
 
-    output_format: str | None  # the extension of a default output, or of a folder's files
+    Keyword Args:
+        output_format: The extension of a default output, or of a folder's files.
+        text_field: The field that `{text}` reads.
+        limit: Takes only a seeded random sample of this many rows. The default output is then `NAME.trial.EXT`.
+        keep: The only fields to copy.
+        prefix: What the new fields' names begin with.
+        overwrite: Whether to replace a finished output.
+        restart: Whether to discard an unfinished run's rows.
+    """
+
+    output_format: str | None
     text_field: str | None
-    limit: int | None  # Take only a seeded random sample of this many rows.
-    keep: Sequence[str] | None  # Copy only these fields.
-    prefix: str  # of the new fields' names
-    overwrite: bool  # Replace a finished output.
-    restart: bool  # Discard an unfinished run's rows.
+    limit: int | None
+    keep: Sequence[str] | None
+    prefix: str
+    overwrite: bool
+    restart: bool
+
+
+def with_keywords[Function: Callable[..., Any]](*receivers: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Show the keys of a function's `**options: Unpack[...]` to `help` and to a notebook, as keyword arguments.
+
+    Editors read them from the annotation. The "Keyword Args" of the options' classes join the function's docstring.
+
+    Args:
+        *receivers: The classes that the options are passed on to, which have their defaults. Other defaults are None.
+    """
+    taken = [parameter for receiver in receivers for parameter in inspect.signature(receiver).parameters.values()]
+    defaults = {parameter.name: parameter.default for parameter in taken if parameter.default is not parameter.empty}
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *named, rest = signature.parameters.values()
+        (options,) = get_args(rest.annotation)
+        keywords = [
+            inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults.get(name), annotation=annotation)
+            for name, annotation in options.__annotations__.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[*named, *keywords])
+        if function.__doc__ and (described := _keyword_descriptions(options)):
+            docstring = inspect.cleandoc(function.__doc__)
+            later = (docstring.find(f"\n\n{heading}:") for heading in ("Returns", "Raises", "Example"))
+            end = next((start for start in later if start >= 0), len(docstring))
+            function.__doc__ = f"{docstring[:end]}\n\nKeyword Args:{described}{docstring[end:]}"
+        return function
+
+    return decorate
+
+
+def _keyword_descriptions(options: Any) -> str:
+    """Return the lines under "Keyword Args" in a TypedDict's docstring, and then those of its bases."""
+    own = inspect.cleandoc(options.__doc__ or "").partition("Keyword Args:")[2]
+    return own + "".join(map(_keyword_descriptions, getattr(options, "__orig_bases__", ())))
+
+
+class HeldRows(NamedTuple):
+    """What fitting needs of rows that were given in Python."""
+
+    sample: list[Texts]
+    has_more: bool  # than the sample
+    size: int | None  # None for a stream, whose sample is its start
+    texts_at: Callable[[Sequence[int]], Iterable[Texts]] | None = None  # takes ascending positions
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the sample stands for all the rows."""
+        return self.size is not None or not self.has_more
+
+
+class Planned(NamedTuple):
+    """Running workers, with the plan for one call."""
+
+    executor: Executor
+    plan: Plan
+    student_folder: Path | None  # under an agreement
+
+    @property
+    def shard_tokens(self) -> float:
+        """The work that a shard should hold."""
+        return self.executor.shard_tokens * self.executor.predictor.cascade(self.plan).speedup
 
 
 class Runner:
     """What `Labeler` and `Filler` share.
+
+    A pickle of one holds its task, its options and the paths of its models, which are loaded again from there.
 
     Attributes:
         task: The task that was loaded.
@@ -105,6 +212,15 @@ class Runner:
         self.task = assets.task
         self.predictor = Predictor(config, assets)
         self._trainer: StudentTrainer | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from toolkit.api import pickling
+
+        return pickling.restore, (type(self), pickling.describe(self.predictor))
+
+    def __repr__(self) -> str:
+        labels = "" if self.predictor.config.fill else f" of {len(self.predictor.method.decision.names):,} labels"
+        return f"<{type(self).__name__}{labels} with {' and '.join(self.task.models)} on {self.device}>"
 
     @property
     def device(self) -> str:
@@ -124,17 +240,18 @@ class Runner:
             >>> plan = labeler.fit(texts)
             >>> predictions = list(labeler.label(texts[:2], plan=plan))
         """
-        sample, has_more, _ = self._sample(_checked(rows), text_field)
-        with self.predictor.for_sample(sample).running() as predictor:
-            return predictor.fit(sample, has_more, is_random=_is_random(rows, has_more))
+        held, _ = self._sample(_checked(rows), text_field)
+        with self.predictor.for_sample(held.sample).running() as predictor:
+            return predictor.fit(held.sample, held.has_more, is_random=held.is_random)
 
+    @with_keywords(Reading)
     def bench(
         self,
         corpus: Corpus,
         *,
         rows: int | None = None,
         text_field: str | None = None,
-        progress: bool = False,
+        progress: bool | None = None,
         **reading: Unpack[ReadOptions],
     ) -> "Benchmark":
         """Time a random sample of a corpus on this machine, at the default settings and in fp32.
@@ -143,76 +260,99 @@ class Runner:
             corpus: A file, a folder, a pattern, or a list of those.
             rows: The sample's size. By default, enough to fill the device.
             text_field: The field that `{text}` reads.
-            progress: Whether to draw a progress bar.
-            **reading: The options that settle an ambiguous file.
+            progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
 
         Returns:
             Both rates, their agreement, and the time that the whole corpus would take.
         """
         from toolkit.pipeline.bench import benchmark
 
-        return benchmark(self.predictor, Source(corpus, **reading), rows, text_field, progress)
+        return benchmark(self.predictor, Source(corpus, **reading), rows, text_field, shows_progress(progress))
 
     def run_job(self, job: LabelJob, progress: bool = False) -> Summary:
         """Answer every row of a job's corpus, as `label_file` and `fill_file` do."""
         return label_corpus(self.predictor, job, progress, self._trainer)
 
     def predict(
-        self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None
-    ) -> Iterator[Prediction]:
+        self,
+        rows: Iterable[PythonRow],
+        *,
+        text_field: str | None = None,
+        plan: Plan | None = None,
+        progress: bool = False,
+    ) -> Predictions:
         """Answer rows from Python, as `label` and `fill` do."""
-        return self._predictions(_checked(rows), text_field, plan)
+        return Predictions(self._predictions(_checked(rows), text_field, plan, progress))
 
-    def _sample(self, rows: Any, text_field: str | None) -> tuple[list[Texts], bool, Iterator[Texts]]:
-        """Return a sample, whether there are more rows, and all the rows. Rows with no index give their start."""
-        read = self.task.reader(text_field)
-        every_row = map(read, rows)
-        by_position = _by_position(rows)
-        if by_position is None:
-            sample, has_more = self.predictor.take_sample(every_row, _characters)
-            return sample, has_more, chain(sample, every_row)
-        size = min(largest_sample(self.predictor.method), len(rows))
-        chosen = (read(by_position[at]) for at in random.Random(0).sample(range(len(rows)), size))
-        sample, has_more = self.predictor.take_sample(chosen, _characters)
-        return sample, has_more, every_row
-
-    def _predictions(self, rows: Any, text_field: str | None, plan: Plan | None) -> Iterator[Prediction]:
-        agreement = self.predictor.config.agreement
-        if agreement and _by_position(rows) is None:
-            raise UsageError(
-                "An agreement is certified on a random sample, so it needs rows that can be indexed. "
-                "Give a list, or use `distill` for a stream."
-            )
-        sample, has_more, every_row = self._sample(rows, text_field)
+    @contextmanager
+    def planned(
+        self,
+        rows: HeldRows,
+        plan: Plan | None,
+        advance: Advance,
+        open_executor: Callable[[Predictor], AbstractContextManager[Executor]] = thread_executor,
+    ) -> Iterator[Planned]:
+        """Start the workers for one call, and fit its plan or check the given one. `advance` hears of scored rows."""
+        sample = rows.sample
         with ExitStack() as stack:
             suited = self.predictor.for_plan(plan) if plan else self.predictor.for_sample(sample, more_calls=True)
-            executor = stack.enter_context(thread_executor(suited))
+            executor = stack.enter_context(open_executor(suited))
             predictor = executor.predictor
-            if agreement:
-                from toolkit.pipeline.agreement import RowPopulation, certify, items_at
+            folder = None
+            if predictor.config.agreement:
+                from toolkit.pipeline.agreement import RowPopulation, certify
 
-                read = self.task.reader(text_field)
-                population = RowPopulation(len(rows), sample, lambda positions: map(read, items_at(positions, rows)))
+                assert rows.size is not None and rows.texts_at is not None
+                population = RowPopulation(rows.size, sample, rows.texts_at)
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "student")
                 plan, certificate = certify(predictor, population, plan, folder, None, self._trainer, no_progress)
                 log.info("%s", format_summary(certificate.lines()))
             else:
-                plan = predictor.fit(sample, has_more, plan, is_random=_is_random(rows, has_more))
-            cascade = predictor.cascade(plan)
-            shards = held_shards(predictor, every_row, 0, executor.shard_tokens * cascade.speedup, _texts_and_size)
-            for _, predicted, _ in audited_in_order(executor, _predict_shard, shards, AuditState(plan)):
-                yield from predicted.predictions
+                reported = advance if executor.in_process else no_progress  # Workers score the sample again.
+                plan = predictor.fit(sample, rows.has_more, plan, reported, is_random=rows.is_random)
+            yield Planned(executor, plan, folder)
+
+    def _sample(self, rows: Any, text_field: str | None) -> tuple[HeldRows, Iterator[Texts]]:
+        """Return a sample and all the rows. Rows that can be indexed give the sample that their file would."""
+        read = self.task.reader(text_field)
+        every_row = map(read, rows)
+        by_position = _by_position(rows)
+        if by_position is None:
+            sample, has_more = self.predictor.take_sample(every_row, characters_in)
+            return HeldRows(sample, has_more, None), chain(sample, every_row)
+
+        def texts_at(positions: Sequence[int]) -> Iterator[Texts]:
+            return (read(by_position[int(at)]) for at in positions)
+
+        chosen = texts_at(random_positions(len(rows), largest_sample(self.predictor.method)))
+        sample, _ = self.predictor.take_sample(chosen, characters_in)
+        return HeldRows(sample, len(rows) > len(sample), len(rows), texts_at), every_row
+
+    def _predictions(
+        self, rows: Any, text_field: str | None, plan: Plan | None, progress: bool
+    ) -> Generator[tuple[Texts, Prediction]]:
+        if self.predictor.config.agreement and _by_position(rows) is None:
+            raise UsageError(
+                "An agreement is certified on a random sample, so it needs rows that can be indexed. "
+                "Give a list, or use `distill` for a stream."
+            )
+        held, every_row = self._sample(rows, text_field)
+        with Progress(held.size, 0, progress) as bar, self.planned(held, plan, bar.advance) as run:
+            shards = held_shards(run.executor.predictor, every_row, 0, run.shard_tokens, _texts_and_size)
+            done = 0
+            results = audited_in_order(
+                run.executor, _predict_shard, shards, AuditState(run.plan), bar.advance, lambda: bar.rewind(done)
+            )
+            for shard, predicted, _ in results:
+                done = shard.stop
+                yield from zip(shard.held, predicted.predictions, strict=True)
 
 
 class Labeler(Runner):
     """Puts a label on rows. Make one with `from_labels`, `from_model`, `from_task` or `from_bundle`.
 
-    Each of those takes the keywords `device`, `threads`, `exact`, `min_score`, `ray`, `show_demonstrations`,
-    `agreement` and `student`, which mean what the options of `toolkit label` do. Each raises `ToolkitError` if the
-    model cannot be loaded or does not suit the task.
-
-    The adaptive method also learns from `examples`: a file of checked rows, a list of such files, or mappings. `gold`,
-    `class_names` and `text_field` say how to read them.
+    Each of those raises `ToolkitError` if the model cannot be loaded or does not suit the task. Then `label` takes
+    texts, `label_table` a data frame, and `label_file` a corpus of any size. A labeler can be pickled.
 
     Example:
         >>> labeler = Labeler.from_labels(["sports", "business"])
@@ -220,6 +360,7 @@ class Labeler(Runner):
         ['sports', 'business']
     """
 
+    @with_keywords(RunConfig)
     def __init__(self, assets: ModelAssets, **options: Unpack[LabelOptions]) -> None:
         super().__init__(assets, **options)
         config = self.predictor.config
@@ -234,6 +375,7 @@ class Labeler(Runner):
             self._trainer = student_trainer(config.student, device, config.threads, assets.bundled)
 
     @classmethod
+    @with_keywords(RunConfig)
     def from_labels(
         cls,
         labels: Iterable[str] | Mapping[str, str | list[str]],
@@ -255,34 +397,33 @@ class Labeler(Runner):
             template: The prompt, or several whose scores are averaged. By default, the model's usual one.
             multi_label: Whether to give every label that applies.
             none_label: The name to give where no label applies.
-            **options: See `Labeler`.
         """
-        named = dict(labels) if isinstance(labels, Mapping) else list(labels)
-        if isinstance(labels, str) or not (named or options.get("examples") is not None):
-            raise UsageError("Give the labels as a list, such as ['sports', 'business'].")
-        keys = {"labels": named, "template": template, "multi_label": multi_label, "none_label": none_label}
-        models = {key: str(name) for key, name in (("model", model), ("encoder", encoder)) if name is not None}
-        return cls.from_task(task_from(models | keys), **options)
+        task = label_task(labels, model, encoder, template, multi_label, none_label)
+        if not task.labels and options.get("examples") is None:
+            raise UsageError(_LIST_THE_LABELS)
+        return cls.from_task(task, **options)
 
     @classmethod
+    @with_keywords(RunConfig)
     def from_model(cls, model: StrPath, **options: Unpack[LabelOptions]) -> Self:
-        """Make a labeler from a tuned classifier, which has its own labels. See `Labeler` for the options."""
+        """Make a labeler from a tuned classifier, which has its own labels. `model` is its name or its folder."""
         return cls.from_task(Task(model=str(model)), **options)
 
     @classmethod
+    @with_keywords(RunConfig)
     def from_task(cls, task: Task | StrPath, **options: Unpack[TaskOptions]) -> Self:
-        """Make a labeler from a task or its file, exporting its model on first use. See `Labeler` for the options."""
+        """Make a labeler from a task or its file, exporting its model on first use."""
         checked, run_options = _split_examples(options)
         return cls(bundles.load_task(task, options.get("device", "auto"), checked), **run_options)
 
     @classmethod
+    @with_keywords(RunConfig)
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[TaskOptions]) -> Self:
         """Make a labeler from a bundle, which needs neither torch nor a network.
 
         Args:
             bundle: The folder that `export`, `train_bundle` or `distill` wrote.
             check_task_file: Whether to refuse a bundle whose task file has changed since it was made.
-            **options: See `Labeler`.
         """
         checked, run_options = _split_examples(options)
         return cls(bundles.load_bundle(as_path(bundle), check_task_file, checked), **run_options)
@@ -293,14 +434,20 @@ class Labeler(Runner):
         return list(self.predictor.method.decision.names)
 
     def label(
-        self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None
-    ) -> Iterator[Prediction]:
+        self,
+        rows: Iterable[PythonRow],
+        *,
+        text_field: str | None = None,
+        plan: Plan | None = None,
+        progress: bool | None = None,
+    ) -> Predictions:
         """Label rows, lazily and in order. Pass many to one call: a call with few runs in fp32.
 
         Args:
             rows: Strings or mappings, from any iterable.
             text_field: The key that `{text}` reads in a mapping.
             plan: From `fit`. Without one, each call fits its own.
+            progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
 
         Returns:
             A prediction for each row. One that cannot be scored has an `error`, and no label.
@@ -312,18 +459,55 @@ class Labeler(Runner):
             >>> for prediction in labeler.label(["They won 3-2.", "Shares fell."]):
             ...     print(prediction.label, prediction.score)
         """
-        return self.predict(rows, text_field=text_field, plan=plan)
+        return self.predict(rows, text_field=text_field, plan=plan, progress=shows_progress(progress))
 
+    def label_table[Table](
+        self,
+        table: Table,
+        *,
+        text_field: str | None = None,
+        prefix: str = "pred",
+        plan: Plan | None = None,
+        progress: bool | None = None,
+    ) -> Table:
+        """Return a table with the columns that `label_file` adds to a Parquet file. The given table is not changed.
+
+        Args:
+            table: A pandas or polars DataFrame, an Arrow table, or a Hugging Face `Dataset`.
+            text_field: The column that `{text}` reads, or a path into one, such as `data.text`.
+            prefix: What the new columns' names begin with.
+            plan: From `fit`. Without one, a plan is fitted on a random sample of the whole table.
+            progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
+
+        Returns:
+            A table of the same kind, with the same index and column types. A row that cannot be scored has no label,
+            and `pred_error` says why.
+
+        Raises:
+            ToolkitError: The table has no text column, or has one of the new columns already.
+
+        Example:
+            >>> labeler.label_table(frame)["pred_label"].value_counts()
+        """
+        from toolkit.api.tables import answer_table
+
+        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress))
+
+    @with_keywords(LabelJob, Reading)
     def label_file(
-        self, corpus: Corpus, output: StrPath | None = None, *, progress: bool = False, **options: Unpack[FileOptions]
+        self,
+        corpus: Corpus,
+        output: StrPath | None = None,
+        *,
+        progress: bool | None = None,
+        **options: Unpack[FileOptions],
     ) -> Summary:
         """Label a corpus from file to file as `toolkit label` does, resuming an unfinished run.
 
         Args:
             corpus: A file, a folder, a pattern, or a list of those.
             output: A file or a folder. By default, `NAME.labeled.EXT` beside the input.
-            progress: Whether to draw a progress bar.
-            **options: See `FileOptions`.
+            progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
 
         Returns:
             What the run did.
@@ -334,7 +518,7 @@ class Labeler(Runner):
         Example:
             >>> print(labeler.label_file("corpus.jsonl", keep=["id"]))
         """
-        return self.run_job(LabelJob(corpus, output, **options), progress)
+        return self.run_job(LabelJob(corpus, output, **options), shows_progress(progress))
 
     def distill(
         self,
@@ -345,20 +529,20 @@ class Labeler(Runner):
         student: str = LINEAR,
         text_field: str | None = None,
         overwrite: bool = False,
-        progress: bool = False,
+        progress: bool | None = None,
     ) -> "Distillation":
         """Label some rows of a corpus, teach a student on them, and write it as a bundle.
 
         After an interruption, the same call goes on with the answers that the model has given.
 
         Args:
-            corpus: A path, a `Source`, or an iterable of rows.
+            corpus: A path, a `Source`, a table, or an iterable of rows.
             output: The bundle's folder.
             rows: How many rows this labeler answers.
             student: `linear`, or a small model to fine-tune.
             text_field: The field that `{text}` reads.
             overwrite: Whether a trained bundle may be replaced.
-            progress: Whether to draw a progress bar.
+            progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
 
         Returns:
             The student's agreement with this labeler, on rows that it did not learn from.
@@ -369,14 +553,14 @@ class Labeler(Runner):
         from toolkit.api import students
 
         trainer = students.student_trainer(student, self.predictor.config.device, self.predictor.config.threads)
-        return students.distill(self.predictor, corpus, output, rows, trainer, text_field, overwrite, progress)
+        shown = shows_progress(progress)
+        return students.distill(self.predictor, corpus, output, rows, trainer, text_field, overwrite, shown)
 
 
 class Filler(Runner):
     """Fills the `{label}` slot of a task that has no labels, with a masked LM's likeliest words.
 
-    Make one with `from_task` or `from_bundle`. Both take the keywords `top_k`, `max_length`, `words`, `device`,
-    `threads`, `exact`, `min_score` and `ray`, which mean what the options of `toolkit fill` do.
+    Make one with `from_task` or `from_bundle`. A filler can be pickled.
 
     Example:
         >>> filler = Filler.from_task(Task(model="google-bert/bert-base-cased", template="{text} is in {label}."))
@@ -384,31 +568,76 @@ class Filler(Runner):
         'France'
     """
 
+    @with_keywords(RunConfig, FillOptions)
     def __init__(self, assets: ModelAssets, **options: Unpack[FillerOptions]) -> None:
         fill = FillOptions(options.pop("top_k", 5), options.pop("max_length", 1), options.pop("words", None))
         super().__init__(assets, fill=fill, **options)
 
     @classmethod
+    @with_keywords(RunConfig, FillOptions)
     def from_task(cls, task: Task | StrPath, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a task or its file, exporting its model on first use."""
         return cls(bundles.load_task(task), **options)
 
     @classmethod
+    @with_keywords(RunConfig, FillOptions)
     def from_bundle(cls, bundle: StrPath, *, check_task_file: bool = False, **options: Unpack[FillerOptions]) -> Self:
         """Make a filler from a bundle. The arguments are those of `Labeler.from_bundle`."""
         return cls(bundles.load_bundle(as_path(bundle), check_task_file), **options)
 
     def fill(
-        self, rows: Iterable[PythonRow], *, text_field: str | None = None, plan: Plan | None = None
-    ) -> Iterator[Prediction]:
+        self,
+        rows: Iterable[PythonRow],
+        *,
+        text_field: str | None = None,
+        plan: Plan | None = None,
+        progress: bool | None = None,
+    ) -> Predictions:
         """Give each row's likeliest words, lazily and in order. The arguments are those of `Labeler.label`."""
-        return self.predict(rows, text_field=text_field, plan=plan)
+        return self.predict(rows, text_field=text_field, plan=plan, progress=shows_progress(progress))
 
+    def fill_table[Table](
+        self,
+        table: Table,
+        *,
+        text_field: str | None = None,
+        prefix: str = "pred",
+        plan: Plan | None = None,
+        progress: bool | None = None,
+    ) -> Table:
+        """Return a table with each row's likeliest words. The arguments are those of `Labeler.label_table`."""
+        from toolkit.api.tables import answer_table
+
+        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress))
+
+    @with_keywords(LabelJob, Reading)
     def fill_file(
-        self, corpus: Corpus, output: StrPath | None = None, *, progress: bool = False, **options: Unpack[FileOptions]
+        self,
+        corpus: Corpus,
+        output: StrPath | None = None,
+        *,
+        progress: bool | None = None,
+        **options: Unpack[FileOptions],
     ) -> Summary:
         """Fill a corpus from file to file as `toolkit fill` does. The arguments are those of `Labeler.label_file`."""
-        return self.run_job(LabelJob(corpus, output, **options), progress)
+        return self.run_job(LabelJob(corpus, output, **options), shows_progress(progress))
+
+
+def label_task(
+    labels: Iterable[str] | Mapping[str, str | list[str]],
+    model: StrPath | None,
+    encoder: StrPath | None,
+    template: str | Sequence[str] | None,
+    multi_label: bool = False,
+    none_label: str | None = None,
+) -> Task:
+    """Return the task that the arguments of `Labeler.from_labels` describe."""
+    if isinstance(labels, str):
+        raise UsageError(_LIST_THE_LABELS)
+    named = dict(labels) if isinstance(labels, Mapping) else list(labels)
+    keys = {"labels": named, "template": template, "multi_label": multi_label, "none_label": none_label}
+    models = {key: str(name) for key, name in (("model", model), ("encoder", encoder)) if name is not None}
+    return task_from(models | keys)
 
 
 def _split_examples(options: TaskOptions) -> "tuple[GivenExamples | None, LabelOptions]":
@@ -426,12 +655,13 @@ def _predict_shard(predictor: Predictor, plan: Plan, shard: Shard, advance: Adva
     return predictor.predict(shard.held, plan, shard.start, advance)
 
 
-def _characters(texts: Texts) -> int:
+def characters_in(texts: Texts) -> int:
+    """Return the length of what a task reads of a row."""
     return 0 if isinstance(texts, str) else sum(map(len, texts))
 
 
 def _texts_and_size(texts: Texts) -> tuple[Texts, int]:
-    return texts, _characters(texts)
+    return texts, characters_in(texts)
 
 
 def _by_position(rows: Any) -> Any:
@@ -440,15 +670,11 @@ def _by_position(rows: Any) -> Any:
     return indexed if hasattr(rows, "__len__") and hasattr(indexed, "__getitem__") else None
 
 
-def _is_random(rows: Any, has_more: bool) -> bool:
-    """Return whether the sample of these rows stands for them all. That of a long stream is only its start."""
-    return _by_position(rows) is not None or not has_more
-
-
 def _checked(rows: Iterable[PythonRow]) -> Iterable[PythonRow]:
     # Iterating over these gives characters, keys or column names, which would be labelled without complaint.
     if isinstance(rows, str | bytes | Mapping) or hasattr(rows, "columns"):
         raise UsageError(
-            f"Give an iterable of rows, not a {type(rows).__name__}: wrap one row in a list, or pass a table's column."
+            f"Give an iterable of rows, not a {type(rows).__name__}: wrap one row in a list, or pass a table's column. "
+            "`label_table` takes a whole table."
         )
     return rows

@@ -17,6 +17,7 @@ from toolkit.api.examples import Rows
 from toolkit.backends.devices import check_device_name
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import Labelled
+from toolkit.reporting import Printed
 from toolkit.storage import local_path
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Task, given_task, model_of
@@ -34,7 +35,7 @@ _MOST_SHOTS = 64  # of each class; a search on more would take hours and find th
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(Printed):
     """The result of a search.
 
     Attributes:

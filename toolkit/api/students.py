@@ -20,7 +20,7 @@ from toolkit.distillation.models import StudentTask, StudentTrainer
 from toolkit.distillation.standalone import distill_standalone
 from toolkit.errors import UsageError
 from toolkit.pipeline.predictor import Predictor
-from toolkit.reporting import Progress, format_summary
+from toolkit.reporting import Printed, Progress, format_summary
 from toolkit.scoring.certificate import Share, by_class, worst_classes
 from toolkit.scoring.decisions import Regression
 from toolkit.scoring.learned import Learned
@@ -74,7 +74,7 @@ def student_trainer(
 
 
 @dataclass(frozen=True)
-class Distillation:
+class Distillation(Printed):
     """What `distill` made. The figures compare the student with its teacher, on rows that it did not learn from.
 
     Attributes:

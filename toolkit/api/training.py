@@ -19,7 +19,7 @@ from toolkit.backends.export import CHECKPOINT, LEARNED, LINEAR, Export, check_r
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations
-from toolkit.reporting import format_summary
+from toolkit.reporting import Printed, format_summary
 from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, ExamplePool
 from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_writer, write_record
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Training:
+class Training(Printed):
     """What a training run did. `measure` names the metric that `dev_score` is."""
 
     bundle: Path

@@ -202,16 +202,27 @@ def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
 
 
 class ReadOptions(TypedDict, total=False):
-    """The keywords that say how to read a corpus. docs/corpora.md describes each."""
+    """The keywords that say how to read a corpus.
 
-    format: str | None  # where the file's name does not say
+    Keyword Args:
+        format: The corpus's format, where its name does not say.
+        encoding: Its text's encoding, such as "cp1252". By default, UTF-8.
+        no_header: Whether a table's first row is data.
+        header_line: The line of a table's header, counted from 1.
+        delimiter: A character, or "tab".
+        quote: A character, "backslash" or "none".
+        sheet: The name of a workbook's sheet.
+        rows_field: Where a JSON object holds the list of rows.
+    """
+
+    format: str | None
     encoding: str | None
     no_header: bool
-    header_line: int | None  # counted from 1
-    delimiter: str | None  # a character, or "tab"
-    quote: str | None  # a character, "backslash" or "none"
+    header_line: int | None
+    delimiter: str | None
+    quote: str | None
     sheet: str | None
-    rows_field: str | None  # where a JSON object holds the list of rows
+    rows_field: str | None
 
 
 @dataclass(frozen=True)

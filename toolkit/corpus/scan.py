@@ -26,6 +26,7 @@ from toolkit.errors import ToolkitError
 from toolkit.storage import digest, open_new, will_read
 
 SPLIT_BYTES = 32 << 20
+_NUMBERS_AT_ONCE = 1 << 18
 
 _encode_rows = msgspec.msgpack.Encoder(enc_hook=str).encode
 _decode_rows = msgspec.msgpack.Decoder(list[Row]).decode
@@ -323,6 +324,18 @@ def _shift_lines(scan: Scan, split: list[Segment], lines_before: int) -> None:
             row.line += lines_before
     if len(split) == 1:
         scan.last_line += lines_before
+
+
+def random_positions(rows: int, size: int) -> list[int]:
+    """Return, in random order, the positions of the sample that a scan draws from one split of so many rows."""
+    random = np.random.default_rng(0)
+    numbers, positions = np.empty(0), np.empty(0, int)
+    for start in range(0, rows, _NUMBERS_AT_ONCE):
+        new_positions = np.arange(start, min(start + _NUMBERS_AT_ONCE, rows))
+        numbers = np.concatenate([numbers, random.random(len(new_positions))])
+        lowest = np.argsort(numbers)[:size]
+        numbers, positions = numbers[lowest], np.concatenate([positions, new_positions])[lowest]
+    return positions.tolist()
 
 
 def sample_rows(source: Source, size: int) -> list[Row]:

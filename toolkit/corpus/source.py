@@ -35,7 +35,14 @@ _HIDDEN = (".", "_", "~$", "README.", "LICENSE.")
 
 StrPath = str | os.PathLike[str]
 
-_MODULES = {"json": "arrays", "csv": "delimited", "tsv": "delimited", "parquet": "parquet", "xlsx": "workbook"}
+_MODULES = {
+    "json": "arrays",
+    "csv": "delimited",
+    "tsv": "delimited",
+    "parquet": "parquet",
+    "xlsx": "workbook",
+    "table": "frames",
+}
 
 _LETTER = r"[^\W\d_]"
 _WORD = re.compile(rf"^\s*{_LETTER}+[.!?]?\s*$")

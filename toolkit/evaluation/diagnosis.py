@@ -11,6 +11,7 @@ from toolkit.errors import printable
 from toolkit.evaluation.cells import one_line
 from toolkit.evaluation.results import Estimate, Evaluation, LeftOut, Metrics, flat, shown, title_of
 from toolkit.evaluation.tables import TextTable, as_text
+from toolkit.reporting import Printed
 from toolkit.task.answers import TaskKind
 from toolkit.task.spec import Task
 
@@ -78,7 +79,7 @@ class Unstable:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(Printed):
     """What `toolkit.diagnose` found. It prints as the command's tables.
 
     Attributes:
@@ -188,6 +189,11 @@ class Diagnosis:
         names = list(shares) if len(shares) <= _ALL_SHARES_UP_TO else sorted(shares, key=lambda n: -shares[n])[:3]
         listed = ", ".join(f"{one_line(name)} {shares[name]:.0%}" for name in names)
         return f"{listed}, …" if len(names) < len(shares) else listed or "-"
+
+    def _repr_html_(self) -> str:
+        from toolkit.evaluation.report import cell_html
+
+        return cell_html(self)
 
     def __str__(self) -> str:
         return "\n".join([*self.scope, "", as_text(self.tables())])

@@ -9,6 +9,7 @@ from toolkit.errors import printable
 from toolkit.evaluation.cells import one_line
 from toolkit.evaluation.results import Estimate, LeftOut, Mistake, shown, written
 from toolkit.evaluation.tables import TextTable, as_text
+from toolkit.reporting import Printed
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class StratumCounts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecallEvaluation:
+class RecallEvaluation(Printed):
     """What `toolkit.evaluate` found with `for_label`. It prints as the command's tables.
 
     Attributes:
@@ -181,6 +182,11 @@ class RecallEvaluation:
         return TextTable(
             "The label's rows with the lowest scores", ["text", "predicted", "score", "line"], rows, note, 2
         )
+
+    def _repr_html_(self) -> str:
+        from toolkit.evaluation.report import cell_html
+
+        return cell_html(self)
 
     def __str__(self) -> str:
         return "\n".join([*self.scope, "", as_text([self.cuts_table()]), "", *self.next_steps])

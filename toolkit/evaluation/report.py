@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from toolkit.corpus.writing import write_whole
+from toolkit.display import templates
+from toolkit.errors import printable
 from toolkit.evaluation.diagnosis import TITLES, Diagnosis
 from toolkit.evaluation.recall_results import RecallEvaluation
 from toolkit.evaluation.results import Evaluation, counted, shown, title_of
@@ -39,14 +39,17 @@ class Axis:
 
 def write_report(result: Evaluation | RecallEvaluation | Diagnosis, path: Path) -> None:
     """Write an evaluation or a diagnosis as an HTML page, in place of any file at `path`."""
-    pages = Environment(
-        loader=PackageLoader(__package__, "pages"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    write_whole(path, _render(result, "page.html").encode(errors="replace"))
+
+
+def cell_html(result: Evaluation | RecallEvaluation | Diagnosis) -> str:
+    """Return the report's tables and plots for a notebook's cell."""
+    return printable(_render(result, "cell.html"))
+
+
+def _render(result: Evaluation | RecallEvaluation | Diagnosis, layout: str) -> str:
+    pages = templates(__package__)
     pages.globals |= {"Axis": Axis, "TITLES": TITLES}
     pages.filters |= {"shown": shown, "counted": counted, "title_of": title_of, "percent": "{:.1%}".format}
     page = pages.get_template(_PAGES[type(result)])
-    write_whole(path, page.render(result=result).encode(errors="replace"))
+    return page.render(result=result, scope=result.scope, layout=layout)

@@ -8,6 +8,7 @@ from typing import Any
 from toolkit.errors import printable
 from toolkit.evaluation.cells import one_line
 from toolkit.evaluation.tables import TextTable, as_text
+from toolkit.reporting import Printed
 from toolkit.task.answers import NONE_OF_THESE, TaskKind
 
 NO_LABEL = "(no label)"
@@ -197,7 +198,7 @@ class LeftOut:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Evaluation(Printed):
     """What `toolkit.evaluate` found. It prints as the command's tables.
 
     Attributes:
@@ -293,6 +294,11 @@ class Evaluation:
         title = "The largest errors" if numeric else "The most confident mistakes"
         header = ["text", "gold", "predicted", "error" if numeric else "score", "line"]
         return TextTable(title, header, rows, "" if rows else "There are none.", 3)
+
+    def _repr_html_(self) -> str:
+        from toolkit.evaluation.report import cell_html
+
+        return cell_html(self)
 
     def __str__(self) -> str:
         tables = self.tables()

@@ -49,7 +49,7 @@ from toolkit.evaluation.score_strata import (
 )
 from toolkit.evaluation.tables import TextTable, as_text
 from toolkit.examples.gold import LABEL_FIELD, stored_class_names
-from toolkit.reporting import Progress
+from toolkit.reporting import Printed, Progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import NONE_OF_THESE, plain
 from toolkit.task.cell_values import as_number
@@ -150,7 +150,7 @@ def draw_by_score(
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sample(Printed):
     """What `toolkit sample` wrote.
 
     Attributes:

@@ -14,8 +14,8 @@ LABEL_FIELD = "sample_for_label"
 
 
 def stored_class_names(file: Input, field: str) -> Sequence[str]:
-    """Return the names that the `datasets` library stored for a column of a Parquet file, if there are any."""
-    if not file.is_file or file.format != "parquet":
+    """Return any names that the `datasets` library stored for a column of a Parquet file or a table."""
+    if not file.is_file or file.format not in ("parquet", "table"):
         return ()
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -23,9 +23,10 @@ def stored_class_names(file: Input, field: str) -> Sequence[str]:
     # Metadata of another shape names no classes, and the reader of rows reports a file that is damaged.
     with (
         suppress(pa.ArrowException, OSError, LookupError, TypeError, ValueError, RecursionError),
-        file.open() as binary,
+        file.open() as opened,
     ):
-        features = json.loads(pq.read_schema(binary).metadata[b"huggingface"])["info"]["features"]
+        metadata = pq.read_schema(opened).metadata if file.format == "parquet" else opened.metadata
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
         feature = find_field(features, field)
         if isinstance(feature, list):
             feature = feature[0]

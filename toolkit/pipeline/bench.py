@@ -12,14 +12,14 @@ from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.pipeline.predictor import Predictor
 from toolkit.pipeline.run import LabelJob, label_corpus
-from toolkit.reporting import format_duration, format_summary
+from toolkit.reporting import Printed, format_duration, format_summary
 from toolkit.scoring.tier_fitting import sample_size
 
 _USUAL_ROW_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Benchmark:
+class Benchmark(Printed):
     """What `toolkit bench` measured. It prints as the command's table."""
 
     device: str

@@ -35,7 +35,7 @@ from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState
 from toolkit.pipeline.executors import MOST_SHARD_BYTES, Executor, audited_in_order, held_shards, open_executor
 from toolkit.pipeline.predictor import Predictor, Texts
 from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, checksum_of, label_shard
-from toolkit.reporting import Progress, format_duration, format_summary, no_progress
+from toolkit.reporting import Printed, Progress, format_duration, format_summary, no_progress
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
@@ -225,7 +225,7 @@ class Run:
             compress=job.output.is_compressed,
         )
         self.sample = list(map(self.shard_settings.texts_of, self.sample_rows))
-        _check_sample(source, self.sample_rows, self.sample)
+        check_sample(source, self.sample_rows, self.sample)
 
     def _scan_files(self) -> list[Row]:
         """Have the workers read every row once, and return a random sample."""
@@ -440,7 +440,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(Printed):
     """What a run did. It prints as the command's closing summary.
 
     Attributes:
@@ -481,6 +481,16 @@ class Summary:
         return certificate.row_seconds * (self.tally.rows - self.resumed_at) - self.seconds
 
     def __str__(self) -> str:
+        return format_summary(self._lines())
+
+    def _repr_html_(self) -> str:
+        from toolkit.display import result_html
+
+        scored = max(self.tally.rows - self.tally.errors, 1)
+        shares = {name: count / scored for name, count in self.tally.labels.items()}
+        return result_html([line for line in self._lines().items() if line[1]], shares)
+
+    def _lines(self) -> dict[str, str]:
         tally = self.tally
         scored = max(tally.rows - tally.errors, 1)
         resumed = f", resumed after row {self.resumed_at:,}" if self.resumed_at else ""
@@ -506,7 +516,7 @@ class Summary:
             lines["shortened"] = f"{tally.shortened:,} rows, to fit the token limit"
         if tally.errors:
             lines["errors"] = f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
-        return format_summary(lines)
+        return lines
 
     def _method(self) -> str:
         if head := self.plan.head:
@@ -574,7 +584,7 @@ def _suggest_student(progress: Progress) -> bool:
     return True
 
 
-def _check_sample(source: Source, rows: Sequence[Row], sample: Sequence[Texts]) -> None:
+def check_sample(source: Source, rows: Sequence[Row], sample: Sequence[Texts]) -> None:
     """Stop where the file as a whole is not what the task reads, before any row is marked as an error."""
     pairs = list(zip(rows, sample, strict=True))
     readable = [(row, texts) for row, texts in pairs if row.fields is not None]

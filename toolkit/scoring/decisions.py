@@ -39,6 +39,17 @@ class Prediction(msgspec.Struct, frozen=True, gc=False):
     demonstrations: list[list[int]] | None = None
     by: str | None = None
 
+    def cells(self) -> dict[str, str]:
+        """Return the label and the score as a table shows them. An error stands in the label's place."""
+        names = self.label if isinstance(self.label, list) else [] if self.label is None else [self.label]
+        label = f"({self.error})" if self.error else ", ".join(map(str, names)) or "(no label)"
+        return {"label": label, "score": "" if self.score is None else f"{self.score:.3f}"}
+
+    def _repr_html_(self) -> str:
+        from toolkit.display import result_html
+
+        return result_html(list(self.cells().items()), self.scores)
+
 
 def sigmoid(logits: Array) -> Array:
     """Return the logistic function of each logit, without overflow."""
