@@ -7,6 +7,7 @@ import datasets
 import pytest
 from datasets.fingerprint import Hasher
 
+import toolkit
 from tests.conftest import SENTIMENT, TEXTS, TOPICS, texts
 from toolkit import Filler, Labeler, Task, ToolkitError, export
 from toolkit.backends.engine import Engine
@@ -61,10 +62,11 @@ def test_another_model_or_none_is_refused(bundle, checkpoint, tmp_path):
 def test_help_names_and_describes_every_keyword():
     parameters = inspect.signature(Labeler.from_labels).parameters
     assert (parameters["device"].default, parameters["exact"].default) == ("auto", False)
+    assert inspect.signature(toolkit.evaluate).parameters["gold"].default == "label"
+    assert inspect.signature(toolkit.diagnose).parameters["limit"].default == 200
+    assert inspect.signature(toolkit.train_bundle).parameters["seed"].default == 13
     assert inspect.signature(Filler.from_task).parameters["top_k"].default == 5
     for method in (Labeler.from_labels, Labeler.from_bundle, Labeler.label_file, Labeler.label_table, Labeler.bench):
-        assert [name for name in inspect.signature(method).parameters if f"{name}: " not in method.__doc__] in (
-            [],
-            ["self"],
-        )
+        names = inspect.signature(method).parameters.keys() - {"self"}
+        assert [name for name in names if f"{name}: " not in method.__doc__] == []
     assert "**options" not in pydoc.render_doc(Labeler) + pydoc.render_doc(Filler)

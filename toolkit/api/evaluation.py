@@ -8,7 +8,8 @@ from toolkit.api.bundles import StrPath
 from toolkit.api.evaluation_jobs import DiagnosisJob, EvaluationJob
 from toolkit.api.evaluation_models import EvaluatedModel
 from toolkit.api.examples import Rows, Table, opened
-from toolkit.api.labeler import Runner, RunOptions
+from toolkit.api.labeler import Runner, RunOptions, with_keywords
+from toolkit.config import RunConfig
 from toolkit.corpus.inputs import FileName
 from toolkit.corpus.source import Source
 from toolkit.corpus.writing import check_output
@@ -18,6 +19,8 @@ from toolkit.evaluation.recall_results import RecallEvaluation
 from toolkit.evaluation.results import Evaluation
 from toolkit.evaluation.sampling import Purpose, Sample, write_sample
 from toolkit.evaluation.score_strata import check_recall
+from toolkit.reporting import shows_progress
+from toolkit.scoring.fill import FillOptions
 from toolkit.storage import as_path, default_output
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task
@@ -33,7 +36,7 @@ def sample(
     gold: str = "label",
     prefix: str = "pred",
     overwrite: bool = False,
-    progress: bool = False,
+    progress: bool | None = None,
     for_label: str | None = None,
     recall: float | None = None,
     after: StrPath | Sequence[StrPath] = (),
@@ -52,7 +55,7 @@ def sample(
         gold: The empty field to add, for the right labels.
         prefix: What the predictions' fields begin with.
         overwrite: Whether to replace an existing output.
-        progress: Whether to show a progress bar for a large file.
+        progress: Whether to show a progress bar for a large file. By default, in a terminal or a notebook.
         for_label: Draws by this label's score, for `evaluate` with the same `for_label`.
         recall: With `for_label`, the recall that the sample should help to assure. By default, 0.95.
         after: With `for_label`, the check files that are filled in already. Their rows are not drawn again, and the
@@ -101,7 +104,7 @@ def sample(
         gold=gold,
         prefix=prefix,
         overwrite=overwrite,
-        progress=progress,
+        progress=shows_progress(progress),
         for_label=None if for_label is None else str(for_label),
         recall=wanted_recall,
         earlier=earlier,
@@ -113,7 +116,7 @@ class _SharedOptions(TypedDict, total=False):
     class_names: ClassNames | None
     report: StrPath | None
     overwrite: bool
-    progress: bool
+    progress: bool | None
 
 
 class EvaluateOptions(_SharedOptions, total=False):
@@ -156,6 +159,7 @@ def evaluate(
 ) -> RecallEvaluation: ...
 
 
+@with_keywords(EvaluationJob)
 def evaluate(
     rows: Rows,
     model: Runner | Task | StrPath | None = None,
@@ -172,7 +176,6 @@ def evaluate(
         for_label: Finds the minimum score that assures this label's recall, in place of the usual figures. For
             several check files, give `rows` as `Source([first, second])`.
         recall: With `for_label`, the recall to assure. By default, 0.95.
-        **options: The keywords below.
 
     Keyword Args:
         gold: The field with the right answers. By default, `label`.
@@ -185,7 +188,7 @@ def evaluate(
         trained_on: A trained bundle or a file of examples, whose rows are left out.
         report: An HTML page to write.
         overwrite: Whether to replace an existing report.
-        progress: Whether to show a progress bar while a model runs.
+        progress: Whether to show a progress bar while a model runs. By default, in a terminal or a notebook.
 
     Returns:
         The figures, with their 95% intervals. With `for_label`, a `RecallEvaluation`, which has `min_score`.
@@ -206,13 +209,13 @@ def evaluate(
     return job.run(None if model is None else EvaluatedModel.of(model))
 
 
+@with_keywords(DiagnosisJob, RunConfig, FillOptions)
 def diagnose(rows: Rows, task: Task | StrPath, **options: Unpack[DiagnoseOptions]) -> Diagnosis:
     """Measure how much the wording of a task decides its answers.
 
     Args:
         rows: A path, a table, or an iterable of texts or mappings.
         task: A task, a task file or a bundle's folder.
-        **options: The keywords below, and those of a Labeler that say how the model runs.
 
     Keyword Args:
         limit: The size of the random sample that every variant answers. By default, 200.

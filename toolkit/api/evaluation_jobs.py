@@ -32,7 +32,7 @@ from toolkit.evaluation.selection import GoldReader, Selection, WasTrainedOn, al
 from toolkit.evaluation.temporary import TemporaryList
 from toolkit.evaluation.variants import FACTORS, Rewriter
 from toolkit.examples.gold import LABEL_FIELD
-from toolkit.reporting import Progress
+from toolkit.reporting import Progress, shows_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames, is_same_name
@@ -55,7 +55,7 @@ class _Job:
     class_names: ClassNames | None = None
     report: StrPath | None = None
     overwrite: bool = False
-    progress: bool = False
+    progress: bool | None = None
 
     def __post_init__(self) -> None:
         given = opened(self.rows)
@@ -249,7 +249,7 @@ class EvaluationJob(_Job):
         return tests
 
     def _predict(self, model: EvaluatedModel, rows: TemporaryList) -> Iterator[Prediction]:
-        with Progress(len(rows), 0, self.progress) as bar:
+        with Progress(len(rows), 0, shows_progress(self.progress)) as bar:
             for prediction in model.predict(rows, self.text_field):
                 bar.advance(1)
                 yield prediction
@@ -311,7 +311,7 @@ class DiagnosisJob(_Job):
 
         diagnoser = Diagnoser(model, Evaluator(self.source, model.label_space, text_of), self.text_field)
         factors = [factor for factor in FACTORS if factor in self.vary]
-        result = diagnoser.diagnose(cases, selection, left_out, rewriter, factors, self.progress)
+        result = diagnoser.diagnose(cases, selection, left_out, rewriter, factors, shows_progress(self.progress))
         self._write_report(result)
         return result
 

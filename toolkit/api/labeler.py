@@ -137,6 +137,7 @@ def with_keywords[Function: Callable[..., Any]](*receivers: Callable[..., Any]) 
 
     Args:
         *receivers: The classes that the options are passed on to, which have their defaults. Other defaults are None.
+            Options that are annotated as `Any` are all the receivers' parameters.
     """
     taken = [parameter for receiver in receivers for parameter in inspect.signature(receiver).parameters.values()]
     defaults = {parameter.name: parameter.default for parameter in taken if parameter.default is not parameter.empty}
@@ -144,17 +145,19 @@ def with_keywords[Function: Callable[..., Any]](*receivers: Callable[..., Any]) 
     def decorate(function: Any) -> Any:
         signature = inspect.signature(function)
         *named, rest = signature.parameters.values()
-        (options,) = get_args(rest.annotation)
+        (options,) = get_args(rest.annotation) or [None]
+        types = options.__annotations__ if options else {parameter.name: parameter.annotation for parameter in taken}
         keywords = [
             inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults.get(name), annotation=annotation)
-            for name, annotation in options.__annotations__.items()
+            for name, annotation in types.items()
         ]
         function.__signature__ = signature.replace(parameters=[*named, *keywords])
-        if function.__doc__ and (described := _keyword_descriptions(options)):
+        if function.__doc__ and options and (described := _keyword_descriptions(options)):
             docstring = inspect.cleandoc(function.__doc__)
             later = (docstring.find(f"\n\n{heading}:") for heading in ("Returns", "Raises", "Example"))
             end = next((start for start in later if start >= 0), len(docstring))
-            function.__doc__ = f"{docstring[:end]}\n\nKeyword Args:{described}{docstring[end:]}"
+            heading = "" if "Keyword Args:" in docstring else "\n\nKeyword Args:"
+            function.__doc__ = docstring[:end] + heading + described + docstring[end:]
         return function
 
     return decorate

@@ -17,7 +17,7 @@ from toolkit.api.examples import Rows
 from toolkit.backends.devices import check_device_name
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import Labelled
-from toolkit.reporting import Printed
+from toolkit.reporting import Printed, shows_progress
 from toolkit.storage import local_path
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import Task, given_task, model_of
@@ -141,7 +141,7 @@ def search_prompts(
     device: str = "auto",
     threads: int | None = None,
     overwrite: bool = False,
-    progress: bool = False,
+    progress: bool | None = None,
 ) -> Search:
     """Find better label words or a better template for a task, as LM-BFF does.
 
@@ -166,7 +166,7 @@ def search_prompts(
         device: "auto", "cpu" or "cuda".
         threads: The CPU's threads.
         overwrite: Whether an existing output may be replaced.
-        progress: Whether to draw progress bars.
+        progress: Whether to draw progress bars. By default, in a terminal or a notebook.
 
     Returns:
         The prompts with their scores, the given one among them.
@@ -179,6 +179,7 @@ def search_prompts(
     """
     from toolkit_export import cache, source
 
+    progress = shows_progress(progress)
     options = Options(preset=preset, seed=seed, shots=shots, steps=steps)
     options.check()
     check_device_name(device)

@@ -14,12 +14,13 @@ from msgspec import structs
 from toolkit.api import examples as reading
 from toolkit.api.bundles import StrPath, demonstration_examples, examples_path, pool_of
 from toolkit.api.examples import Rows
+from toolkit.api.labeler import with_keywords
 from toolkit.backends.devices import check_device_name
 from toolkit.backends.export import CHECKPOINT, LEARNED, LINEAR, Export, check_replaceable, write_bundle
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations
-from toolkit.reporting import Printed, format_summary
+from toolkit.reporting import Printed, format_summary, shows_progress
 from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, ExamplePool
 from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_writer, write_record
@@ -120,6 +121,7 @@ def _train(job: "TrainingJob", source_task: str, out_of_scope: list[Values]) -> 
     return trained
 
 
+@with_keywords(Options)
 def train_bundle(
     task: Task | StrPath | None = None,
     examples: Rows | None = None,
@@ -133,7 +135,7 @@ def train_bundle(
     device: str = "auto",
     threads: int | None = None,
     overwrite: bool = False,
-    progress: bool = False,
+    progress: bool | None = None,
     **settings: Any,
 ) -> Training:
     """Train a model on examples, and write it as a bundle.
@@ -150,7 +152,7 @@ def train_bundle(
         device: "auto", "cpu" or "cuda".
         threads: The CPU's threads.
         overwrite: Whether an existing output may be replaced.
-        progress: Whether to draw progress bars.
+        progress: Whether to draw progress bars. By default, in a terminal or a notebook.
         **settings: The other options of `toolkit train`, such as `method` and `seed`.
 
     Returns:
@@ -163,6 +165,7 @@ def train_bundle(
         >>> toolkit.train_bundle("task.toml", "few.jsonl", "bundle").bundle
         >>> toolkit.train_bundle(examples="labelled.jsonl", output="fast", method="linear").held_out.accuracy
     """
+    progress = shows_progress(progress)
     options = Options(**settings)
     folder = as_path(output).resolve()
     options.check(dev=dev, unlabeled=unlabeled)
