@@ -49,6 +49,11 @@ def test_several_labels_need_not_all_be_in_the_table():
     assert evaluate(rows).accuracy == 1
 
 
+def test_no_minimum_score_is_suggested_where_it_hid_the_best_label():
+    rows = cut([row("a", {"a": 0.9, "b": 0.1}), row("b", {"a": 0.6, "b": 0.4}, pred_label=None)], 0)
+    assert evaluate(rows).confidence is None
+
+
 def test_a_missing_score_counts_as_zero():
     result = evaluate(cut(noisy(400, NAMES), 2), for_label="topich", recall=0.3)
     assert result.min_score <= evaluate(noisy(400, NAMES), for_label="topich", recall=0.3).min_score

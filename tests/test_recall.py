@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from bench import recall as bench
-from tests.conftest import cli, read_output, write_corpus
+from tests.conftest import TOPICS, cli, read_output, texts, write_corpus
 from tests.predictions import as_cells, row
-from toolkit import Source, ToolkitError, evaluate, sample
+from toolkit import Labeler, Source, ToolkitError, evaluate, sample
+from toolkit.corpus.inputs import numbered
 from toolkit.evaluation.score_strata import Allocation
+from toolkit.examples.gold import GoldColumn
+from toolkit.examples.labelled import read_examples
+from toolkit.task.answers import Answers
 
 NONE = "(none of these)"
 
@@ -133,6 +137,23 @@ def test_an_ordinary_sample_is_bounded_by_its_heaviest_stratum(check):
     )
     assert result.curve[0].recall_low < 1 - 2.5 * heaviest / (3000 * result.share.value + 3 * heaviest)
     assert not result.strata
+
+
+def test_a_model_and_its_labelled_file_give_one_threshold(nli, tmp_path):
+    model = Labeler.from_labels(TOPICS, model=nli)
+    gold = write_corpus(tmp_path / "in.jsonl", [{"text": text, "label": TOPICS[0]} for text in texts(24)])
+    model.label_file(gold)
+    direct = evaluate(gold, model, for_label=TOPICS[0], recall=0.5)
+    assert (
+        direct.assured == evaluate(tmp_path / "in.labeled.jsonl", for_label=TOPICS[0], recall=0.5).assured is not None
+    )
+
+
+def test_lacking_one_label_does_not_teach_that_none_fits():
+    rows = [{"text": gold, "label": gold, "sample_for_label": "fraud"} for gold in ("fraud", "spam", NONE)]
+    gold = GoldColumn("label", Answers("single-label", ["fraud", "spam"], "other"))
+    found = read_examples(numbered(rows, "text"), "the sheet", lambda fields: (fields["text"],), gold)
+    assert ([item.answer for item in found.labelled], found.out_of_scope) == (["fraud", "spam"], [])
 
 
 def test_several_labels_a_row():

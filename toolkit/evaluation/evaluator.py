@@ -203,6 +203,9 @@ class Evaluator:
             metrics |= all_widened(_abstention_metrics(checked), list(map(_abstention_metrics, alternatives)))
         if not len(checked.candidates.entries.values):
             return replace(result, figures=metrics)
+        if result.kind == "single-label" and not checked.candidates.entries.lengths[~checked.answered].all():
+            note = "Rows without a label have no scores here, so what another --min-score would give is unknown."
+            return replace(result, figures=metrics, notes=[*result.notes, note])
         others = [(outcomes.candidates, outcomes.design) for outcomes in alternatives]
         scores = ScoreAnalysis(checked.candidates, checked.design, others, self.ignored)
         metrics["calibration_error"] = scores.calibration_error()
