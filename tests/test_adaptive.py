@@ -1,6 +1,7 @@
 """The adaptive method as a user meets it, on tiny models that stand in for the default ones."""
 
 import logging
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -118,6 +119,21 @@ def test_any_corpus_is_labelled(rows, keys):
     predictions = list(labeler.label(iter([{"text": row} for row in rows])))
     assert [prediction.error is None for prediction in predictions] == [bool(row) for row in rows]
     assert all(list(prediction.scores) == labeler.labels for prediction in predictions if not prediction.error)
+
+
+@pytest.mark.parametrize("keys", [{}, {"none_label": "other"}, {"multi_label": True}], ids=str)
+def test_hnsw_finds_the_labels_of_exact_search(monkeypatch, keys):
+    names = [" ".join(words) for words in product(MANY, MANY, TOPICS)]
+    labeler = Labeler.from_labels(names, device="cpu", **keys)
+    expected = list(labeler.label(ROWS[:3]))
+    monkeypatch.setattr(adaptive, "HNSW_FROM_LABELS", len(names))
+    plan = labeler.fit(ROWS[:3])
+    found = list(labeler.label(ROWS[:3], plan=plan))
+    assert plan.head.uses_hnsw
+    for approximate, exact in zip(labels_of(found), labels_of(expected), strict=True):
+        assert np.isin(exact, approximate).mean() > 0.95  # The search may miss the far end of a long shortlist.
+    assert list(found[0].scores) == labeler.labels
+    assert len(set(found[0].scores.values())) <= 82
 
 
 def test_a_prior_and_a_minimum_score():

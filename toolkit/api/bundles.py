@@ -176,7 +176,7 @@ def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, as
         from toolkit.scoring.example_summary import summary_lines
 
         log.info("%s", format_summary(summary_lines(head.checked, len(assets.task.labels))))
-    return running.assets._replace(head=head)
+    return running.assets._replace(head=structs.replace(head, uses_hnsw=False))  # A bundle must need no extra.
 
 
 def export(

@@ -14,7 +14,7 @@ from toolkit.backends.base import ENCODER, MAIN, Backend
 from toolkit.backends.export import Export, ModelDescription, Precision
 from toolkit.errors import ToolkitError
 from toolkit.reporting import ShowStep, no_progress
-from toolkit.scoring import similarity
+from toolkit.scoring import neighbours, similarity
 from toolkit.scoring.embedding import Embedder, EncoderInputs
 from toolkit.scoring.entailment import DEFAULT_TEMPLATE, Entailment
 from toolkit.scoring.head import AdaptiveHead, Checked, MultiLabelHead, SingleLabelHead, shortlist_weights
@@ -33,6 +33,9 @@ _SAMPLE_ROWS_PER_LABEL = 40
 _SAMPLE_CHARACTERS = 2_000_000  # A sample of long texts ends here, once it has `_FEWEST_LONG_ROWS`.
 _FEWEST_LONG_ROWS = 300
 _FAST_FROM_ROWS = 200  # A smaller sample does not repay loading the fast graphs.
+_FAST_FROM_LABELS = 1000  # Fewer labels are embedded in fp32.
+_MOST_CLUSTERED_LABELS = _SAMPLE_ROWS[1] // 2  # With more, even the largest sample teaches next to nothing.
+HNSW_FROM_LABELS = 5000  # docs/adaptive.md has the crossover
 _PAIRS_AT_ONCE = 2048
 _FEWEST_SHORTLISTED_LABELS = 9  # With fewer independent labels, the encoder would cost about what it saves.
 _WORD_FIELD = "adaptive_label_word"
@@ -174,6 +177,8 @@ class Adaptive(Scorer):
         self.none_is_a_class = self.independent and not task.multi_label
         self.separable = task.multi_label
         self.sample_rows = int(np.clip(_SAMPLE_ROWS_PER_LABEL * len(self.names), *_SAMPLE_ROWS))
+        if len(self.names) > _MOST_CLUSTERED_LABELS:
+            self.sample_rows = _SAMPLE_ROWS[0]
         self._task = task
         self._entailment = Entailment(task, export)
         self.prompts = self._entailment.prompts
@@ -231,7 +236,12 @@ class Adaptive(Scorer):
         else:
             head = self._fit_to_sample(vectors_of, embedded.teacher)
         show_step("")
-        return head
+        return structs.replace(head, uses_hnsw=self._suits_hnsw(head))
+
+    def _suits_hnsw(self, head: AdaptiveHead) -> bool:
+        """The search knows neither biases nor priors, which could favour a label that is far from the row."""
+        has_biases = any(head.linear.biases) or self._task.prior
+        return len(self.names) >= HNSW_FROM_LABELS and not has_biases and neighbours.has_hnswlib()
 
     def _embed(self, rows: list[Values], backend: Backend, precision: Precision, show_step: ShowStep) -> _Embedded:
         vectors = np.zeros((0, self._embedder.dimensions), np.float32)
@@ -305,7 +315,10 @@ class Adaptive(Scorer):
             for pattern in self.prompts.patterns[0]:
                 for label_texts, words in zip(texts, _plain_words(pattern), strict=True):
                     label_texts += [text.format(word) for text, word in product(_LABEL_TEXTS, words)]
-            encode_and_report = _reporting(encode, sum(map(len, texts)), "embedding labels", show_step)
+            fast = backend.device.fast
+            is_fast = len(self.names) >= _FAST_FROM_LABELS and backend.supports(fast, ENCODER)
+            encode_labels = partial(encode, precision=fast if is_fast else "fp32")
+            encode_and_report = _reporting(encode_labels, sum(map(len, texts)), "embedding labels", show_step)
             vectors = similarity.embed_labels(self._embedder, texts, encode_and_report)
             self._label_vectors = vectors, similarity.logit_scale(self._embedder, encode)
         return self._label_vectors
@@ -335,7 +348,7 @@ class Adaptive(Scorer):
     def _competing_logits(self, head: SingleLabelHead, rendered: _RenderedRows, indices: Array, run: Run) -> Array:
         inputs = rendered.inputs.take(indices)
         vectors = self._embedder.vectors(inputs, partial(run, model=ENCODER))
-        logits = head.linear(vectors)
+        logits = head.logits(vectors)
         weights = np.nan_to_num(shortlist_weights(logits + self._log_prior, head.band))
         # A row that only the NLI model can read, such as one of emoji, is left to that.
         logits[inputs.unreadable] = 0
@@ -353,7 +366,7 @@ class Adaptive(Scorer):
             zip(missing, self._embedder.vectors(rendered.inputs.take(missing), encode), strict=True)
         )
         vectors = np.array([rendered.vectors[index] for index in indices])
-        logits = head.linear(vectors)
+        logits = head.logits(vectors)
         listed = head.shortlists(logits) | rendered.inputs.unreadable[indices, None]
         rows = [rendered.rows[index] for index in indices]
         log_odds = np.where(listed, self._pairs.log_odds(rows, listed & wanted, run), head.unlisted(logits))

@@ -27,6 +27,11 @@ def normalise(vectors: Array) -> Array:
         return (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
 
 
+def on_grid(vectors: Array) -> Array:
+    """Round vectors of at most unit length so that their dot products are exact, in any order of summing."""
+    return np.rint(np.multiply(vectors, _GRID, dtype=np.float64)) / _GRID
+
+
 def cosines(vectors: Array, others: Array) -> Array:
     """Multiply vectors so that a product does not depend on the rest of the batch, as it does in plain BLAS.
 
@@ -37,8 +42,7 @@ def cosines(vectors: Array, others: Array) -> Array:
     Returns:
         Their dot products, to about seven decimals: [vectors, others].
     """
-    left, right = (np.rint(np.multiply(side, _GRID, dtype=np.float64)) for side in (vectors, others))
-    return left @ right.T / _GRID**2
+    return on_grid(vectors) @ on_grid(others).T
 
 
 @dataclass(frozen=True)

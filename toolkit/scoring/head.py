@@ -1,16 +1,19 @@
 """What the adaptive method fits to a corpus: a linear head on sentence vectors, and how entailment corrects it."""
 
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 import numpy as np
 
-from toolkit.scoring.embedding import cosines
+from toolkit.scoring.embedding import on_grid
 from toolkit.scoring.learned import Answer
 from toolkit.scoring.scorer import log_softmax
 from toolkit.storage import digest
 from toolkit.tokens import Array
+
+if TYPE_CHECKING:
+    from toolkit.scoring.label_search import LabelSearch
 
 LONGEST_SHORTLIST = 5
 _FADE = 0.5  # Over so many logits inside the band's edge, a label's weight on the shortlist rises from 0 to 1.
@@ -56,10 +59,11 @@ def among_listed(changes: Array, weights: Array) -> Array:
 
 
 def highest(logits: Array, count: int) -> Array:
-    """Mark so many of each row's highest logits: [rows, labels]."""
-    marks = np.zeros(logits.shape, bool)
-    np.put_along_axis(marks, np.argsort(-logits, axis=1, kind="stable")[:, :count], True, axis=1)
-    return marks
+    """Mark so many of each row's highest logits: [rows, labels]. Ties go to the earlier label."""
+    count = min(count, logits.shape[1])
+    lowest = np.partition(logits, -count, axis=1)[:, [-count]]
+    above, tied = logits > lowest, logits == lowest
+    return above | tied & (tied.cumsum(axis=1) <= count - above.sum(axis=1, keepdims=True))
 
 
 class LinearMap(msgspec.Struct, frozen=True, dict=True):
@@ -79,16 +83,16 @@ class LinearMap(msgspec.Struct, frozen=True, dict=True):
         return np.frombuffer(self.weights, "<f2").reshape(len(self.biases), -1).astype(np.float32)
 
     @cached_property
-    def _scaled_weights(self) -> tuple[Array, float]:
-        """The weights scaled to at most unit length, and the factor that restores them."""
+    def scaled_weights(self) -> tuple[Array, float]:
+        """The weights scaled to at most unit length and put `on_grid`, and the factor that restores them."""
         matrix = self.matrix
         scale = float(np.sqrt(np.square(matrix, dtype=np.float64).sum(axis=1)).max()) + 1
-        return matrix / scale, scale
+        return on_grid(matrix / scale), scale
 
     def __call__(self, vectors: Array) -> Array:
         """Map [rows, dimensions] to [rows, labels]."""
-        matrix, scale = self._scaled_weights
-        return scale * cosines(vectors, matrix) + self.biases
+        matrix, scale = self.scaled_weights
+        return scale * (on_grid(vectors) @ matrix.T) + self.biases
 
 
 class Scope(msgspec.Struct, frozen=True):
@@ -124,6 +128,17 @@ class BaseHead(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True):
     passes: float  # about how many labels of a row the NLI model scores
     description: str  # what was chosen, for a run's summary
     checked: Checked | None = None
+    uses_hnsw: bool = False  # whether only a row's nearest labels get logits of their own
+
+    def logits(self, vectors: Array) -> Array:
+        """Return each label's logit, before entailment corrects it: [rows, dimensions] to [rows, labels]."""
+        return self._search(vectors) if self.uses_hnsw else self.linear(vectors)
+
+    @cached_property
+    def _search(self) -> "LabelSearch":
+        from toolkit.scoring.label_search import LabelSearch
+
+        return LabelSearch(*self.linear.scaled_weights)
 
     @cached_property
     def digest(self) -> str:

@@ -25,9 +25,13 @@ def has_hnswlib() -> bool:
     return importlib.util.find_spec("hnswlib") is not None
 
 
-def rounded(vectors: Array) -> Array:
-    """Normalise, scale and round vectors: [vectors, dimensions], as int16."""
+def rounded(vectors: Array, *, keep_proportions: bool = False) -> Array:
+    """Normalise, scale and round vectors: [vectors, dimensions], as int16.
+
+    With `keep_proportions`, all are divided by the greatest length, so that a search finds the highest products.
+    """
     lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
+    lengths = lengths.max() if keep_proportions else lengths
     return np.rint(vectors / np.maximum(lengths, 1e-12) * _SCALE).astype(np.int16)
 
 
@@ -51,11 +55,14 @@ class Exact:
 
 
 class Hnsw:
-    """Approximate search in an index that `write_hnsw` wrote."""
+    """Approximate search in an index that `write_hnsw` wrote, or in a new one of some rounded vectors."""
 
-    def __init__(self, path: Path, dimensions: int, ef: int) -> None:
-        self._index = _index(dimensions)
-        self._index.load_index(str(path))
+    def __init__(self, source: Path | Array, dimensions: int, ef: int) -> None:
+        if isinstance(source, Path):
+            self._index = _index(dimensions)
+            self._index.load_index(str(source))
+        else:
+            self._index = _built_index(source, threads=1)
         self._index.set_ef(ef)  # Loading forgets it.
 
     def nearest(self, queries: Array, count: int) -> Array:
@@ -69,6 +76,13 @@ def _index(dimensions: int) -> Any:
     return hnswlib.Index("ip", dimensions)
 
 
+def _built_index(vectors: Array, threads: int) -> Any:
+    index = _index(vectors.shape[1])
+    index.init_index(len(vectors), M=16, ef_construction=100, random_seed=0)
+    index.add_items(vectors.astype(np.float32) / _SCALE, num_threads=threads)
+    return index
+
+
 def write_hnsw(vectors: Array, path: Path, threads: int = 1) -> None:
     """Build an HNSW index and save it.
 
@@ -80,9 +94,7 @@ def write_hnsw(vectors: Array, path: Path, threads: int = 1) -> None:
     Raises:
         ToolkitError: If the file could not be written whole.
     """
-    index = _index(vectors.shape[1])
-    index.init_index(len(vectors), M=16, ef_construction=100, random_seed=0)
-    index.add_items(vectors.astype(np.float32) / _SCALE, num_threads=threads)
+    index = _built_index(vectors, threads)
     index.save_index(str(path))
     if not path.exists() or path.stat().st_size != index.index_file_size():  # Saving reports no errors.
         raise ToolkitError(f"The index {path} could not be written whole. Free some disk space.")

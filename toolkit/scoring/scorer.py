@@ -34,6 +34,7 @@ _CHARACTERS_PER_TOKEN = 4  # for estimating work
 # A template's words may split into this many more tokens where they touch an unknown character.
 _SPLIT_TOKENS = 8
 _SEQUENCES_AT_ONCE = 1024  # of long rows' windows
+_MOST_FOLDED_TERMS = 256  # `logaddexp` takes a logarithm for each term, which is slow among thousands of labels.
 NO_DEMONSTRATIONS: Values = ()  # As the `like` of `render`, it leaves the demonstrations out.
 
 PromptsOf = Callable[[Pattern], list[tuple[Part, ...]]]
@@ -285,7 +286,12 @@ class Logits(NamedTuple):
 
 def log_sum_exp(values: Array, axis: int = -1) -> Array:
     """Return the log of the summed exponentials along an axis, without overflow."""
-    return np.logaddexp.reduce(values, axis=axis)
+    if values.shape[axis] <= _MOST_FOLDED_TERMS:
+        return np.logaddexp.reduce(values, axis=axis)
+    terms = np.ascontiguousarray(np.moveaxis(values, axis, -1))  # The order of summing is then the same in any batch.
+    largest = np.nan_to_num(terms.max(axis=-1), posinf=0, neginf=0)
+    with np.errstate(divide="ignore", over="ignore"):
+        return largest + np.log(np.exp(terms - largest[..., None]).sum(axis=-1))
 
 
 def log_softmax(logits: Array) -> Array:
