@@ -23,7 +23,7 @@ test: .venv/installed $(OPTIMUM)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(PYTEST) --dist loadfile
-	PYTHONPATH="$(CURDIR)/$(OPTIMUM)" $(PYTEST) -p no:huggingface_hub tests/test_export.py
+	PYTHONPATH="$(CURDIR)/$(OPTIMUM)" $(PYTEST) -p no:huggingface_hub tests/test_export.py tests/test_families.py
 
 # Installs the project as users do. PYTHONS names further interpreters for the base install.
 check-install: .venv/installed

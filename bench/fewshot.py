@@ -39,6 +39,7 @@ from toolkit.config import ModelAssets
 from toolkit.task.spec import read_task
 from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
+from toolkit_export.families.stock import Stock
 
 RELATIONS = ["P19", "P20", "P27", "P106", "P413", "P495"]
 
@@ -61,7 +62,7 @@ def parity(bundle: Path, kind: Any, rows: Rows) -> float:
     found = answers(kind.from_bundle(bundle, exact=True), rows)
     task, _, pool, learned, *_ = ModelAssets.from_bundle(bundle)
     network = load_network("", bundle / "training" / "checkpoint", torch.device("cpu"))
-    network.packed, network.bf16 = None, False
+    network.family, network.bf16 = Stock(network.checkpoint), False
     if pool:
         pool.encoder_engine = Labeler.from_bundle(bundle).predictor.engines["encoder"]
     learner = Learner(network, task, pool)

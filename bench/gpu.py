@@ -25,7 +25,8 @@ from bench.common import print_table, read_rows, setting
 from toolkit import ToolkitError
 from toolkit.backends.devices import describe_card, gpus_named
 
-MODELS = ("roberta-base", "deberta-v3-base", "roberta-large")
+DEFAULT_METHOD = "default"  # the adaptive method, with its NLI model and its encoder
+MODELS = ("roberta-base", "deberta-v3-base", DEFAULT_METHOD, "modernbert-base", "qwen2.5-0.5b", "roberta-large")
 STEP_SECONDS = {"prepare": 200, "parity": 90, "toolkit": 120, "eager": 120, "compiled": 150}  # at most, in this order
 TOOLKIT = "toolkit"
 _FIGURES = "figures.jsonl"

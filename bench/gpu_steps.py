@@ -14,16 +14,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import typer
+from msgspec import structs
 
 from bench.common import agreement, read_rows, timed
-from bench.gpu import TOOLKIT, Figure
+from bench.gpu import DEFAULT_METHOD, TOOLKIT, Figure
 from toolkit import Labeler, Plan, Task, export
 
 if TYPE_CHECKING:
     from bench.peers import Peer, Problem
 
 WORDS_PER_ROW = {"short": (8, 48), "long": (150, 400)}
-CORPUS_WORDS = {"roberta-base": 20_000_000, "deberta-v3-base": 1_500_000, "roberta-large": 6_000_000}
+CORPUS_WORDS = {
+    "roberta-base": 20_000_000,
+    "deberta-v3-base": 1_500_000,
+    DEFAULT_METHOD: 3_000_000,
+    "modernbert-base": 10_000_000,
+    "qwen2.5-0.5b": 4_000_000,
+    "roberta-large": 6_000_000,
+}
 REHEARSAL_WORDS = 20_000
 # The slower runners label the first 1/share of the corpus. Labels are compared with fp32's on the smallest such part.
 TORCH_SHARE = 8
@@ -43,6 +51,7 @@ class Steps:
     def __init__(self, folder: Path, rehearse: bool) -> None:
         self.folder = folder
         self.name = folder.name
+        self.model = self.name  # of `shapes.SHAPES`
         self.rehearse = rehearse
         self.device = "cpu" if rehearse else "cuda:0"
         self.failed = False
@@ -51,12 +60,7 @@ class Steps:
         """Write the model, the corpora, their sizes and the bundle."""
         from bench import shapes
 
-        cached = None if self.rehearse else shapes.cached_checkpoint(self.name)
-        if cached:
-            shutil.copytree(cached, self.folder / "model")
-        else:
-            shapes.write_checkpoint(self.folder / "model", self.name, self.rehearse)
-        print(f"{self.name}: {'the published' if cached else 'random'} weights", flush=True)
+        self._write_checkpoint(self.model, "model")
         words = REHEARSAL_WORDS if self.rehearse else CORPUS_WORDS[self.name]
         for rows, (shortest, longest) in WORDS_PER_ROW.items():
             lines = shapes.write_corpus(self._corpus(rows), words, shortest, longest).read_bytes().splitlines(True)
@@ -64,17 +68,13 @@ class Steps:
                 self._corpus(rows, share).write_bytes(b"".join(lines[: max(len(lines) // share, 2)]))
         problem = self._problem()
         (self.folder / "work.json").write_text(json.dumps({rows: self._work(problem, rows) for rows in WORDS_PER_ROW}))
-        export(problem.task, self.folder / "bundle")
+        export(self._task(problem), self.folder / "bundle")
 
     def parity(self) -> None:
-        """Compare both of toolkit's precisions with torch's fp32, and keep fp32's labels for the later steps."""
-        import torch
-
-        from bench import peers
-
+        """Compare both of toolkit's precisions with a reference in fp32, and keep fp32's labels for the later steps."""
         problem = self._problem()
         labeler = Labeler.from_bundle(self.folder / "bundle", device=self.device)
-        exact = Plan([0.0] * len(problem.names))
+        exact = self._exact_plan(labeler)
         for rows in WORDS_PER_ROW:
             with self._attempt(f"fp32 labels of {rows} rows"):
                 texts = [row["text"] for row in read_rows(self._corpus(rows, SMALLEST_SHARE))]
@@ -82,17 +82,17 @@ class Steps:
                 (self.folder / f"{rows}.fp32.json").write_text(json.dumps(labels))
 
         texts = [row["text"] for rows in WORDS_PER_ROW for row in read_rows(self._corpus(rows), PARITY_ROWS)]
-        expected = peers.torch_sorted(problem, torch.float32, self.device)(texts, 4096)
+        expected = self._expected_scores(problem, texts, exact)
         # Random weights give all rows nearly the same scores, so the error must also be small beside their spread.
         spread = np.ptp(expected, axis=0).max()
         fast = "int8" if self.rehearse else "fp16"
         for precision, allowed in (("fp32", min(1e-3, spread / 20)), (fast, min(0.03, spread / 2))):
             with self._attempt(f"parity in {precision}"):
-                predictions = labeler.label(texts, plan=Plan(exact.offsets, precision))
+                predictions = labeler.label(texts, plan=structs.replace(exact, precision=precision))
                 scores = [[prediction.scores[name] for name in problem.names] for prediction in predictions]
                 error = np.abs(scores - expected).max()
                 print(
-                    f"{self.name}, parity in {precision}: scores differ from torch's fp32 by at most {error:.2g}, "
+                    f"{self.name}, parity in {precision}: scores differ from the reference's by at most {error:.2g}, "
                     f"and {allowed:.2g} is allowed",
                     flush=True,
                 )
@@ -116,23 +116,50 @@ class Steps:
         from bench import peers
 
         problem = self._problem()
-        dtype = peers.half_precision(self.device)
         with self._attempt("torch"):
-            peer = peers.torch_picked(problem, dtype, self.device)
+            peer = self._peer(problem, None)
             for budget in (16_384, 65_536):
                 self._time_peer(f"torch fp16, sorted batches of {budget:,} tokens", problem, peer, budget, TORCH_SHARE)
+        if problem.causal or self.name == DEFAULT_METHOD:  # No pipeline does what these do.
+            return
         with self._attempt("pipeline"):
-            peer = peers.pipeline(problem, dtype, self.device)
+            peer = peers.pipeline(problem, peers.half_precision(self.device), self.device)
             self._time_peer("pipeline fp16, batches of 128 rows", problem, peer, 128, SMALLEST_SHARE)
 
     def compiled(self) -> None:
         """Time `torch.compile` in sorted batches. A rehearsal traces the model, and generates no code."""
+        problem = self._problem()
+        peer = self._peer(problem, "eager" if self.rehearse else "inductor")
+        self._time_peer("torch.compile fp16, sorted batches of 32,768 tokens", problem, peer, 32_768, TORCH_SHARE)
+
+    def _write_checkpoint(self, name: str, folder_name: str) -> None:
+        from bench import shapes
+
+        cached = None if self.rehearse else shapes.cached_checkpoint(name)
+        if cached:
+            shutil.copytree(cached, self.folder / folder_name)
+        else:
+            shapes.write_checkpoint(self.folder / folder_name, name, self.rehearse)
+        print(f"{name}: {'the published' if cached else 'random'} weights", flush=True)
+
+    def _task(self, problem: "Problem") -> Task:
+        return problem.task
+
+    def _exact_plan(self, labeler: Labeler) -> Plan:
+        return Plan([0.0] * len(labeler.labels))
+
+    def _expected_scores(self, problem: "Problem", texts: list[str], plan: Plan) -> np.ndarray:
+        """The scores of torch in fp32."""
+        import torch
+
         from bench import peers
 
-        problem = self._problem()
-        backend = "eager" if self.rehearse else "inductor"
-        peer = peers.torch_picked(problem, peers.half_precision(self.device), self.device, backend)
-        self._time_peer("torch.compile fp16, sorted batches of 32,768 tokens", problem, peer, 32_768, TORCH_SHARE)
+        return peers.torch_sorted(problem, torch.float32, self.device)(texts, 4096)
+
+    def _peer(self, problem: "Problem", compiler: str | None) -> "Peer":
+        from bench import peers
+
+        return peers.torch_picked(problem, peers.half_precision(self.device), self.device, compiler)
 
     @contextmanager
     def _attempt(self, what: str) -> Iterator[None]:
@@ -149,7 +176,7 @@ class Steps:
     def _problem(self) -> "Problem":
         from bench import peers, shapes
 
-        template = shapes.template_for(self.name)
+        template = shapes.template_for(self.model)
         model = str(self.folder / "model")
         return peers.Problem(Task(model=model, template=template, labels=shapes.WORDS, calibration="none"))
 
@@ -159,7 +186,11 @@ class Steps:
         width = config["hidden_size"]
         texts = [row["text"] for row in read_rows(self._corpus(rows), COUNTED_ROWS)]
         lengths = np.array([len(ids) for ids in problem.encode(texts)], float)
-        per_layer = lengths * (8 * width**2 + 4 * width * config["intermediate_size"]) + 4 * width * lengths**2
+        heads = config["num_attention_heads"]
+        attention_weights = 2 * width**2 * (1 + config.get("num_key_value_heads", heads) / heads)
+        is_gated = config["model_type"] in ("modernbert", "qwen2")
+        network_weights = (3 if is_gated else 2) * width * config["intermediate_size"]
+        per_layer = 2 * lengths * (attention_weights + network_weights) + 4 * width * lengths**2
         operations = config["num_hidden_layers"] * per_layer.sum()
         return {"tokens": lengths.sum() / len(texts), "operations": operations / len(texts)}
 
@@ -191,9 +222,49 @@ class Steps:
         return agreement([row["pred_label"] for row in read_rows(output, len(reference))], reference)
 
 
+class DefaultMethodSteps(Steps):
+    """The adaptive method, beside torch with as many passes of each model.
+
+    Tokens and operations are counted as entailment alone would spend them, for all runners alike. The peer fits no
+    head, so its labels differ from toolkit's by design.
+    """
+
+    def __init__(self, folder: Path, rehearse: bool) -> None:
+        super().__init__(folder, rehearse)
+        self.model = "deberta-v3-base"
+
+    def prepare(self) -> None:
+        from bench import shapes
+
+        self._write_checkpoint(shapes.ENCODER, shapes.ENCODER)
+        super().prepare()
+
+    def _task(self, problem: "Problem") -> Task:
+        from bench import shapes
+
+        return structs.replace(problem.task, encoder=str(self.folder / shapes.ENCODER))
+
+    def _exact_plan(self, labeler: Labeler) -> Plan:
+        plan = labeler.fit([row["text"] for row in read_rows(self._corpus("short"), COUNTED_ROWS)])
+        (self.folder / "passes.json").write_text(json.dumps(plan.head.passes))
+        return plan.exact("")
+
+    def _expected_scores(self, problem: "Problem", texts: list[str], plan: Plan) -> np.ndarray:
+        """The scores of toolkit's fp32 on the CPU under the same head, which torch does not have."""
+        predictions = Labeler.from_bundle(self.folder / "bundle", device="cpu").label(texts, plan=plan)
+        return np.array([[prediction.scores[name] for name in problem.names] for prediction in predictions])
+
+    def _peer(self, problem: "Problem", compiler: str | None) -> "Peer":
+        from bench import peers, shapes
+
+        passes = json.loads((self.folder / "passes.json").read_text())
+        dtype = peers.half_precision(self.device)
+        return peers.torch_shortlisted(problem, self.folder / shapes.ENCODER, passes, dtype, self.device, compiler)
+
+
 def main(step: str, folder: Path, rehearse: bool = False) -> None:
     """Run one step. The exit status is 1 if any part of it failed."""
-    steps = Steps(folder, rehearse)
+    steps = (DefaultMethodSteps if folder.name == DEFAULT_METHOD else Steps)(folder, rehearse)
     getattr(steps, step)()
     raise typer.Exit(int(steps.failed))
 

@@ -13,11 +13,13 @@ import transformers
 
 from bench.common import read_rows, write_rows
 from toolkit import Task
+from toolkit_export.families.decoder import MODEL_TYPES
 from toolkit_export.source import locate
 
 warnings.simplefilter("ignore")
 
 Batch = dict[str, np.ndarray]
+Run = Callable[[list[Batch]], list[np.ndarray]]  # batches to each one's outputs
 # Texts and a batch setting to each text's scores.
 Peer = Callable[[list[str], int], np.ndarray]
 
@@ -35,6 +37,12 @@ def by_length(ids: list[list[int]], budget: int, pad: int, step: int = 1) -> Ite
         start += len(rows)
 
 
+def run_sorted(run: Run, ids: list[list[int]], budget: int, pad: int, step: int) -> np.ndarray:
+    """Run sequences in batches `by_length`, and return their outputs in the order given."""
+    rows, batches = zip(*by_length(ids, budget, pad, step), strict=True)
+    return np.concatenate(run(list(batches))).astype(float)[np.argsort(np.concatenate(rows))]
+
+
 @dataclass
 class Problem:
     """A task with one template over `{text}`, one word per label and no calibration, as transformers sees it."""
@@ -49,10 +57,13 @@ class Problem:
         self.nli = "{sep}" in self.template
         self.folder = locate(self.task.model)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+        self.causal = transformers.AutoConfig.from_pretrained(self.folder).model_type in MODEL_TYPES
         self.hypothesis = self.template.partition("{sep}")[2].replace("{label}", "{}")
 
     def model(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         kind = transformers.AutoModelForSequenceClassification if self.nli else transformers.AutoModelForMaskedLM
+        if self.causal:
+            kind = transformers.AutoModelForCausalLM
         return kind.from_pretrained(self.folder, dtype=dtype, **options).eval()
 
     @cached_property
@@ -67,23 +78,35 @@ class Problem:
         return [self.tokenizer.encode(word, add_special_tokens=False)[0] for word in self.targets]
 
     def prompts(self, texts: list[str]) -> list[str]:
+        if self.causal:
+            return [self.template.partition(" {label}")[0].replace("{text}", text) for text in texts]
         return [self.template.replace("{label}", self.tokenizer.mask_token).replace("{text}", text) for text in texts]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         if not self.nli:
             return self.tokenizer(self.prompts(texts))["input_ids"]
-        pairs = [(text, self.hypothesis.format(word)) for text in texts for word in self.words]
+        return self.encode_pairs([(text, word) for text in texts for word in self.words])
+
+    def encode_pairs(self, pairs: list[tuple[str, str]]) -> list[list[int]]:
+        """Tokenise each text with the hypothesis of a label's word."""
+        pairs = [(text, self.hypothesis.format(word)) for text, word in pairs]
         return self.tokenizer(pairs, truncation="only_first", max_length=512)["input_ids"]
 
-    def pick(self, logits: Any, input_ids: Any) -> Any:
-        return (logits if self.nli else logits[input_ids == self.tokenizer.mask_token_id])[:, self.columns]
+    def output_positions(self, input_ids: np.ndarray) -> np.ndarray:
+        """The flat position of each row's mask, or for a causal model of its last token."""
+        if not self.causal:
+            return np.flatnonzero(input_ids == self.tokenizer.mask_token_id)
+        lengths = (input_ids != self.tokenizer.pad_token_id).sum(axis=1)
+        return np.arange(len(input_ids)) * input_ids.shape[1] + lengths - 1
 
-    def sorted_peer(self, run: Callable[[list[Batch]], list[np.ndarray]], step: int = 1) -> Peer:
+    def pick(self, logits: Any, input_ids: np.ndarray) -> Any:
+        if not self.nli:
+            logits = logits.reshape(-1, logits.shape[-1])[self.output_positions(input_ids)]
+        return logits[:, self.columns]
+
+    def sorted_peer(self, run: Run, step: int = 1) -> Peer:
         def score(texts: list[str], budget: int) -> np.ndarray:
-            ids = self.encode(texts)
-            rows, batches = zip(*by_length(ids, budget, self.tokenizer.pad_token_id, step), strict=True)
-            logits = np.empty((len(ids), len(self.columns)))
-            logits[np.concatenate(rows)] = np.concatenate(run(list(batches)))
+            logits = run_sorted(run, self.encode(texts), budget, self.tokenizer.pad_token_id, step)
             return torch.tensor(logits.reshape(len(texts), -1)).softmax(1).numpy()
 
         return score
@@ -125,7 +148,7 @@ def torch_sorted(problem: Problem, dtype: torch.dtype, device: str = "cpu") -> P
         picked = []
         for batch in batches:
             inputs = {name: torch.from_numpy(value).to(device) for name, value in batch.items()}
-            picked.append(problem.pick(model(**inputs).logits, inputs["input_ids"]))
+            picked.append(problem.pick(model(**inputs).logits, batch["input_ids"]))
         return [logits.float().cpu().numpy() for logits in picked]
 
     return problem.sorted_peer(run, step=1 if device == "cpu" else 8)
@@ -136,33 +159,80 @@ def half_precision(device: str) -> torch.dtype:
     return torch.float32 if device == "cpu" else torch.float16
 
 
-def torch_picked(problem: Problem, dtype: torch.dtype, device: str, compiler: str | None = None) -> Peer:
-    """As `torch_sorted`, but a RoBERTa's head reads only the mask, and the host waits only for the last batch.
-
-    `compiler` names a back end of `torch.compile`.
-    """
-    model = problem.model(dtype).to(device)
-    body = model if problem.nli else model.base_model
+def _torch_run(body: Any, device: str, compiler: str | None, finish: Callable[[Any, Batch], torch.Tensor]) -> Run:
+    """Run a model, and `finish` on its first output. The host waits only for the last batch."""
+    is_causal = body.config.model_type in MODEL_TYPES
     if compiler:
         body = torch.compile(body, dynamic=True, backend=compiler)
 
-    def on_device(values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(device, non_blocking=True)
-
-    columns = on_device(np.array(problem.columns))
-
     @torch.inference_mode()
     def run(batches: list[Batch]) -> list[np.ndarray]:
-        picked = []
+        outputs = []
         for batch in batches:
-            output = body(**{name: on_device(values) for name, values in batch.items()})[0]
-            if not problem.nli:
-                masks = np.flatnonzero(batch["input_ids"] == problem.tokenizer.mask_token_id)
-                output = model.lm_head(output.flatten(0, 1)[on_device(masks)])
-            picked.append(output[:, columns])
-        return [logits.float().cpu().numpy() for logits in picked]
+            inputs = {name: _on(device, values) for name, values in batch.items()}
+            if is_causal:  # No token sees the padding on its right, and without a mask torch takes flash attention.
+                inputs = {"input_ids": inputs["input_ids"], "use_cache": False}
+            outputs.append(finish(body(**inputs)[0], batch))
+        return [output.float().cpu().numpy() for output in outputs]
 
-    return problem.sorted_peer(run, step=8)
+    return run
+
+
+def _on(device: str, values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)
+
+
+def _picked_run(problem: Problem, dtype: torch.dtype, device: str, compiler: str | None) -> Run:
+    model = problem.model(dtype).to(device)
+    columns = _on(device, np.array(problem.columns))
+    if problem.nli:
+        return _torch_run(model, device, compiler, lambda logits, _: logits[:, columns])
+    head = getattr(model, "lm_head", None) or torch.nn.Sequential(model.head, model.decoder)
+
+    def finish(states: torch.Tensor, batch: Batch) -> torch.Tensor:
+        return head(states.flatten(0, 1)[_on(device, problem.output_positions(batch["input_ids"]))])[:, columns]
+
+    return _torch_run(model.base_model, device, compiler, finish)
+
+
+def torch_picked(problem: Problem, dtype: torch.dtype, device: str, compiler: str | None = None) -> Peer:
+    """As `torch_sorted`, but a language model's head reads one position. `compiler` is for `torch.compile`."""
+    return problem.sorted_peer(_picked_run(problem, dtype, device, compiler), step=8)
+
+
+def torch_shortlisted(
+    problem: Problem, encoder: Path, passes: float, dtype: torch.dtype, device: str, compiler: str | None = None
+) -> Peer:
+    """The adaptive method's work without its fitting: an encoder pass for each row, and `passes` NLI passes a row.
+
+    The NLI model scores the pairs of a row and a label whose cosine is closest to that row's best.
+    """
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+
+    def pool(states: torch.Tensor, batch: Batch) -> torch.Tensor:
+        sums = (states * _on(device, batch["attention_mask"])[..., None]).sum(dim=1, dtype=torch.float32)
+        return torch.nn.functional.normalize(sums)
+
+    model = transformers.AutoModel.from_pretrained(encoder, dtype=dtype).eval().to(device)
+    embed = _torch_run(model, device, compiler, pool)
+    entail = _picked_run(problem, dtype, device, compiler)
+
+    def score(texts: list[str], budget: int) -> np.ndarray:
+        ids = tokenizer([*texts, *problem.words], truncation=True, max_length=512)["input_ids"]
+        vectors = run_sorted(embed, ids, budget, tokenizer.pad_token_id, 8)
+        logits = 100 * vectors[: len(texts)] @ vectors[len(texts) :].T
+        ranked = np.sort(logits, axis=1)
+        # The best label's distance is taken to the runner-up, so the two are scored together.
+        gaps = ranked[:, -1:] - np.minimum(logits, ranked[:, -2:-1])
+        closest = np.argsort(gaps, axis=None, kind="stable")[: round(passes * len(texts))]
+        rows, labels = np.unravel_index(closest, gaps.shape)
+        if len(rows):
+            pairs = [(texts[row], problem.words[label]) for row, label in zip(rows, labels, strict=True)]
+            found = run_sorted(entail, problem.encode_pairs(pairs), budget, problem.tokenizer.pad_token_id, 8)
+            logits[rows, labels] += found[:, 0] - found.min()
+        return torch.tensor(logits).softmax(1).numpy()
+
+    return score
 
 
 def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:

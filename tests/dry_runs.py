@@ -67,7 +67,8 @@ def attention_kernels(folder, cards, length, default_kernels=False):
             Path(folder), Export.open(Path(folder)).manifest, devices.Cuda((UNITS[card],)), "fp16", "words"
         )
         ids = Ragged.repeat([7] * length, 2)
-        inputs = graph.inputs(Sequences(ids, ids.lengths, np.zeros((2, 1), int)), None, 1, None)
+        past = np.zeros(graph.manifest.past_shape, np.float32)
+        inputs = graph.inputs(Sequences(ids, ids.lengths, np.zeros((2, 1), int)), None, 1, past)
         with _native_output() as output:
             try:
                 graph.sessions[UNITS[card]].run(inputs)

@@ -38,8 +38,19 @@ class PackedMultiHeadAttention(Contrib):
 class MultiHeadAttention(Contrib):
     def _run(self, query, key, value, bias, mask, attention_bias, num_heads, scale):
         assert bias is None and mask is None
-        assert attention_bias.shape == (len(query), num_heads, query.shape[1], key.shape[1])
+        assert attention_bias.shape in [(len(query), n, query.shape[1], key.shape[1]) for n in (1, num_heads)]
+        assert attention_bias.dtype == query.dtype
         return (attend(query, key, value, num_heads, scale, attention_bias),)
+
+
+class RotaryEmbedding(Contrib):
+    def _run(self, x, position_ids, cosines, sines, is_packed_batching, **defaults):
+        assert is_packed_batching and not any(defaults.values())
+        assert position_ids.dtype == np.int64 and position_ids.shape == x.shape[:2]
+        assert position_ids.min() >= 0 and x.dtype == cosines.dtype
+        halves = x.astype(np.float32).reshape(*x.shape[:2], -1, 2, cosines.shape[1])
+        turned = (halves[..., 0, :] + 1j * halves[..., 1, :]) * (cosines + 1j * sines)[position_ids][:, :, None]
+        return (np.stack([turned.real, turned.imag], axis=3).reshape(x.shape).astype(x.dtype),)
 
 
 class SkipLayerNormalization(Contrib):

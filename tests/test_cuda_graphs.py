@@ -48,7 +48,7 @@ def test_both_cuda_graphs_match_the_cpu_on_ragged_batches(gpu, checkpoint, famil
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("bert", "packed"), ("xlm-roberta", "packed"), ("deberta-v3", "padded"), ("modernbert", "padded")],
+    [("bert", "packed"), ("xlm-roberta", "packed"), ("deberta-v3", "padded"), ("modernbert", "packed")],
 )
 def test_a_sentence_encoder_pools_ragged_batches(gpu, checkpoint, family, layout):
     export, rows = cached_export(checkpoint(family), encoder=True), ["ok", "slow " * 80, *texts(10, longest=30)]
@@ -124,13 +124,14 @@ def test_the_heavy_steps_run_in_fp16_and_only_ids_go_in(checkpoint, family, clas
     model = ReferenceSession(exported.folder / "cuda-fp16.onnx").model
     assert {item.type.tensor_type.elem_type for item in model.graph.input} == {onnx.TensorProto.INT32}
     assert [item.name for item in model.graph.output] == ["logits"]
-    rebuilt = family not in ("bart", "modernbert", "deberta-v2")
+    rebuilt = family not in ("bart", "deberta-v2")
     assert exported.manifest.cuda_layout == ("packed" if rebuilt and "deberta" not in family else "padded")
     halved = [node.op_type for node in model.graph.node if node.output[0].endswith("/fp16")]
     assert halved.count("MatMul") >= 8
-    if rebuilt:
+    if rebuilt and family != "modernbert":  # Its residual stream stays in fp32.
         assert halved.count("SkipLayerNormalization") == 2
-        assert sum("Attention" in op for op in halved) == 2
+        attended = [n.output[0] for n in model.graph.node if n.op_type == "Identity" and "/Attention" in n.output[0]]
+        assert [name.endswith("/fp16") for name in attended] == [True, True]
         constants = {tensor.name for tensor in model.graph.initializer}
         casts = [n for n in model.graph.node if n.op_type == "Cast" and n.input[0] not in constants | {"mask"}]
         assert len([n for n in casts if n.attribute[0].i in (1, 10)]) <= 8

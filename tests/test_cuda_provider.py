@@ -58,6 +58,20 @@ def test_packed_attention_is_fused_on_every_card(dry, bert, length, on_a_t4):
     assert kernels == {card: ["FLASH_ATTENTION"] for card in SUPPORTED} | {"T4": [on_a_t4]}
 
 
+def test_local_attention_takes_the_flash_kernel_until_a_row_outreaches_its_window(dry, checkpoint):
+    folder = cached_export(checkpoint("modernbert", local_attention=128, **REAL_HEADS)).folder
+    assert dry.call(dry_runs.attention_kernels, folder, ["H100"], 65) == {"H100": ["FLASH_ATTENTION"]}
+    kernels = dry.call(dry_runs.attention_kernels, folder, SUPPORTED, 500)
+    global_kernels = dict.fromkeys(SUPPORTED, "FLASH_ATTENTION") | {"T4": "TRT_FLASH_ATTENTION"}
+    assert kernels == {card: ["EFFICIENT_ATTENTION", kernel] for card, kernel in global_kernels.items()}
+
+
+def test_causal_attention_is_fused_on_every_card(dry, checkpoint):
+    folder = cached_export(checkpoint("qwen3")).folder
+    kernels = dry.call(dry_runs.attention_kernels, folder, SUPPORTED, 37)
+    assert kernels == {card: ["EFFICIENT_ATTENTION"] for card in SUPPORTED}
+
+
 def test_one_long_row_among_short_ones_takes_little_more_memory_on_a_t4(dry, bert):
     mixed = dry.call(dry_runs.peak_bytes, bert, "T4", [512] + [20] * 1600)
     short = dry.call(dry_runs.peak_bytes, bert, "T4", [20] * 1626)
@@ -85,8 +99,8 @@ def test_relative_scores_take_aligned_products_and_seven_launches_a_layer(dry, d
     [profile] = dry.call(dry_runs.profiles, [deberta / "cuda-fp16.onnx"]).values()
     launched = [node for node in profile["nodes"] if node["on_gpu"] and node["operator"] not in VIEWS]
     first, second = (at for at, node in enumerate(launched) if node["operator"] == "MultiHeadAttention")
-    # Between two attention nodes, all but the relative scores are [rows, tokens, width].
-    relative = [node for node in launched[first + 1 : second] if node["shape"][:-1] != [4, 24]]
+    # Between two attention nodes, all but the relative scores are [rows, tokens, width] or [rows, width].
+    relative = [node for node in launched[first + 1 : second] if node["shape"][:-1] not in ([4, 24], [4])]
     operators = sorted(node["operator"] for node in relative)
     assert operators == ["Add", "FusedMatMul", "FusedMatMul", "Gather", "Gather", "Transpose", "Where"]
     assert all(node["type"] == "float16" and node["shape"][-1] % 8 == 0 for node in relative)

@@ -18,8 +18,9 @@ from toolkit import Labeler, Plan, Task, ToolkitError, export, storage
 from toolkit.backends import devices
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.export import INT8_PROBE, Export, ParityRow, parity_sequences
-from toolkit_export import build, cache, encoder
+from toolkit_export import build, cache
 from toolkit_export.cache import cached_export
+from toolkit_export.families import layers
 
 
 @pytest.fixture
@@ -151,8 +152,8 @@ def test_torch_weights_are_read_as_tensors_only(mlm, copy, tmp_path):
 
 
 def test_a_graph_that_is_right_only_at_the_traced_shape_is_refused(copy, monkeypatch):
-    gather = encoder.gather_positions
-    monkeypatch.setattr(encoder, "gather_positions", lambda hidden, at: gather(hidden * (hidden.shape[1] / 12), at))
+    gather = layers.gather_positions
+    monkeypatch.setattr(layers, "gather_positions", lambda hidden, at: gather(hidden * (hidden.shape[1] / 12), at))
     edit(copy / "config.json", note="not in the cache")
     with pytest.raises(ToolkitError, match="differs from the torch model"):
         cached_export(str(copy))

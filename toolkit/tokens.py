@@ -322,6 +322,7 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
         width = max(min(_aligned(width), max_tokens), width)
     row_starts = np.arange(count) * width
     picked = batch.output_positions >= 0
+    branches = None if batch.branches is None else replace(batch.input_ids, values=batch.branches).flat()
     if layout == "packed":
         ends = np.cumsum(lengths)
         places = concatenated_ranges(np.zeros_like(lengths), lengths)[None]
@@ -330,7 +331,7 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
         lasts = np.flatnonzero(np.diff(lengths, append=0))  # of each run of equally long rows
         inputs = {
             "ids": batch.input_ids.flat()[None],
-            "types": places >= np.repeat(batch.segment_start, lengths),
+            "types": places >= np.repeat(batch.segment_start, lengths) if branches is None else branches[None],
             "picks": ((ends - lengths)[:, None] + batch.output_positions)[picked],
             "token_offset": np.concatenate([real, padding]).reshape(count, width),
             "cumulative_lengths": np.concatenate([[0], ends]),
@@ -341,10 +342,10 @@ def graph_inputs(batch: Sequences, layout: Layout, max_tokens: int, names: Colle
         mask = places < lengths[:, None]
         ids, types = np.zeros((2, count, width), np.int32)
         ids[mask] = batch.input_ids.flat()
-        if batch.branches is None:
+        if branches is None:
             types[:] = places >= batch.segment_start[:, None]
         else:
-            types[mask] = replace(batch.input_ids, values=batch.branches).flat()
+            types[mask] = branches
         inputs = {
             "ids": ids,
             "types": types,

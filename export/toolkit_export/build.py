@@ -28,9 +28,10 @@ from toolkit.backends.export import (
 )
 from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, write_record
-from toolkit_export import activations, attention, cuda, heads, int8, last_layer
+from toolkit.tokens import Layout
+from toolkit_export import activations, attention, cuda, cuda_attention, heads, int8, last_layer
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
-from toolkit_export.graph import move_weights_out
+from toolkit_export.graph import move_weights_out, untagged
 from toolkit_export.probe import saturation_probe
 from toolkit_export.samples import TEXTS, Samples
 from toolkit_export.trace import trace
@@ -72,9 +73,11 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
         exact_tolerance=2 * tolerance,
         fast_tolerance=0.0,  # It is measured below.
     )
+    # Release 0.3 can neither pool nor pack branches.
+    needs_new_inputs = checkpoint.averages or checkpoint.head == "causal-lm"
     manifest = Manifest(
         **asdict(checkpoint.model_config),
-        format=POOLING_FORMAT if checkpoint.averages else FORMAT,
+        format=POOLING_FORMAT if needs_new_inputs else FORMAT,
         cuda_layout=cuda_layout,
         attention_heads=getattr(checkpoint.model.config, "num_attention_heads", 0),
         parity_cases=parity_cases,
@@ -99,26 +102,32 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     write_record(folder / MANIFEST, replace(manifest, parity_cases=parity_cases))
 
 
-def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cuda.Layout:
+def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> Layout:
     """Write every graph with its weights, and return the layout in which the CUDA graphs take a batch."""
     example = samples.inputs([samples.prompt(0, 12), samples.prompt(1, 9)])
     traced = move_weights_out(trace(checkpoint, example, folder), folder / "weights-fp32.bin")
     exact = heads.only_output(traced, folder, "logits")
     final_states = [heads.final_states(exact)] if samples.words else []  # Only a language model has them.
     calibration = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
-    measured = activations.measure(exact, folder, calibration, final_states)
+    runnable = untagged(attention.for_equal_rows(exact, folder), folder)
+    measured = activations.measure(runnable, folder, calibration, final_states)
 
-    trimmed = exact if checkpoint.averages else last_layer.attend_at_output_positions(exact, folder)
-    quantised = int8.quantise(trimmed, measured, folder / "weights-int8.bin")
+    def save(graph: onnx.ModelProto, name: str) -> None:
+        onnx.save(untagged(graph, folder), folder / name)
+
+    quantised = int8.quantise(
+        last_layer.attend_at_output_positions(exact, folder), measured, folder / "weights-int8.bin"
+    )
+    fused = cuda.fuse(exact, folder)
     graphs: dict[tuple[str, Precision], onnx.ModelProto] = {
-        ("cpu", "fp32"): attention.to_packed(attention.to_standard_operator(exact, folder), folder),
-        ("cpu", "int8"): attention.to_standard_operator(quantised, folder),
-        ("cuda", "fp32"): cuda.for_cuda(exact, folder),
+        ("cpu", "fp32"): attention.for_packed_rows(exact, folder),
+        ("cpu", "int8"): attention.for_equal_rows(quantised, folder),
+        ("cuda", "fp32"): cuda_attention.with_attention(fused, folder, np.float32),
     }
     if measured.peak < cuda.FP16_MAX:
-        graphs["cuda", "fp16"] = cuda.to_fp16(graphs["cuda", "fp32"], folder)
+        graphs["cuda", "fp16"] = cuda_attention.with_attention(cuda.to_fp16(fused, folder), folder, np.float16)
     for (device, precision), graph in graphs.items():
-        onnx.save(graph, folder / graph_name(device, precision))
+        save(graph, graph_name(device, precision))
         if not final_states:
             continue
         quantised_product = None
@@ -126,15 +135,13 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> cud
             stats = measured.stats[final_states[0]]
             quantised_product = partial(int8.vocabulary_product, stats, folder / "weights-int8-head.bin")
         with_vocabulary = heads.over_vocabulary(graph, folder, device == "cpu", quantised_product)
-        onnx.save(with_vocabulary, folder / graph_name(device, precision, "vocabulary"))
+        save(with_vocabulary, graph_name(device, precision, "vocabulary"))
 
-    vocabulary_size = min(len(checkpoint.tokenizer), checkpoint.model.config.vocab_size)
-    if vectors := heads.token_vectors(exact, folder, vocabulary_size):
-        onnx.save(vectors, folder / VECTORS_GRAPH)
+    save(heads.token_vectors(exact, folder), VECTORS_GRAPH)
     if checkpoint.head == "causal-lm":
-        onnx.save(heads.only_output(traced, folder, "present"), folder / PREFIX_GRAPH)
+        save(heads.only_output(traced, folder, "present"), PREFIX_GRAPH)
     onnx.save(saturation_probe(), folder / INT8_PROBE)
-    return cuda.layout_of(exact)
+    return cuda_attention.layout_of(exact)
 
 
 def _check_parity(graph: LoadedGraph, cases: list[list[ParityRow]], tolerance: float) -> None:

@@ -14,7 +14,8 @@ from tokenizers import normalizers
 from toolkit.backends.export import Head, ModelConfig, Problem
 from toolkit.errors import ToolkitError
 from toolkit.tokens import SpecialTokens
-from toolkit_export import decoder, pretrained, source
+from toolkit_export import pretrained, source
+from toolkit_export.families import decoder
 from toolkit_export.pretrained import SUITABLE
 from toolkit_export.sentence import SentenceSettings, read_sentence_settings
 
@@ -71,7 +72,9 @@ class Checkpoint:
 
     @property
     def averages(self) -> bool:
-        """Whether it is a sentence encoder whose vector is the mean of its tokens' states."""
+        """Whether its sentence vector, or what its classifier reads, is the mean of its tokens' states."""
+        if self.head == "classifier":
+            return self.model.config.model_type == "modernbert" and self.model.config.classifier_pooling == "mean"
         return self.head == "sentence-encoder" and self.sentence.pooling == "mean"
 
     @property

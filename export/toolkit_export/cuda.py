@@ -1,4 +1,4 @@
-"""Rewrite the fp32 graph for CUDA: attention over ragged batches, fused element-wise steps, and fp16.
+"""Rewrite the fp32 graph for CUDA: fused element-wise steps, and fp16. `cuda_attention` then adds its attention.
 
 The results read the same weight file. Their casts of weights are folded when a session loads.
 """
@@ -9,58 +9,29 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from toolkit.tokens import Layout
-from toolkit_export import relative_scores
-from toolkit_export.graph import CONTRIB, Rewrite, attributes
+from toolkit_export import tags
+from toolkit_export.graph import CONTRIB, Rewrite, attributes, tagged
+from toolkit_export.tags import Tag
 
-_ATTENTION = {"MultiHeadAttention", "PackedMultiHeadAttention"}
-_FUSED = {"SkipLayerNormalization", "BiasGelu", *_ATTENTION}
-_BIAS_INPUT = 5
+_FUSED = {"SkipLayerNormalization", "BiasGelu", "RotaryEmbedding", Tag.ATTENTION, Tag.CAUSAL_ATTENTION}
 FP16_MAX = 65504
 
 
-def layout_of(model: ModelProto) -> Layout:
-    """Return "packed" wherever the flash kernel applies, which is our own attention with no bias, else "padded"."""
-    attention = [node for node in model.graph.node if node.op_type == "MultiHeadAttention"]
-    return "packed" if attention and all(len(node.input) <= _BIAS_INPUT for node in attention) else "padded"
-
-
-def _pack(graph: Rewrite, node: NodeProto) -> None:
-    """A packed batch is one row of all tokens, which only attention must split into sequences."""
-    output = node.output[0]
-    first = graph.integers(0)
-    inputs = [graph.add("Squeeze", [name, first], f"{name}/flat") for name in node.input]
-    inputs += ["", graph.input("token_offset", "sequences", "width"), graph.input("cumulative_lengths", "bounds")]
-    flat = graph.add("PackedMultiHeadAttention", inputs, f"{output}/flat", domain=CONTRIB, **attributes(node))
-    graph.add("Unsqueeze", [flat, first], output)
-
-
-def _mask(graph: Rewrite, node: NodeProto, scores: str) -> None:
-    """Attend with `scores` as the bias. Padding is masked there: a separate mask would rule out the fused kernels."""
-    output = node.output[0]
-    real = graph.add("Cast", [graph.input("mask", "rows", "tokens")], f"{output}/real", to=TensorProto.BOOL)
-    keys = graph.add("Unsqueeze", [real, graph.integers(1, 2)], f"{output}/keys")
-    hidden = graph.constant("hidden", np.array(-3e4, np.float32))
-    bias = graph.add("Where", [keys, scores, hidden], f"{output}/bias")
-    graph.add(node.op_type, [*node.input[:_BIAS_INPUT], bias], output, domain=CONTRIB, **attributes(node))
-
-
-def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
-    """Rewrite a traced graph for ragged batches on a GPU.
+def fuse(model: ModelProto, folder: Path) -> ModelProto:
+    """Fuse the steps that follow a product with its bias.
 
     Args:
-        model: The fp32 graph.
+        model: The fp32 graph, with its tags.
         folder: Where its weight file lies.
 
     Returns:
-        The fp32 graph for CUDA. A model traced as transformers wrote it takes a mask already, and is unchanged.
+        A graph with the same inputs and outputs. Only an encoder of a known family is changed.
     """
-    if not any(node.op_type == "MultiHeadAttention" for node in model.graph.node):
+    if not tagged(model, Tag.ATTENTION):
         return model
     graph = Rewrite(model, folder)
     head = graph.head()
     producers = graph.producers
-    relative = relative_scores.RelativeScores(graph) if layout_of(model) == "padded" else None
 
     def addends(name: str) -> list[str]:
         return list(producers[name].input) if name in producers and producers[name].op_type == "Add" else []
@@ -74,11 +45,7 @@ def for_cuda(model: ModelProto, folder: Path) -> ModelProto:
         output = node.output[0]
         settings = attributes(node)
         fusable = output not in head
-        if node.op_type == "MultiHeadAttention" and relative:
-            _mask(graph, node, relative.add_scores(node))
-        elif node.op_type == "MultiHeadAttention":
-            _pack(graph, node)
-        elif (
+        if (
             fusable
             and node.op_type == "Gelu"
             and settings.get("approximate", b"none") == b"none"
@@ -104,7 +71,7 @@ def _float_values(model: ModelProto) -> set[str]:
     typed.graph.value_info.extend(
         helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None)
         for node in model.graph.node
-        if node.domain == CONTRIB
+        if node.domain in (CONTRIB, tags.DOMAIN) and node.op_type != Tag.CAUSAL_POSITIONS
     )
     graph = onnx.shape_inference.infer_shapes(typed).graph
     described = (*graph.input, *graph.value_info, *graph.output)
@@ -118,7 +85,7 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
     As under torch's autocast, a step that mixes in an fp32 value stays in fp32. So do the embeddings and the head.
 
     Args:
-        model: The fp32 graph for CUDA.
+        model: The fp32 graph, with its tags.
         folder: Where its weight file lies.
 
     Returns:
@@ -128,9 +95,6 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
     floats = _float_values(model)
     head = graph.head()
     products = {node.output[0] for node in graph.weight_products()}
-    if any(item.name == "past" for item in model.graph.input):  # Our decoder's other products are its attention.
-        products = {node.output[0] for node in model.graph.node if node.op_type == "MatMul"}
-    products.add(relative_scores.TABLES)  # Its input is constant, so the cast is then done once, at load.
     halves: set[str] = set()
     cast: set[str] = set()
 
@@ -140,6 +104,8 @@ def to_fp16(model: ModelProto, folder: Path) -> ModelProto:
         if name not in halves and name not in cast:
             cast.add(name)
             graph.add("Cast", [name], f"{name}/fp16", to=TensorProto.FLOAT16)
+            if name in graph.constants:  # A later rewrite may read it earlier, as that of DeBERTa's tables does.
+                graph.nodes.insert(0, graph.nodes.pop())
         return f"{name}/fp16"
 
     def is_safe(name: str) -> bool:

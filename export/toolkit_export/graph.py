@@ -1,17 +1,21 @@
 """Small tools for rewriting ONNX graphs whose weights lie in shared files."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from toolkit.tokens import Array
+from toolkit_export import tags
 
 CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
+MASKED = -3e4  # added to the attention score of a key that a query may not see; it fits in fp16
 _INLINE_BYTES = 1024
 _ALIGNMENT = 64
 _HEAD_INPUTS = ("picks", "pooled", "words")  # Only the model's head reads these inputs.
@@ -60,6 +64,16 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def has_tag(node: NodeProto, kind: tags.Tag) -> bool:
+    """Say whether a node is a tag of this kind."""
+    return node.domain == tags.DOMAIN and node.op_type == kind
+
+
+def tagged(model: ModelProto, kind: tags.Tag) -> list[NodeProto]:
+    """Return a graph's tags of one kind, in the order in which they run."""
+    return [node for node in model.graph.node if has_tag(node, kind)]
+
+
 class Rewrite:
     """Builds a new graph from the nodes of an old one. It starts with the old inputs, outputs and constants.
 
@@ -83,6 +97,7 @@ class Rewrite:
         self.producers = {node.output[0]: node for node in model.graph.node}
         self.opsets = {entry.domain: entry.version for entry in model.opset_import} | {CONTRIB: 1}
         self.nodes: list[NodeProto] = []
+        self._numbers = itertools.count()
 
     def value(self, name: str) -> Array:
         """Read a constant, from its weight file if it lies there."""
@@ -99,6 +114,15 @@ class Rewrite:
         """Add an int64 vector, such as a shape or some axes, and return its name."""
         return self.constant(f"integers{list(values)}", np.array(values, np.int64))
 
+    def scalar(self, value: float, dtype: type) -> str:
+        """Add one number, and return its name."""
+        return self.constant(f"{dtype.__name__}({value})", np.array(value, dtype))
+
+    def range(self, start: str, end: str) -> str:
+        """Add the integers between two bounds, each of shape [1], and return their name."""
+        add = self.adder("range/")
+        return add("Range", add("Squeeze", start), add("Squeeze", end), self.scalar(1, np.int64))
+
     def input(self, name: str, *axes: str) -> str:
         """Add an int32 input with these dynamic axes, unless the graph has it, and return its name."""
         if all(known.name != name for known in self.inputs):
@@ -112,7 +136,26 @@ class Rewrite:
 
     def adder(self, prefix: str) -> Callable[..., str]:
         """Return a function like `add` that takes an operator and its inputs, and numbers the output after `prefix`."""
-        return lambda op, *inputs, **settings: self.add(op, inputs, f"{prefix}{len(self.nodes)}", **settings)
+        return lambda op, *inputs, **settings: self.add(op, inputs, f"{prefix}{next(self._numbers)}", **settings)
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[NodeProto]]:
+        """Collect the nodes that are added meanwhile in a list of their own."""
+        outer_nodes = self.nodes
+        self.nodes = []
+        yield self.nodes
+        self.nodes = outer_nodes
+
+    def choose(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str], dtype: type) -> str:
+        """Add an If node, and return its output's name. Each function adds a branch's nodes, and names its result."""
+
+        def branch(add_nodes: Callable[[], str]) -> GraphProto:
+            with self.subgraph() as nodes:
+                result = add_nodes()
+            output = helper.make_tensor_value_info(result, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
+            return helper.make_graph(nodes, result, [], [output])
+
+        return self.adder("choice/")("If", condition, then_branch=branch(then), else_branch=branch(otherwise))
 
     def head(self) -> set[str]:
         """Return the values that exist only at the output positions. They cost little, so they stay in fp32."""
@@ -149,6 +192,20 @@ class Rewrite:
             ir_version=self.source.ir_version,
             opset_imports=[helper.make_opsetid(*entry) for entry in self.opsets.items()],
         )
+
+
+def untagged(model: ModelProto, folder: Path) -> ModelProto:
+    """Return a graph in which each tag just passes its first input on. The graph's weight files lie in `folder`."""
+    graph = Rewrite(model, folder)
+    graph.opsets.pop(tags.DOMAIN, None)
+    for node in model.graph.node:
+        if has_tag(node, tags.Tag.ATTENTION):
+            raise ValueError("The graph has no attention nodes yet.")
+        if node.domain == tags.DOMAIN:
+            graph.add("Identity", node.input[:1], node.output[0])
+        else:
+            graph.nodes.append(node)
+    return graph.finish()
 
 
 def move_weights_out(model: ModelProto, path: Path) -> ModelProto:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, helper
 
-from toolkit_export.graph import Rewrite
+from toolkit_export.graph import Rewrite, tagged
+from toolkit_export.tags import Tag
 
 
 def only_output(model: ModelProto, folder: Path, name: str) -> ModelProto:
@@ -16,36 +17,28 @@ def only_output(model: ModelProto, folder: Path, name: str) -> ModelProto:
     return graph.finish()
 
 
-def token_vectors(model: ModelProto, folder: Path, vocabulary_size: int) -> ModelProto | None:
+def token_vectors(model: ModelProto, folder: Path) -> ModelProto:
     """Make a graph that only looks tokens up in the model's embedding table, which a linear student starts from.
 
     Args:
-        model: The fp32 graph.
+        model: The fp32 graph, with its tags.
         folder: Where its weight file lies.
-        vocabulary_size: The number of tokens. The first table with at least so many entries is taken.
 
     Returns:
-        A graph from `ids` to `vectors`, or None if the model has no such table.
+        A graph from `ids` to `vectors`.
     """
     graph = Rewrite(model, folder)
-    gathered = (graph.constants.get(node.input[0]) for node in model.graph.node if node.op_type == "Gather")
-    tables = (tensor for tensor in gathered if tensor and len(tensor.dims) == 2 and tensor.dims[0] >= vocabulary_size)
-    table = next(tables, None)
-    if not table:
-        return None
+    [node] = tagged(model, Tag.TOKEN_VECTORS)
     graph.inputs = []
-    vectors = graph.add("Gather", [table.name, graph.input("ids", "tokens")], "vectors")
+    vectors = graph.add("Gather", [node.input[1], graph.input("ids", "tokens")], "vectors")
     graph.outputs = [helper.make_tensor_value_info(vectors, TensorProto.FLOAT, ["tokens", "width"])]
     return graph.finish()
 
 
 def _word_product(model: ModelProto) -> tuple[str, list[str]]:
     """Return the name of a language model's final states, and those of its words' vectors and of any bias."""
-    producers = {node.output[0]: node for node in model.graph.node}
-    tables = {node.output[0]: node.input[0] for node in model.graph.node if "words" in node.input}
-    product = next(node for node in model.graph.node if node.op_type == "MatMul" and node.input[0] in tables)
-    vectors = tables.pop(product.input[0])
-    return producers[product.input[1]].input[0], [vectors, *tables.values()]
+    [node] = tagged(model, Tag.WORD_LOGITS)
+    return node.input[1], node.input[2:]
 
 
 def final_states(model: ModelProto) -> str:

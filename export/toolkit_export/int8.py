@@ -15,7 +15,8 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from toolkit.tokens import Array
 from toolkit_export.activations import Activations, ActivationStats
 from toolkit_export.basis import EPSILON, Basis, column_blocks
-from toolkit_export.graph import CONTRIB, Rewrite, WeightFile, all_inputs, attributes
+from toolkit_export.graph import CONTRIB, Rewrite, WeightFile, all_inputs, attributes, tagged
+from toolkit_export.tags import Tag
 
 _BLOCK = 32  # channels that are rotated together
 _ATTENTION_BLOCK = 64  # likewise within an attention head, where the rotation costs no time
@@ -146,7 +147,7 @@ class _Quantiser:
             for name in all_inputs(node):
                 self._consumers[name].append(node)
 
-        attention = [node for node in model.graph.node if node.op_type == "MultiHeadAttention"]
+        attention = tagged(model, Tag.ATTENTION)
         # Much attention rests on the separators, whose states are small. So keys and values do far better with a scale
         # for each token. With relative positions they do not.
         self._keys_and_values = {name for node in attention if len(node.input) == 3 for name in node.input[1:]}
@@ -155,7 +156,7 @@ class _Quantiser:
         for node in attention:
             context = node.output[0]
             if context in self._products and self._consumers[context] == self._products[context]:
-                head_size = len(self._stats[context].mean) // attributes(node)["num_heads"]
+                head_size = len(self._stats[context].mean) // attributes(node)["heads"]
                 basis = self._basis_of(context, np.gcd(head_size, _ATTENTION_BLOCK))
                 self._folded[node.input[2]] = basis
                 self._folded[context] = basis

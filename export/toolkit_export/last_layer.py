@@ -9,32 +9,30 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from toolkit_export.graph import CONTRIB, Rewrite, attributes
+from toolkit_export.graph import CONTRIB, Rewrite, attributes, tagged
+from toolkit_export.tags import Tag
 
 
 def attend_at_output_positions(model: ModelProto, folder: Path) -> ModelProto:
     """Rewrite the last layer's attention, for batches of equally long rows.
 
     Args:
-        model: The fp32 graph.
+        model: The fp32 graph, with its tags.
         folder: Where its weight file lies.
 
     Returns:
-        The new graph. A model with relative positions needs every key, and is returned as it is. So is a model that
-        was traced as transformers wrote it.
+        The new graph. A model whose attention has relative or rotary positions needs every key, and is returned as
+        it is. So is one that averages its states, or that was traced as transformers wrote it.
     """
-    attention = next((node for node in reversed(model.graph.node) if node.op_type == "MultiHeadAttention"), None)
-    if attention is None or len(attention.input) > 3:
+    attention = next(iter(tagged(model, Tag.LAST_ATTENTION)), None)
+    if attention is None:
         return model
     graph = Rewrite(model, folder)
     add = graph.adder("last/")
     integers = graph.integers
     settings = attributes(attention)
-    query_sum, key_product, value_product = (graph.producers[name] for name in attention.input)
-    query_bias, query_product = sorted(query_sum.input, key=lambda name: name in graph.producers)
-    hidden, query_weights = graph.producers[query_product].input
-    flat_context = next(node.output[0] for node in model.graph.node if attention.output[0] in node.input)
-    by_head = integers(0, settings["num_heads"], -1)
+    _, hidden, query_weights, query_bias, key_weights, value_weights = attention.input
+    by_head = integers(0, settings["heads"], -1)
 
     def per_head(states: str, weights: str, order: list[int]) -> str:
         """Multiply [positions, heads, n] by each head's part of the weights, which `order` makes [heads, n, m]."""
@@ -43,7 +41,7 @@ def attend_at_output_positions(model: ModelProto, folder: Path) -> ModelProto:
         return add("Transpose", products, perm=[1, 0, 2])
 
     for node in model.graph.node:
-        if flat_context not in node.input:
+        if node.output != attention.output:
             graph.nodes.append(node)
             continue
         # A product with a single line would use a kernel with other rounding, so a spare position is added.
@@ -52,9 +50,9 @@ def attend_at_output_positions(model: ModelProto, folder: Path) -> ModelProto:
         row_states = add("Gather", hidden, row_numbers)  # [positions, tokens, channels]
         query_states = add("Gather", add("Flatten", hidden, axis=2), positions)
         query = add("Reshape", add("Add", add("MatMul", query_states, query_weights), query_bias), by_head)
-        folded_query = per_head(query, key_product.input[1], [1, 2, 0])  # [positions, heads, channels]
+        folded_query = per_head(query, key_weights, [1, 2, 0])  # [positions, heads, channels]
         scores = add("FusedMatMul", folded_query, row_states, domain=CONTRIB, transB=1, alpha=settings["scale"])
         mixed = add("MatMul", add("Softmax", scores), row_states)
-        context = add("Flatten", per_head(mixed, value_product.input[1], [1, 0, 2]))
+        context = add("Reshape", per_head(mixed, value_weights, [1, 0, 2]), integers(0, 1, -1))
         graph.add("Slice", [context, integers(0), integers(-1)], node.output[0])
     return graph.finish()

@@ -8,44 +8,30 @@ and one gather both picks the n that a token needs and transposes the scores fro
 import numpy as np
 from onnx import NodeProto
 
-from toolkit_export.graph import Rewrite
-
-TABLES = "relative/tables"  # the name of all layers' tables, cut to the offsets that occur in the batch
+from toolkit_export.graph import Rewrite, attributes, tagged
+from toolkit_export.tags import Tag
 
 
 class RelativeScores:
     """Adds the nodes for each layer's scores. What all layers share is added at once.
 
     Args:
-        graph: The rewrite of a graph whose attention nodes all take DeBERTa's bias.
+        graph: The rewrite of a graph whose attention tags all take DeBERTa's bias.
     """
 
     def __init__(self, graph: Rewrite) -> None:
         self._graph = graph
         self._add = graph.adder("relative/")
-        attention = [node for node in graph.source.graph.node if node.op_type == "MultiHeadAttention"]
-        tables = list(dict.fromkeys(table for node in attention for table in self._tables_of(node)))
-        heads, offsets, head_size = graph.constants[tables[0]].dims
+        attention = tagged(graph.source, Tag.ATTENTION)
+        tables = list(dict.fromkeys(table for node in attention for table in node.input[4:]))
+        heads, head_size, limit = (attributes(attention[0])[name] for name in ("heads", "head_size", "limit"))
         places = graph.input("places", "rows", "tokens")
         rows = self._add("Shape", places, end=1)
         width = self._add("Shape", places, start=1)
         self._by_head = graph.integers(-1, heads, head_size)
         self._by_row = self._add("Concat", graph.integers(heads), rows, graph.integers(-1), axis=0)
-        self._cut_tables = self._cut(tables, offsets // 2, width)
+        self._cut_tables = self._cut(tables, limit, width)
         self._indices = self._gather_indices(places)
-
-    def _tables_of(self, attention: NodeProto) -> list[str]:
-        """The constants [heads, offsets, head size] that a layer multiplies with its queries and with its keys."""
-        producers = self._graph.producers
-
-        def upstream(name: str, op_type: str) -> NodeProto:
-            while producers[name].op_type != op_type:
-                name = producers[name].input[0]
-            return producers[name]
-
-        both_directions = upstream(attention.input[-1], "Add")
-        products = [upstream(scores, "MatMul") for scores in both_directions.input]
-        return [upstream(product.input[1], "Slice").input[0] for product in products]
 
     def _cut(self, tables: list[str], centre: int, width: str) -> dict[str, str]:
         """Cut every table to the 2n offsets from 1 - n to n, in two launches for all layers."""
@@ -53,10 +39,10 @@ class RelativeScores:
         start = self._add("Sub", graph.integers(centre + 1), width)
         end = self._add("Add", graph.integers(centre + 1), width)
         stacked = self._add("Concat", *tables, axis=0)
-        graph.add("Slice", [stacked, start, end, graph.integers(1)], TABLES)
-        parts = {table: f"{TABLES}/{number}" for number, table in enumerate(tables)}
+        reachable = self._add("Slice", stacked, start, end, graph.integers(1))
+        parts = {table: f"{reachable}/{number}" for number, table in enumerate(tables)}
         first, *others = parts.values()
-        graph.add("Split", [TABLES], first, axis=0, num_outputs=len(parts))
+        graph.add("Split", [reachable], first, axis=0, num_outputs=len(parts))
         graph.nodes[-1].output.extend(others)
         return parts
 
@@ -79,10 +65,10 @@ class RelativeScores:
         return [for_queries, for_keys]
 
     def add_scores(self, attention: NodeProto) -> str:
-        """Add the nodes for one attention node's bias, and return the name of that: [rows, heads, query, key]."""
+        """Add the nodes for one attention tag's bias, and return the name of that: [rows, heads, query, key]."""
         add = self._add
         terms = []
-        for states, table, indices in zip(attention.input[:2], self._tables_of(attention), self._indices, strict=True):
+        for states, table, indices in zip(attention.input[:2], attention.input[4:], self._indices, strict=True):
             # ONNX Runtime folds both transposes into the product.
             by_head = add("Transpose", add("Reshape", states, self._by_head), perm=[1, 0, 2])
             by_offset = add("MatMul", by_head, add("Transpose", self._cut_tables[table], perm=[0, 2, 1]))

@@ -174,8 +174,8 @@ class LoadedGraph:
             parts = workers * math.ceil(tokens / (workers * budget))
             budget = min(budget, tokens // parts + int(lengths.mean()))
         limits = self._gpu_limits(sequences, words, past) if self._device.kind == "cuda" else None
-        # Packed attention is fused, and never holds a whole matrix of scores.
-        if limits and self.layout == "padded" and lengths.max(initial=0) > limits.longest_row:
+        # An encoder's packed attention is fused, and never holds a whole matrix of scores or a mask for one.
+        if limits and (self.layout == "padded" or past is not None) and lengths.max(initial=0) > limits.longest_row:
             raise DeviceError(
                 f"A row of {lengths.max()} tokens has more attention scores than the GPU's kernels can index. "
                 f"Set `max_tokens` in the task to {limits.longest_row} or less, or use `--device cpu`."

@@ -31,7 +31,7 @@ from toolkit.tokens import Array, Layout, Ragged, Sequences, SpecialTokens, plai
 
 FORMAT = 2  # which added linear students, and CPU graphs that take `groups`
 ADAPTIVE_FORMAT = 3  # of a bundle with the adaptive method's encoder; other bundles keep FORMAT
-POOLING_FORMAT = 3  # of an export whose graphs average a sentence encoder's states; other exports keep FORMAT
+POOLING_FORMAT = 3  # of an export whose graphs average states or pack a causal model's rows; others keep FORMAT
 MANIFEST = "export.json"
 TOKENIZER = "tokenizer.json"
 INT8_PROBE = "int8-probe.onnx"  # one product with a square of 127s

@@ -1,10 +1,8 @@
 """A checkpoint in training. It reads what labelling renders, and computes its head only at the output positions."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,11 +12,11 @@ from torch import Tensor, nn
 from toolkit.backends.export import OutputHead
 from toolkit.tokens import Array, Sequences, batches, concatenated_ranges, graph_inputs, plain_tokenizer
 from toolkit.train.hardware import has_bf16
-from toolkit.train.packed import PackedEncoder
 from toolkit.train.vectors import SoftEmbedding
 from toolkit_export.checkpoint import Checkpoint
-from toolkit_export.encoder import as_base_output
 from toolkit_export.families import family_of
+from toolkit_export.families.base import Batch
+from toolkit_export.families.stock import Stock
 from toolkit_export.pretrained import save_pretrained
 
 _NEVER = -1e4  # the output bias of a vector that is only ever an input
@@ -46,9 +44,7 @@ class Network(nn.Module):
         self.width: int = self.model.config.hidden_size
         self.bf16 = has_bf16(device)
         self.batch_tokens = 8192 if device.type == "cuda" else 1536
-        family = family_of(self.model.config)
-        packs = family is not None and self.model.config.model_type != "deberta-v2"
-        self.packed = PackedEncoder(checkpoint, family) if family and packs else None
+        self.family = family_of(checkpoint)
         self.vectors = nn.Parameter(torch.zeros(0, 0), requires_grad=False)
         self._describe()
         self.to(device).eval()
@@ -110,26 +106,18 @@ class Network(nn.Module):
             return tensor.float()
         return tensor if tensor.dtype == torch.bool else tensor.long()
 
-    def _inputs(self, batch: Sequences) -> dict[str, Tensor]:
-        names = ("ids", "types", "places", "mask", "picks")
-        inputs = graph_inputs(batch, "equal", self.manifest.max_tokens, names)  # This pads to the longest, no further.
-        return {name: self.tensor(value) for name, value in inputs.items()}
-
-    def _transformers_forward(self, module: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        ids = inputs["ids"].masked_fill(inputs["mask"] == 0, self.model.config.pad_token_id or 0)
-        types = {"token_type_ids": inputs["types"]} if self.manifest.special_tokens.typed else {}
-        return module(input_ids=ids, attention_mask=inputs["mask"], **types)[0]
+    def _inputs(self, batch: Sequences) -> Batch:
+        names = ("ids", "types", "places", "picks", "pooled", "mask")
+        inputs = graph_inputs(batch, self.family.layout, self.manifest.max_tokens, names)
+        return Batch(**{name: self.tensor(value) for name, value in inputs.items()}, present=[])
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16)
 
     def hidden_states(self, batch: Sequences) -> Tensor:
         """Return the final hidden state at each output position: [positions, width]."""
-        inputs = self._inputs(batch)
         with self._autocast():
-            if self.packed is not None:
-                return self.packed(inputs).float()
-            return self._transformers_forward(self.model.base_model, inputs).flatten(0, 1)[inputs["picks"]].float()
+            return self.family.states(self._inputs(batch))[:, 0].float()
 
     def word_vectors(self, words: Tensor) -> Tensor:
         """Return the output embeddings of token ids, learned ones included."""
@@ -137,25 +125,22 @@ class Network(nn.Module):
 
     def head(self, states: Tensor, words: Array | None = None) -> Tensor:
         """Return the logits of the classes, of the given words, or of the whole vocabulary, in fp32."""
-        output = as_base_output(self.model, self.manifest.head, states[:, None])
+        outputs = self.family.head(states[:, None]).flatten(1)
         decoder = self._decoder()
-
-        def chosen(x: Tensor) -> Tensor:
-            ids = self.tensor(words)
-            return nn.functional.linear(x, self.word_vectors(ids), None if decoder.bias is None else decoder.bias[ids])
-
-        with ExitStack() as changes:
-            changes.enter_context(patch.object(self.model.base_model, "forward", lambda *_, **__: output))
-            if words is not None:
-                changes.enter_context(patch.object(decoder, "forward", chosen))
-            unused = torch.ones(len(states), 1, dtype=torch.long, device=self.device)
-            return self.model(input_ids=unused, attention_mask=unused)[0].flatten(1)
+        if decoder is None:
+            return outputs
+        if words is None:
+            return decoder(outputs)
+        ids = self.tensor(words)
+        return nn.functional.linear(
+            outputs, self.word_vectors(ids), None if decoder.bias is None else decoder.bias[ids]
+        )
 
     def forward(self, batch: Sequences, words: Array | None = None) -> Tensor:
         """Return the logits at each output position, with gradients: [positions, outputs]."""
-        if self.packed is None and self.manifest.head == "classifier":  # It may pool in a way of its own.
+        if isinstance(self.family, Stock) and self.manifest.head == "classifier":  # It may pool in a way of its own.
             with self._autocast():
-                return self._transformers_forward(self.model, self._inputs(batch)).float()
+                return self.family(self._inputs(batch)).flatten(1).float()
         return self.head(self.hidden_states(batch), words)
 
     @torch.no_grad()
