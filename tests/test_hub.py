@@ -113,6 +113,16 @@ def test_a_cached_model_costs_no_request_and_does_not_follow_the_hub(server):
         assert server.requests == []
 
 
+def test_a_causal_model_that_was_cached_without_its_chat_template_gets_it(server):
+    causal = {"config.json": b'{"architectures": ["LlamaForCausalLM"]}', "chat_template.jinja": b"turns"}
+    server.commits[FIRST] = FILES | causal
+    snapshot = server.folder / "hub" / "models--owner--model" / "snapshots" / FIRST
+    snapshot.mkdir(parents=True)
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (snapshot / name).write_bytes(server.commits[FIRST][name])
+    assert Path(server.locate(f"owner/model@{FIRST}"), "chat_template.jinja").read_bytes() == b"turns"
+
+
 @pytest.mark.parametrize("revision", ["v2", SECOND])
 def test_a_revision_can_be_named(server, revision):
     assert server.weights(f"owner/model@{revision}") == b"second"

@@ -78,6 +78,7 @@ def merge_adapter(adapter: Path, base: Path, target: Path) -> None:
     model, random_weights = pretrained.load_model(base, settings, auto_class)
 
     _copy_from_either(adapter, base, target, files.TOKENIZER, files.VOCABULARY)
+    _copy_from_either(adapter, base, target, (files.CHAT_TEMPLATE,), (*files.VOCABULARY, files.CHAT_TEMPLATE))
     _copy_from_either(adapter, base, target, files.SENTENCE_FILES, (files.MODULES,))
     if auto_class is transformers.AutoModel:  # A sentence encoder does not use the pooler.
         random_weights = [name for name in random_weights if "pooler" not in name]

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import asdict, replace
 
 from toolkit.backends.devices import Cpu
-from toolkit.backends.engine import LoadedGraph
+from toolkit.backends.engine import LoadedGraph, prefix_cache
 from toolkit.backends.export import (
     FORMAT,
     INT8_PROBE,
@@ -28,10 +28,10 @@ from toolkit.backends.export import (
 )
 from toolkit.errors import ToolkitError
 from toolkit.storage import checksums, write_record
-from toolkit.tokens import Layout
+from toolkit.tokens import Array, Layout
 from toolkit_export import activations, attention, cuda, cuda_attention, heads, int8, last_layer
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
-from toolkit_export.graph import move_weights_out, untagged
+from toolkit_export.graph import untagged
 from toolkit_export.probe import saturation_probe
 from toolkit_export.samples import TEXTS, Samples
 from toolkit_export.trace import trace
@@ -87,9 +87,11 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     def load(precision: Precision, output_head: OutputHead = "words") -> LoadedGraph:
         return LoadedGraph(folder, manifest, Cpu(1), precision, output_head)
 
-    _check_parity(load("fp32"), cases, tolerance)
+    prefix = tuple(stored_rows[0].ids[:7])
+    past = prefix_cache(folder, manifest, [prefix]).get(prefix)
+    _check_parity(load("fp32"), cases, tolerance, past)
     if samples.words:
-        _check_parity(load("fp32", "vocabulary"), [stored_rows], tolerance)
+        _check_parity(load("fp32", "vocabulary"), [stored_rows], tolerance, past)
 
     def int8_tolerance(output_head: OutputHead) -> float:
         """Allow another processor three times the error that int8 has on this one."""
@@ -105,7 +107,8 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> Layout:
     """Write every graph with its weights, and return the layout in which the CUDA graphs take a batch."""
     example = samples.inputs([samples.prompt(0, 12), samples.prompt(1, 9)])
-    traced = move_weights_out(trace(checkpoint, example, folder), folder / "weights-fp32.bin")
+    traced = trace(checkpoint, example, folder / "weights-fp32.bin")
+    checkpoint.model.to("meta")  # This frees torch's weights, before ONNX Runtime loads its own copies.
     exact = heads.only_output(traced, folder, "logits")
     final_states = [heads.final_states(exact)] if samples.words else []  # Only a language model has them.
     calibration = (samples.inputs([samples.prompt(number)]) for number in range(len(TEXTS)))
@@ -144,14 +147,17 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> Lay
     return cuda_attention.layout_of(exact)
 
 
-def _check_parity(graph: LoadedGraph, cases: list[list[ParityRow]], tolerance: float) -> None:
-    """Tracing freezes Python's branches, so a graph may be right only at the shape that it was traced with."""
+def _check_parity(graph: LoadedGraph, cases: list[list[ParityRow]], tolerance: float, past: Array | None) -> None:
+    """Tracing freezes Python's branches, so a graph may be right only at the shape that it was traced with.
+
+    For a causal model, `past` holds the keys and values of the first tokens of the last case's first row.
+    """
     for rows in cases:
         errors = [graph.error(rows)]
         if "mask" in graph.input_names or "past" in graph.input_names:
             errors.append(graph.error(rows, "padded"))
-        if "past" in graph.input_names and len(rows[0].ids) == 24:
-            errors.append(graph.error(rows[:1], prefix_length=7))
+        if past is not None and rows is cases[-1]:
+            errors.append(graph.error(rows[:1], past=past))
         if not (error := np.max(errors)) <= tolerance:
             raise ToolkitError(
                 f"its ONNX graph differs from the torch model by {error:.3g} on {len(rows)} rows of up to "

@@ -15,6 +15,7 @@ from toolkit.backends.export import Head, ModelConfig, Problem
 from toolkit.errors import ToolkitError
 from toolkit.tokens import SpecialTokens
 from toolkit_export import pretrained, source
+from toolkit_export.chat import read_chat_format
 from toolkit_export.families import decoder
 from toolkit_export.pretrained import SUITABLE
 from toolkit_export.sentence import SentenceSettings, read_sentence_settings
@@ -68,6 +69,7 @@ class Checkpoint:
             vocabulary_size=self.model.config.vocab_size,
             past_shape=self.past_shape,
             special_tokens=self.special_tokens,
+            chat=read_chat_format(self.tokenizer, self.model.config.model_type) if self.head == "causal-lm" else None,
         )
 
     @property

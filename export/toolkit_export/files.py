@@ -10,6 +10,7 @@ from toolkit.errors import ToolkitError
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
@@ -19,7 +20,7 @@ SENTENCE_FILES = (MODULES, POOLING, SENTENCE_CONFIG, PROMPTS)
 # The rest are glob patterns.
 VOCABULARY = ("tokenizer.json", "vocab.*", "spiece.model", "spm.model", "sentencepiece*.model", "tokenizer.model")
 TOKENIZER = (*VOCABULARY, "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
-SETTINGS = (CONFIG, MODULES, POOLING, *TOKENIZER)
+SETTINGS = (CONFIG, MODULES, POOLING, *TOKENIZER, CHAT_TEMPLATE)
 WEIGHTS = (  # one group for each way to store them, in order of preference
     ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors"),
     ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"),

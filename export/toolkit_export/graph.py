@@ -208,23 +208,25 @@ def untagged(model: ModelProto, folder: Path) -> ModelProto:
     return graph.finish()
 
 
-def move_weights_out(model: ModelProto, path: Path) -> ModelProto:
+def move_weights_out(model: ModelProto, folder: Path, path: Path) -> ModelProto:
     """Make every constant an initializer, and store the large ones in a file.
 
     Args:
         model: A graph as torch traced it.
+        folder: Where any weight files of that graph lie.
         path: The weight file to write.
 
     Returns:
         The same graph, in which copies and transposes of constants are constants too.
     """
+    traced = Rewrite(model, folder)
     graph = Rewrite(model, path.parent)
     file = WeightFile(path)
-    for name in list(graph.constants):
-        graph.constant(name, graph.value(name), file)
+    for name in traced.constants:
+        graph.constant(name, traced.value(name), file)
     for node in model.graph.node:
         if node.op_type == "Constant":
-            graph.constant(node.output[0], numpy_helper.to_array(node.attribute[0].t), file)
+            graph.constant(node.output[0], numpy_helper.to_array(node.attribute[0].t, str(folder)), file)
         elif node.op_type == "Identity" and node.input[0] in graph.constants:
             graph.constant(node.output[0], graph.value(node.input[0]), file)
         elif node.op_type == "Transpose" and node.input[0] in graph.constants:

@@ -58,8 +58,9 @@ def fetch(model: str, offline: bool = False, encoder: bool = False) -> Path:
         if offline:
             raise ToolkitError(f"{model} is not downloaded, and a bundle fetches nothing unasked.")
         return _download(model)
-    if encoder and not offline and not _has_sentence_settings(snapshot):
-        # transformers caches a model without these files, and only the hub can say whether there are any.
+    may_lack_files = not _has_sentence_settings(snapshot) if encoder else _may_lack_chat_template(model, snapshot)
+    if may_lack_files and not offline:
+        # Another program may have cached the model without these files, and only the hub can say whether there are any.
         with suppress(_Unreachable):
             repository, _ = split_revision(model)
             _download(f"{repository}@{snapshot.name}")
@@ -77,6 +78,19 @@ def _download_marker(snapshot: Path) -> Path:
 
 def _has_sentence_settings(snapshot: Path) -> bool:
     return _download_marker(snapshot).exists() or all((snapshot / name).exists() for name in files.SENTENCE_FILES)
+
+
+def _may_lack_chat_template(model: str, snapshot: Path) -> bool:
+    """Say whether a causal model was cached with no chat template, and with no note that the hub has none either."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, _ = split_revision(model)
+    return (
+        not _download_marker(snapshot).exists()
+        and "ForCausalLM" in str(files.read_settings(snapshot / files.CONFIG).get("architectures"))
+        and "chat_template" not in files.read_settings(snapshot / files.TOKENIZER_CONFIG)
+        and try_to_load_from_cache(repository, files.CHAT_TEMPLATE, revision=snapshot.name) is None
+    )
 
 
 def _wanted_files(names: Sequence[str]) -> list[str]:

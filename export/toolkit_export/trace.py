@@ -13,6 +13,7 @@ from toolkit_export.checkpoint import Checkpoint
 from toolkit_export.families import family_of
 from toolkit_export.families.base import Batch
 from toolkit_export.families.layers import tag
+from toolkit_export.graph import move_weights_out
 from toolkit_export.tags import Tag
 
 _TOKENS = {0: "rows", 1: "tokens"}
@@ -71,16 +72,16 @@ def _word_logits(decoder: Any, states: Tensor, words: Tensor) -> Tensor:
     return tag(Tag.WORD_LOGITS, logits + decoder.bias.index_select(0, words), states, decoder.weight, decoder.bias)
 
 
-def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onnx.ModelProto:
+def trace(checkpoint: Checkpoint, example: dict[str, Any], weights_path: Path) -> onnx.ModelProto:
     """Trace a model to an fp32 graph.
 
     Args:
         checkpoint: The loaded model.
         example: A batch, with a value for every argument of `Exportable.forward`.
-        scratch: A folder with room for a temporary copy of the weights.
+        weights_path: The file to write the weights to. Its folder needs room for a temporary second copy.
 
     Returns:
-        The graph with its weights and its tags. It lacks the inputs that the model does not read.
+        The graph with its tags, which refers to that file. It lacks the inputs that the model does not read.
     """
     module = Exportable(checkpoint).eval()
     output_axes = {"logits": {0: "picked", 1: "columns"}}
@@ -88,7 +89,8 @@ def trace(checkpoint: Checkpoint, example: dict[str, Any], scratch: Path) -> onn
         output_axes["present"] = {3: "tokens"}
     inputs = {name: torch.as_tensor(example[name]) for name in _AXES}
     export = exporters.export_with_optimum if exporters.has_optimum() else exporters.export_with_torch
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=weights_path.parent) as folder:
         path = Path(folder) / "model.onnx"
         export(module, inputs, _AXES, output_axes, path)
-        return onnx.load(path)
+        # A large model's weights lie in files beside the graph, and pass through memory one at a time.
+        return move_weights_out(onnx.load(path, load_external_data=False), path.parent, weights_path)

@@ -82,6 +82,9 @@ def load_task(source: Task | StrPath, device: str = "auto", checked: "GivenExamp
         encoder = cached_export(model_of(task.encoder, task_file), encoder=True) if task.encoder else None
         open_models = OpenModels(tuple(defaults), cached_export) if defaults else None
         return ModelAssets(task, exported, encoder=encoder, open_models=open_models, examples=checked_rows)
+    chat_format = exported.manifest.chat
+    if task.chat is None and chat_format and chat_format.is_tuned and task.suits_chat:
+        task = structs.replace(task, chat=True)
     return ModelAssets(task, exported, pool_of(task, task_file, examples, device))
 
 
@@ -126,11 +129,13 @@ def given_examples(
 
 
 def _was_loaded_from(task: Task, given: Task) -> bool:
-    """Return whether a task is the given one, but for default models in the places that the given one leaves open."""
+    """Return whether a task is the given one, but for defaults in the places that the given one leaves open."""
     from toolkit.scoring.languages import MULTILINGUAL_NLI
 
     if not given.model and task.model in (DEFAULT_MODEL, MULTILINGUAL_NLI):
         given = structs.replace(given, model=task.model, encoder=given.encoder or task.encoder)
+    if given.chat is None and given.suits_chat and task.chat:
+        given = structs.replace(given, chat=True)
     # Digests are compared, because the order of the labels counts and equality ignores it.
     return digest(given) == digest(task)
 

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack, get_args
 
+from msgspec import structs
+
 from toolkit.api import bundles
 from toolkit.api.examples import ExampleFiles
 from toolkit.api.predictions import Predictions
@@ -388,6 +390,7 @@ class Labeler(Runner):
         template: str | Sequence[str] | None = None,
         multi_label: bool = False,
         none_label: str | None = None,
+        chat: bool | None = None,
         **options: Unpack[TaskOptions],
     ) -> Self:
         """Make a labeler from label names.
@@ -400,11 +403,12 @@ class Labeler(Runner):
             template: The prompt, or several whose scores are averaged. By default, the model's usual one.
             multi_label: Whether to give every label that applies.
             none_label: The name to give where no label applies.
+            chat: Whether a causal model uses its chat template. By default it does, unless `template` is given.
         """
         task = label_task(labels, model, encoder, template, multi_label, none_label)
         if not task.labels and options.get("examples") is None:
             raise UsageError(_LIST_THE_LABELS)
-        return cls.from_task(task, **options)
+        return cls.from_task(structs.replace(task, chat=chat), **options)
 
     @classmethod
     @with_keywords(RunConfig)

@@ -90,8 +90,11 @@ class TokenBudget:
             self._grew_last = False
 
 
-def _past_of(folder: Path, manifest: Manifest, prefixes: Sequence[Prefix]) -> dict[Prefix, Array]:
-    """A causal model's keys and values for each prefix. They are worked out once, so on the CPU and in fp32."""
+def prefix_cache(folder: Path, manifest: Manifest, prefixes: Sequence[Prefix]) -> dict[Prefix, Array]:
+    """Return a causal model's keys and values for each prefix. They are worked out once, so on the CPU and in fp32.
+
+    The graph holds a copy of the weights until this returns, so call it before loading the model's other graphs.
+    """
     if not manifest.past_shape:
         return {}
     empty = np.zeros(manifest.past_shape, np.float32)
@@ -205,13 +208,13 @@ class LoadedGraph:
             inputs["past"] = past
         return {name: value for name, value in inputs.items() if name in self.input_names}
 
-    def error(self, rows: list[ParityRow], layout: Layout | None = None, prefix_length: int = 0) -> float:
+    def error(self, rows: list[ParityRow], layout: Layout | None = None, past: Array | None = None) -> float:
         """Measure how far the sessions are from some reference rows' logits.
 
         Args:
             rows: The reference rows.
             layout: The layout to run them in, by default the graph's own.
-            prefix_length: How many of their first tokens to read as a cached prefix.
+            past: The keys and values of their first tokens, which are then read as a cached prefix.
 
         Returns:
             The largest difference on any unit, or NaN where a logit is not a number.
@@ -219,17 +222,19 @@ class LoadedGraph:
         expected = np.array([row.logits for row in rows])
         if "targets" in self.input_names:
             expected -= [[row.normaliser] for row in rows]
-        outputs = self.reference_logits(rows, layout, prefix_length)
+        outputs = self.reference_logits(rows, layout, past)
         return float(np.max([np.abs(logits - expected[batch]).max() for batch, logits in outputs]))
 
     def reference_logits(
-        self, rows: list[ParityRow], layout: Layout | None = None, prefix_length: int = 0
+        self, rows: list[ParityRow], layout: Layout | None = None, past: Array | None = None
     ) -> Iterator[tuple[Array, Array]]:
         """Run reference rows on every unit, and yield each batch's indices and logits. Arguments are as for `error`."""
         words = np.array(self.manifest.parity_cases.words)
-        prefix = tuple(rows[0].ids[:prefix_length])
-        sequences = parity_sequences(rows, words).drop(len(prefix))
-        past = _past_of(self.folder, self.manifest, [prefix]).get(prefix)
+        sequences = parity_sequences(rows, words)
+        if past is None:
+            past = prefix_cache(self.folder, self.manifest, ()).get(())
+        else:
+            sequences = sequences.drop(past.shape[3] - 1)  # The first slot is a dummy.
         columns = len(words) if "targets" in self.input_names else None  # The top words follow the targets.
         for batch in batches(sequences.input_ids.lengths, layout or self.layout, _CHECK_BATCH_TOKENS):
             inputs = self.inputs(sequences.take(batch), words, 1, past, layout)
@@ -262,7 +267,7 @@ class Engine:
         self.export = export
         self.device = device
         self._output_head = output_head
-        self.pasts = _past_of(export.folder, export.manifest, ())
+        self.pasts = prefix_cache(export.folder, export.manifest, ())
         self._loading = threading.Lock()
         try:
             self._graphs: dict[Precision, LoadedGraph | None] = {"fp32": self._load("fp32")}
@@ -271,10 +276,10 @@ class Engine:
                 raise DeviceError(reason) from error
             raise
 
-    def with_prefix_cache(self, prefixes: Sequence[Prefix]) -> Self:
-        """Return a copy that shares the graphs, and caches a causal model's keys and values for these prefixes."""
+    def with_prefix_cache(self, pasts: dict[Prefix, Array]) -> Self:
+        """Return a copy that shares the graphs, and uses the keys and values that `prefix_cache` gave."""
         other = copy(self)
-        other.pasts = _past_of(self.export.folder, self.export.manifest, prefixes)
+        other.pasts = pasts
         return other
 
     @classmethod

@@ -91,6 +91,17 @@ class ParityCases(msgspec.Struct, frozen=True, omit_defaults=True):
     head_tolerance: float = 0.0  # for the whole vocabulary in int8, where the head is in int8 too
 
 
+class ChatFormat(msgspec.Struct, frozen=True):
+    """The texts that a model's chat template writes around the messages of a conversation."""
+
+    opening: str = ""  # before the user's first message, with any system message that the template adds
+    before_answer: str = ""  # between the user's last message and the answer
+    earlier_turn: tuple[str, str] | None = None  # before and after an earlier answer, if the template takes those
+    control_tokens: list[str] = []  # the tokenizer's added tokens that the template can write
+    is_tuned: bool = True  # False for a base model that merely comes with a template
+    fault: str = ""  # why the template cannot be used
+
+
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str
     head: Head
@@ -103,6 +114,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     vocabulary_size: int
     past_shape: list[int]  # of one token's keys and values, in a causal model
     special_tokens: SpecialTokens = msgspec.field(name="framing")
+    chat: ChatFormat | None = None  # of a causal model that has a chat template
 
 
 class ModelDescription(Protocol):

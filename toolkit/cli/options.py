@@ -147,6 +147,9 @@ class TaskKeys:
     template: Annotated[list[str] | None, Option(help="The prompt, such as '{text}{sep}It is about {label}.'")] = None
     multi_label: Annotated[bool, Option("--multi-label", help="Give every label that applies.")] = False
     none_label: Annotated[str | None, Option(help="The name to give where no label applies.")] = None
+    chat: Annotated[
+        bool | None, Option(help="Whether a causal model uses its chat template. It does unless --template is given.")
+    ] = None
 
     def keys(self) -> dict[str, Any]:
         """Return the options that were given, as the keys of a task file. An empty value counts as given."""
@@ -157,6 +160,7 @@ class TaskKeys:
             "template": self.template or None,
             "multi_label": self.multi_label or None,
             "none_label": self.none_label,
+            "chat": self.chat,
         }
         return {key: value for key, value in keys.items() if value is not None}
 

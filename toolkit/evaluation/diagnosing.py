@@ -137,7 +137,8 @@ class Diagnoser:
     def _key(self, task: Task) -> str:
         """Return a digest that is equal for tasks that spell the same prompts in different ways."""
         patterns = [pattern for group in task.patterns(self._default_template) for pattern in group]
-        return digest(repr([(pattern.parts, list(pattern.words.items())) for pattern in patterns]))
+        wordings = [(pattern.parts, list(pattern.words.items())) for pattern in patterns]
+        return digest(repr([wordings, task.instruction, task.lists_labels]))
 
     def _reference_key(self, variant: Variant) -> str:
         """Return the key of the wording that a variant's flips are counted against."""

@@ -32,6 +32,12 @@ _TOPIC_CLAUSES = (
     "In short: {label}.",
     "Filed under {label}.",
 )
+_INSTRUCTIONS = (
+    "Which of these labels fits the text best?",
+    "Read the text, and answer with one of these labels.",
+    "You label texts. The possible labels are:",
+    "Choose the best category for the text from this list.",
+)
 _FIELD = r"(?<!\{)\{(?!label\}|sep\}|soft[:}])[^{}]+\}"
 _RETOUCHES: dict[str, Callable[[str], str]] = {
     "no final full stop": lambda text: text.rstrip(". "),
@@ -83,7 +89,8 @@ class Rewriter:
                     f"--try-words has {words!r}. Give one word for each label, in their order: "
                     f"{', '.join(task.labels) or 'the task has none'}."
                 )
-        parsed = patterns[0][0].words
+        # Where a chat prompt lists the labels, the words to vary are their descriptions.
+        parsed = (task.all_patterns() if task.lists_labels else patterns[0])[0].words
         is_plain = all(isinstance(part, str) for words in parsed.values() for word in words for part in word)
         self._words = {name: [str(word[0]) for word in words] for name, words in parsed.items()} if is_plain else {}
         self._first = [words[0] for words in self._words.values()]
@@ -123,6 +130,9 @@ class Rewriter:
     def _paraphrases(self) -> Iterator[Variant]:
         task = self._task
         built_in = [self._after(clause) for clause in self._clauses()] if self._text else []
+        if task.lists_labels:  # A template would replace the list of labels, so the instruction is reworded instead.
+            built_in = []
+            yield from (Variant(text, structs.replace(task, instruction=text)) for text in _INSTRUCTIONS)
         for template in [*self._templates, *built_in]:
             yield Variant(template, self._with_template(template))
         for entry in task.template if isinstance(task.template, list) else ():
@@ -182,6 +192,8 @@ class Rewriter:
 
     def _forms(self) -> Iterator[Variant]:
         self._need_words()
+        if self._task.lists_labels:
+            raise Inapplicable("a chat model answers with the labels' own names")
         changes = dict(_CASES)
         if any(source.startswith("{label}") for source in self._sources):
             spaced = self._first[0].startswith(" ")

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from toolkit.backends.base import ENCODER, MAIN, Backend, OutputMemo
 from toolkit.backends.devices import Device
-from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.engine import Engine, OnnxBackend, prefix_cache
 from toolkit.backends.export import LINEAR, OutputHead
 from toolkit.backends.replay import SampleCache
 from toolkit.config import ModelAssets, RunConfig
@@ -78,8 +78,8 @@ class Predictor:
             offsets = assets.learned.offsets if assets.learned else None
             method = Method.of(assets.task, assets.export, config.min_score, assets.pool, offsets, assets.encoder)
             self.method = replace(method, shows_demonstrations=config.show_demonstrations)
-        self.engines = {MAIN: self._load(MAIN, self.method.scorer.output_head, device)}
-        self.engines[MAIN] = self.engines[MAIN].with_prefix_cache(self.method.scorer.prompts.prefixes)
+        pasts = prefix_cache(assets.export.folder, assets.export.manifest, self.method.scorer.prompts.prefixes)
+        self.engines = {MAIN: self._load(MAIN, self.method.scorer.output_head, device).with_prefix_cache(pasts)}
         self.device = self.engines[MAIN].device
         for role in assets.exports.keys() - {MAIN}:
             self.engines[role] = self._load(role, "words", self.device)
@@ -131,7 +131,13 @@ class Predictor:
         return self._for_task(self._task_with(*plan.models)) if self.assets.open_models and plan.models else self
 
     def for_unfinished_run(self, task_digest: object) -> "Predictor":
-        """Return the predictor with the models that a run began with, where the task leaves them open."""
+        """Return the predictor with the models that a run began with, and with the plain prompts of release 0.3."""
+        plain = structs.replace(self.assets.task, chat=None)
+        if plain != self.assets.task and digest(plain) == task_digest:
+            log.info("The unfinished run began without the chat template, and goes on without it.")
+            loaded = {(self.assets.export.digest, self.method.scorer.output_head): self.engines[MAIN]}
+            assets = self.assets._replace(task=plain, engines=loaded)
+            return Predictor(self.config.with_assets(assets), assets, self.device)
         if self.assets.open_models is None:
             return self
         from toolkit.scoring.languages import MULTILINGUAL_ENCODER, MULTILINGUAL_NLI

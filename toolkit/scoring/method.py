@@ -69,8 +69,13 @@ def _build_language_model_scorer(
     task: Task, export: ModelDescription, pool: ExamplePool | None, encoder: Export | None
 ) -> Scorer:
     """Where every label word is one token, a single pass scores them all without the vocabulary's softmax."""
-    patterns = task.patterns(_LANGUAGE_MODEL_TEMPLATES[export.manifest.head])
-    prompts = Prompts(task, export, patterns, up_to_label(export), pool)
+    if task.chat:
+        from toolkit.scoring.chat import chat_prompts
+
+        prompts = chat_prompts(task, export, pool)
+    else:
+        patterns = task.patterns(_LANGUAGE_MODEL_TEMPLATES[export.manifest.head])
+        prompts = Prompts(task, export, patterns, up_to_label(export), pool)
     verbalizer = Verbalizer(prompts, task.has_row_words)
     if verbalizer.longest > 1 or verbalizer.per_row:
         return Phrases(prompts, verbalizer, task)
@@ -118,7 +123,7 @@ SCORERS = {
             takes_labels=True,
             default_template=_LANGUAGE_MODEL_TEMPLATES["causal-lm"],
             build=_build_language_model_scorer,
-            task_keys=("instruction", "demonstrations"),
+            task_keys=("instruction", "chat", "demonstrations"),
         ),
         ScorerSpec(
             name="similarity",
@@ -192,7 +197,7 @@ def check_task_keys(task: Task, spec: ScorerSpec) -> None:
             continue
         kinds = " and ".join(_MODEL_KINDS[head] for head in heads)
         message = f"`{key}` does not apply to {task.model} here: it is for {kinds} with `labels`. Remove it."
-        if key not in _DESCRIPTIVE_KEYS:
+        if key not in _DESCRIPTIVE_KEYS and getattr(task, key) is not False:
             raise ToolkitError(message)
         log.warning("%s", message)
     if task.demonstrations:
@@ -347,7 +352,7 @@ def _build_decision(task: Task, scorer: Scorer, min_score: float | None) -> Deci
     if task.range or (scorer.problem == "regression" and not scorer.independent):
         return _regression_decision(task, scorer, min_score)
     if not scorer.independent:
-        return _ranking_decision(task, scorer.names, min_score)
+        return _ranking_decision(task, scorer, min_score)
     if task.none_label in scorer.names:
         raise ToolkitError(f"{task.none_label!r} is both a class of {task.model} and `none_label`. Give another name.")
     names = [*scorer.names, task.none_label] if task.none_label else scorer.names
@@ -368,11 +373,13 @@ def _regression_decision(task: Task, scorer: Scorer, min_score: float | None) ->
     return Regression(scorer.names, task.range)
 
 
-def _ranking_decision(task: Task, names: list[str], min_score: float | None) -> Decision:
+def _ranking_decision(task: Task, scorer: Scorer, min_score: float | None) -> Decision:
+    names = scorer.names
     if task.multi_label or task.none_label:
+        remedy = "add a label such as 'other'" if scorer.prompts.causal else "tune this one with `toolkit train`"
         raise ToolkitError(
             f"{task.model} only ranks labels against each other, so it cannot say that several apply, or none. "
-            "For `multi_label` and `none_label`, use an NLI model, or tune this one with `toolkit train`."
+            f"For `multi_label` and `none_label`, use an NLI model, or {remedy}."
         )
     if len(names) < 2:
         raise ToolkitError(

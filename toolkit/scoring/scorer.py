@@ -21,7 +21,7 @@ from toolkit.scoring.demonstrations import Demonstrator
 from toolkit.scoring.pool import ExamplePool
 from toolkit.task.render import Readability, Rendered, Renderer, even_windows
 from toolkit.task.spec import Calibration, Pattern, Task
-from toolkit.task.template import Field, Part, Slot, Values, field_names
+from toolkit.task.template import Field, Part, Slot, TokenIds, Values, field_names
 from toolkit.tokens import Array, Sequences, SpecialTokens
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ def rows_by_choice(choices: Array) -> dict[int, Array]:
     return {choice: np.flatnonzero(choices == choice) for choice in np.unique(choices).tolist()}
 
 
-def _token_limit(task: Task, model_limit: int) -> int:
+def token_limit(task: Task, model_limit: int) -> int:
+    """Return the most tokens in a prompt, or raise a `ToolkitError` if the task asks for more than the model takes."""
     if task.max_tokens is not None and not 0 < task.max_tokens <= model_limit:
         raise ToolkitError(f"`max_tokens` is {task.max_tokens}; {task.model} takes from 1 to {model_limit}.")
     return task.max_tokens or min(model_limit, _DEFAULT_MAX_TOKENS)
@@ -77,6 +78,7 @@ class Prompts:
         patterns: For each choice, the templates whose logits are averaged.
         prompts_of: Gives the prompts that the scoring method makes of one template.
         pool: The examples, if the task has demonstrations.
+        example_patterns: The templates of those examples, where they differ from a row's.
 
     Attributes:
         limit: The most tokens in a prompt.
@@ -95,9 +97,10 @@ class Prompts:
         patterns: list[list[Pattern]],
         prompts_of: PromptsOf,
         pool: ExamplePool | None = None,
+        example_patterns: list[Pattern] | None = None,
     ) -> None:
         self.tokenizer = export.tokenizer
-        self.limit = _token_limit(task, export.manifest.max_tokens)
+        self.limit = token_limit(task, export.manifest.max_tokens)
         self.special_tokens = _framing_with_instruction(task, export)
         self.causal = export.manifest.head == "causal-lm"
         self.patterns = patterns
@@ -112,7 +115,8 @@ class Prompts:
         self.template_tokens = max(renderer.template_tokens for renderer in self._renderers)
         self.demonstrator = None
         if pool is not None:
-            self.demonstrator = Demonstrator(pool, patterns[0], self.tokenizer, self.special_tokens, self.limit)
+            example_patterns = example_patterns or patterns[0]
+            self.demonstrator = Demonstrator(pool, example_patterns, self.tokenizer, self.special_tokens, self.limit)
         self.sets = self.demonstrator.sets if self.demonstrator else 1
         self.passes = len(self._renderers[0].prompts) * self.sets
 
@@ -253,7 +257,7 @@ def up_to_label(export: ModelDescription) -> PromptsOf:
             return [pattern.parts]
         end = pattern.parts.index(Slot.LABEL) + 1
         prompt = pattern.parts[:end]
-        has_words = any(isinstance(part, str) and part.strip() for part in prompt)
+        has_words = any(isinstance(part, TokenIds) or (isinstance(part, str) and part.strip()) for part in prompt)
         if field_names([pattern.parts[end:]]) or not has_words:
             raise ToolkitError(
                 f"A causal model continues the text before {{label}}, so the template {pattern.source!r} needs its "

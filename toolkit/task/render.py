@@ -16,7 +16,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from toolkit.errors import ToolkitError
-from toolkit.task.template import Field, Part, Slot, Soft, Values, absorbed_blanks, soft_ids
+from toolkit.task.template import Field, Part, Slot, Soft, TokenIds, Values, absorbed_blanks, soft_ids
 from toolkit.tokens import Array, Ragged, Sequences, SpecialTokens, tokenise
 
 _BLOCK_CHARACTERS = 20_000  # A long text is tokenised a block at a time, until one block is readable.
@@ -98,7 +98,7 @@ class _TextSpan:
     before_mask: bool  # A mask or a learned vector stands for a word together with its leading space.
 
 
-_Piece = _TextSpan | Slot | Soft
+_Piece = _TextSpan | Slot | Soft | TokenIds
 
 
 @dataclass(frozen=True)
@@ -273,10 +273,11 @@ class Renderer:
         every_part = [part for parts in prompts for part in parts]
         self._never_cut = {part.name for part in every_part if isinstance(part, Field) and not part.shrinks}
         self._cut_at_start = {part.name for part in every_part if isinstance(part, Field) and part.keeps_end}
-        self._special_ids: dict[Slot | Soft, list[int]] = {
+        self._special_ids: dict[Slot | Soft | TokenIds, list[int]] = {
             Slot.SEP: special_tokens.separator,
             Slot.LABEL: [] if special_tokens.mask is None else [special_tokens.mask],
             **{part: soft_ids(part, tokenizer) for part in every_part if isinstance(part, Soft)},
+            **{part: list(part.ids) for part in every_part if isinstance(part, TokenIds)},
         }
         empty = self.render([("",) * len(self.fields)])
         self.template_tokens = int(empty.sequences.input_ids.lengths.max())

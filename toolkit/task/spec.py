@@ -30,7 +30,7 @@ Words = dict[str, str | list[str]]
 Calibration = Literal["content-free", "batch", "none"]
 Decoding = Literal["max-first", "left-to-right", "one-pass"]
 # These keys of a task are also plausible names for a label.
-_ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "labels", "demonstrations")
+_ALSO_WORDS = ("range", "prior", "entailment", "contradiction", "instruction", "chat", "labels", "demonstrations")
 _CHOICES = {
     "calibration": "content-free, batch, none",
     "decoding": "max-first, left-to-right, one-pass",
@@ -119,6 +119,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     template: str | list[str | OwnWords] | dict[str, str] | None = None
     template_by: str | None = None
     instruction: str | None = None
+    chat: bool | None = None  # Loading the task sets it for an instruction-tuned model, unless there is a template.
     labels: list[str] | Words = []
     calibration: Calibration | None = None
     max_tokens: int | None = None
@@ -180,6 +181,18 @@ class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid
     def models(self) -> tuple[str, ...]:
         """The names of the model, and of the encoder if there is one."""
         return (self.model, self.encoder) if self.encoder else (self.model,)
+
+    @property
+    def suits_chat(self) -> bool:
+        """Whether the task leaves its prompt to the model, and has fixed labels that a chat prompt can list."""
+        if self.template or not self.labels:
+            return False
+        return all(len(word) == 1 and isinstance(word[0], str) for word in self.all_patterns()[0].candidates)
+
+    @property
+    def lists_labels(self) -> bool:
+        """Whether the prompt lists the labels with their words as descriptions, and their names are scored."""
+        return bool(self.chat) and self.suits_chat
 
     def released_digests(self) -> list[str]:
         """Return the digests by which an unfinished run may know the task. Release 0.3 left out the default model."""
@@ -272,9 +285,14 @@ def fields_of(patterns: list[Pattern]) -> tuple[str, ...]:
     return field_names(parts for pattern in patterns for parts in (pattern.parts, *pattern.candidates))
 
 
+def name_as_text(name: str) -> str:
+    """Return a label's name as it reads in a prompt."""
+    return name.replace("_", " ").strip()
+
+
 def as_word(name: str) -> str:
-    """A label's name as it reads in a prompt."""
-    return escape(name.replace("_", " ").strip())
+    """Return the label word that renders to a label's name."""
+    return escape(name_as_text(name))
 
 
 def _parse_words(label: str, given: str | list[str], place: str) -> list[tuple[Part, ...]]:

@@ -83,7 +83,14 @@ class Soft:
         return f"<soft:{self.place}.{number}>"
 
 
-Part = str | Slot | Field | Soft
+@dataclass(frozen=True)
+class TokenIds:
+    """Tokens that are spliced in by id, such as those that end a chat's message. No template can spell them."""
+
+    ids: tuple[int, ...]
+
+
+Part = str | Slot | Field | Soft | TokenIds
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]|[^{}]+")
 
@@ -122,7 +129,7 @@ def unparse(parts: Iterable[Part]) -> str:
             return "{" + "|".join([part.name, *part.filters]) + "}"
         if isinstance(part, Soft):
             return f"{{soft:{part.words}}}" if part.words else "{soft}"
-        return escape(part) if isinstance(part, str) else f"{{{part.value}}}"
+        return f"{{{part.value}}}" if isinstance(part, Slot) else escape(str(part))
 
     return "".join(map(written, parts))
 
@@ -359,10 +366,10 @@ def word_ids(parts: Sequence[Part], words: Sequence[str], tokenizer: Tokenizer) 
 
 
 def _text_before_slot(parts: Sequence[Part]) -> str:
-    """Return the text from the last `{sep}` up to the slot, with a full stop for each field or learned vector."""
+    """Return the text from the last special token up to the slot, with a full stop for each field or learned vector."""
     text = ""
     for part in parts[: parts.index(Slot.LABEL)]:
-        if part is Slot.SEP:
+        if part is Slot.SEP or isinstance(part, TokenIds):
             text = ""
         else:
             text += part if isinstance(part, str) else "."
