@@ -61,8 +61,12 @@ def convert(checkpoint: str, folder: Path, texts: list[str]) -> None:
         st.export_optimized_onnx_model(model, "O3", str(folder))
         st.export_dynamic_quantized_onnx_model(model, "avx512_vnni", str(folder))
     if lacks("OpenVINO int8"):
-        model = st.SentenceTransformer(checkpoint, backend="openvino", model_kwargs={"export": True})
-        model.save_pretrained(str(folder))
+        import openvino
+
+        # OpenVINO's own export from torch needs `torch.jit.trace`, which torch no longer has.
+        converted = openvino.convert_model(folder / PEERS["ONNX"][1]["file_name"])
+        openvino.save_model(converted, folder / PEERS["OpenVINO"][1]["file_name"], compress_to_fp16=False)
+        model = st.SentenceTransformer(str(folder), backend="openvino", model_kwargs=dict(PEERS["OpenVINO"][1]))
         with tempfile.TemporaryDirectory() as calibration:
             write_rows(Path(calibration, "train.jsonl"), ({"text": text} for text in texts))
             data = {"dataset_config_name": "default", "dataset_split": "train", "column_name": "text"}

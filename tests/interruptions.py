@@ -62,7 +62,7 @@ def stopping_after(rows):
 
     def save_and_stop(self, state, only_if_due=False):
         save(self, state)
-        if only_if_due and state.tally.rows >= rows:
+        if only_if_due and state.rows >= rows:
             raise Crash
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
@@ -72,7 +72,7 @@ def stopping_after(rows):
 
 def rows_done(output):
     try:
-        return json.loads(Path(f"{output}.checkpoint").read_bytes())["state"]["tally"]["rows"]
+        return json.loads(Path(f"{output}.checkpoint").read_bytes())["state"]["rows"]
     except FileNotFoundError:
         return 0
 

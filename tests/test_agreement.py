@@ -242,7 +242,7 @@ def test_a_lost_student_is_taught_again_and_tested_on_other_rows(nli, monkeypatc
     path, own = write_corpus(tmp_path / "in.jsonl", rows), labeler(nli, agreement=0.95)
     with stop_after(monkeypatch, 1):
         own.label_file(path)
-    shutil.rmtree(tmp_path / "in.labeled.jsonl.parts/student")
+    shutil.rmtree(tmp_path / "in.labeled.jsonl.parts/student-0")
     own.label_file(path)
     assert len(np.intersect1d(*drawn)) < 30
     found = [row["pred_label"] for row in read_output(tmp_path / "in.labeled.jsonl")]

@@ -6,6 +6,7 @@ from .api.evaluation import evaluate as evaluate
 from .api.evaluation import sample as sample
 from .api.labeler import Filler as Filler
 from .api.labeler import Labeler as Labeler
+from .api.multi_task import MultiTaskLabeler as MultiTaskLabeler
 from .api.search import Search as Search
 from .api.search import search_prompts as search_prompts
 from .api.students import Distillation as Distillation
@@ -19,7 +20,8 @@ from .evaluation.recall_results import RecallEvaluation as RecallEvaluation
 from .evaluation.results import Estimate as Estimate
 from .evaluation.results import Evaluation as Evaluation
 from .evaluation.sampling import Sample as Sample
-from .pipeline.run import Summary as Summary
+from .pipeline.summary import MultiTaskSummary as MultiTaskSummary
+from .pipeline.summary import Summary as Summary
 from .scoring.certificate import Certificate as Certificate
 from .scoring.decisions import Prediction as Prediction
 from .scoring.tiers import Plan as Plan

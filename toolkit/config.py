@@ -42,6 +42,7 @@ class ModelAssets(NamedTuple):
     head: AdaptiveHead | None = None  # that `export --corpus` has frozen
     open_models: OpenModels | None = None
     examples: CheckedRows | None = None  # that the adaptive method learns from
+    is_yes_or_no: bool = False  # The task's labels are "true" and "false", and are given as booleans.
 
     @classmethod
     def from_bundle(cls, folder: Path) -> "ModelAssets":
@@ -94,6 +95,7 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     learned: Learned | None = None
     head_digest: str | None = None  # of a frozen head. A worker gets that, and what examples taught, in the plan.
     examples_digest: str | None = None
+    is_yes_or_no: bool = False
     fill: FillOptions | None = None
     min_score: float | None = None
     exact: bool = False
@@ -131,7 +133,8 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             else None
         )
         encoder = Export.open(root / self.encoder_folder) if self.encoder_folder else None
-        return ModelAssets(task, Export.open(root / self.export_folder), pool, self.learned, encoder=encoder)
+        export = Export.open(root / self.export_folder)
+        return ModelAssets(task, export, pool, self.learned, encoder=encoder, is_yes_or_no=self.is_yes_or_no)
 
     def identity(self, assets: ModelAssets) -> dict[str, object]:
         """Return all that decides a row's logits and answer, under names that an error message can use."""
@@ -151,6 +154,8 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             identity["frozen head"] = self.head_digest
         if assets.encoder or self.examples_digest:
             identity["examples"] = self.examples_digest
+        if self.is_yes_or_no:
+            identity["kind of labels"] = "booleans"
         if self.learned:
             identity["learned offsets"] = self.learned.offsets
         return identity
@@ -169,6 +174,7 @@ def _places(assets: ModelAssets) -> dict[str, object]:
         "encoder_folder": place(assets.encoder.folder) if assets.encoder else None,
         "bundle_url": assets.bundle_url,
         "learned": assets.learned,
+        "is_yes_or_no": assets.is_yes_or_no,
         "head_digest": assets.head and assets.head.digest,
         "examples_digest": assets.examples and digest([assets.examples.rows, assets.examples.answers]),
     }

@@ -21,14 +21,17 @@ from toolkit.corpus.scan import random_positions
 from toolkit.corpus.source import Source, StrPath
 from toolkit.errors import UsageError
 from toolkit.pipeline.executors import Executor, audited_in_order, held_shards, thread_executor
-from toolkit.pipeline.predictor import Predicted, Predictor, Texts
-from toolkit.pipeline.run import Corpus, LabelJob, Summary, label_corpus
-from toolkit.pipeline.shard import Shard
+from toolkit.pipeline.group import PredictorGroup
+from toolkit.pipeline.job import Corpus, LabelJob
+from toolkit.pipeline.predictor import Predictor, Texts
+from toolkit.pipeline.run import label_corpus
+from toolkit.pipeline.shard import Shard, as_yes_or_no
+from toolkit.pipeline.summary import Summary
 from toolkit.reporting import Advance, Progress, format_summary, no_progress, shows_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.tier_fitting import largest_sample
-from toolkit.scoring.tiers import AuditState, Plan
+from toolkit.scoring.tiers import AuditedRow, AuditState, Plan
 from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task, task_from
@@ -121,6 +124,9 @@ class FileOptions(ReadOptions, total=False):
         prefix: What the new fields' names begin with.
         overwrite: Whether to replace a finished output.
         restart: Whether to discard an unfinished run's rows.
+        scores: Keeps only so many of each row's highest scores. With 0, their field is left out.
+        only: Writes only the rows that have this label, or one of these. With a `min_score`, a row is written where
+            the label's score reaches that. With several tasks, "TASK=LABEL" says whose label is meant.
     """
 
     output_format: str | None
@@ -130,6 +136,8 @@ class FileOptions(ReadOptions, total=False):
     prefix: str
     overwrite: bool
     restart: bool
+    scores: int | None
+    only: str | Sequence[str] | None
 
 
 def with_keywords[Function: Callable[..., Any]](*receivers: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -195,7 +203,7 @@ class Planned(NamedTuple):
     @property
     def shard_tokens(self) -> float:
         """The work that a shard should hold."""
-        return self.executor.shard_tokens * self.executor.predictor.cascade(self.plan).speedup
+        return self.executor.shard_tokens * self.executor.group.speedup([self.plan])
 
 
 class Runner:
@@ -206,6 +214,7 @@ class Runner:
     Attributes:
         task: The task that was loaded.
         predictor: Its method and its models.
+        trainer: Under an agreement, what trains a transformer as a student.
     """
 
     def __init__(self, assets: ModelAssets, **options: object) -> None:
@@ -216,7 +225,7 @@ class Runner:
             require_ray()
         self.task = assets.task
         self.predictor = Predictor(config, assets)
-        self._trainer: StudentTrainer | None = None
+        self.trainer: StudentTrainer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from toolkit.api import pickling
@@ -276,7 +285,7 @@ class Runner:
 
     def run_job(self, job: LabelJob, progress: bool = False) -> Summary:
         """Answer every row of a job's corpus, as `label_file` and `fill_file` do."""
-        return label_corpus(self.predictor, job, progress, self._trainer)
+        return label_corpus({job.prefix: self.predictor}, job, progress, self.trainer)[job.prefix]
 
     def predict(
         self,
@@ -295,14 +304,14 @@ class Runner:
         rows: HeldRows,
         plan: Plan | None,
         advance: Advance,
-        open_executor: Callable[[Predictor], AbstractContextManager[Executor]] = thread_executor,
+        open_executor: Callable[[PredictorGroup], AbstractContextManager[Executor]] = thread_executor,
     ) -> Iterator[Planned]:
         """Start the workers for one call, and fit its plan or check the given one. `advance` hears of scored rows."""
         sample = rows.sample
         with ExitStack() as stack:
             suited = self.predictor.for_plan(plan) if plan else self.predictor.for_sample(sample, more_calls=True)
-            executor = stack.enter_context(open_executor(suited))
-            predictor = executor.predictor
+            executor = stack.enter_context(open_executor(PredictorGroup([suited])))
+            [predictor] = executor.group.predictors
             folder = None
             if predictor.config.agreement:
                 from toolkit.pipeline.agreement import RowPopulation, certify
@@ -310,7 +319,7 @@ class Runner:
                 assert rows.size is not None and rows.texts_at is not None
                 population = RowPopulation(rows.size, sample, rows.texts_at)
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "student")
-                plan, certificate = certify(predictor, population, plan, folder, None, self._trainer, no_progress)
+                plan, certificate = certify(predictor, population, plan, folder, None, self.trainer, no_progress)
                 log.info("%s", format_summary(certificate.lines()))
             else:
                 reported = advance if executor.in_process else no_progress  # Workers score the sample again.
@@ -343,14 +352,16 @@ class Runner:
             )
         held, every_row = self._sample(rows, text_field)
         with Progress(held.size, 0, progress) as bar, self.planned(held, plan, bar.advance) as run:
-            shards = held_shards(run.executor.predictor, every_row, 0, run.shard_tokens, _texts_and_size)
+            shards = held_shards(run.executor.group, every_row, 0, run.shard_tokens, _texts_and_size)
             done = 0
             results = audited_in_order(
-                run.executor, _predict_shard, shards, AuditState(run.plan), bar.advance, lambda: bar.rewind(done)
+                run.executor, _predict_shard, shards, [AuditState(run.plan)], bar.advance, lambda: bar.rewind(done)
             )
             for shard, predicted, _ in results:
                 done = shard.stop
-                yield from zip(shard.held, predicted.predictions, strict=True)
+                is_yes_or_no = self.predictor.assets.is_yes_or_no
+                predictions = map(as_yes_or_no, predicted.predictions) if is_yes_or_no else predicted.predictions
+                yield from zip(shard.held, predictions, strict=True)
 
 
 class Labeler(Runner):
@@ -377,7 +388,7 @@ class Labeler(Runner):
             if not self.predictor.could_use_student:
                 raise UsageError("--agreement counts equal labels, and this task gives numbers. Try `toolkit distill`.")
             device = config.device if config.ray is None else "auto"
-            self._trainer = student_trainer(config.student, device, config.threads, assets.bundled)
+            self.trainer = student_trainer(config.student, device, config.threads, assets.bundled)
 
     @classmethod
     @with_keywords(RunConfig)
@@ -474,6 +485,7 @@ class Labeler(Runner):
         *,
         text_field: str | None = None,
         prefix: str = "pred",
+        scores: int | None = None,
         plan: Plan | None = None,
         progress: bool | None = None,
     ) -> Table:
@@ -483,6 +495,7 @@ class Labeler(Runner):
             table: A pandas or polars DataFrame, an Arrow table, or a Hugging Face `Dataset`.
             text_field: The column that `{text}` reads, or a path into one, such as `data.text`.
             prefix: What the new columns' names begin with.
+            scores: Keeps only so many of each row's highest scores. With 0, their column is left out.
             plan: From `fit`. Without one, a plan is fitted on a random sample of the whole table.
             progress: Whether to draw a progress bar. By default, in a terminal or a notebook.
 
@@ -498,7 +511,7 @@ class Labeler(Runner):
         """
         from toolkit.api.tables import answer_table
 
-        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress))
+        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress), scores)
 
     @with_keywords(LabelJob, Reading)
     def label_file(
@@ -658,8 +671,14 @@ def _split_examples(options: TaskOptions) -> "tuple[GivenExamples | None, LabelO
     return bundles.given_examples(examples, gold, class_names, text_field), others
 
 
-def _predict_shard(predictor: Predictor, plan: Plan, shard: Shard, advance: Advance) -> Predicted:
-    return predictor.predict(shard.held, plan, shard.start, advance)
+class _PredictedShard(NamedTuple):
+    predictions: list[Prediction]
+    audited: list[list[AuditedRow]]
+
+
+def _predict_shard(group: PredictorGroup, plans: Sequence[Plan], shard: Shard, advance: Advance) -> _PredictedShard:
+    [predicted] = group.predict([shard.held], plans, shard.start, advance)
+    return _PredictedShard(predicted.predictions, [predicted.audited])
 
 
 def characters_in(texts: Texts) -> int:
@@ -667,8 +686,8 @@ def characters_in(texts: Texts) -> int:
     return 0 if isinstance(texts, str) else sum(map(len, texts))
 
 
-def _texts_and_size(texts: Texts) -> tuple[Texts, int]:
-    return texts, characters_in(texts)
+def _texts_and_size(texts: Texts) -> tuple[list[Texts], int]:
+    return [texts], characters_in(texts)
 
 
 def _by_position(rows: Any) -> Any:

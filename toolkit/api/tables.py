@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -19,7 +18,7 @@ from toolkit.corpus.source import find_text_field
 from toolkit.pipeline.executors import audited_in_order, held_shards, open_executor
 from toolkit.pipeline.predictor import Texts
 from toolkit.pipeline.run import check_sample
-from toolkit.pipeline.shard import Columns, ShardSettings, Tally, label_shard
+from toolkit.pipeline.shard import Columns, ShardSettings, Tally, TaskSettings, label_shard
 from toolkit.reporting import Progress
 from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
@@ -73,38 +72,44 @@ class TableTexts:
         every = self._frame.fields(range(len(self._frame)), self._names)
         return (Row(line, b"", fields) for line, fields in zip(count(1), every))
 
-    def texts_and_size(self, row: Row) -> tuple[Texts, int]:
+    def texts_and_size(self, row: Row) -> tuple[list[Texts], int]:
         """Return what `held_shards` needs of a row."""
         texts = self.reader(row.fields)
-        return texts, characters_in(texts)
+        return [texts], characters_in(texts)
 
     def _texts_at(self, positions: Sequence[int]) -> Iterator[Texts]:
         return map(self.reader, self._frame.fields(positions, self._names))
 
 
 def answer_table(
-    runner: Runner, table: Any, text_field: str | None, prefix: str, plan: Plan | None, progress: bool
+    runner: Runner,
+    table: Any,
+    text_field: str | None,
+    prefix: str,
+    plan: Plan | None,
+    progress: bool,
+    scores: int | None = None,
 ) -> Any:
     """Return a table with a runner's answers. The arguments are those of `Labeler.label_table`."""
     source = TableSource(table)
-    columns = Columns(runner.predictor, prefix, None, source.name)
+    columns = Columns(runner.predictor, prefix, None, source.name, scores)
     columns.check(Row(1, b"", dict.fromkeys(source.frame.names)))
     texts = TableTexts(runner, source, text_field)
     tally = Tally()
     new_columns = columns.of_table(tally)
     pieces = [with_answers(pa.table({}), [], new_columns)]
-    settings = ShardSettings(texts.reader, columns, copied_fields=[], parts_folder=None, compress=False)
     with (
         Progress(len(source.frame), 0, progress) as bar,
         runner.planned(texts.held, plan, bar.advance, partial(open_executor, input_bytes=texts.characters)) as run,
     ):
-        shards = held_shards(run.executor.predictor, texts.rows(), 0, run.shard_tokens, texts.texts_and_size)
-        worker_task = partial(label_shard, replace(settings, student_folder=run.student_folder))
+        shards = held_shards(run.executor.group, texts.rows(), 0, run.shard_tokens, texts.texts_and_size)
+        task = TaskSettings(texts.reader, columns, run.student_folder)
+        worker_task = partial(label_shard, ShardSettings([task], copied_fields=[], parts_folder=None, compress=False))
         results = audited_in_order(
-            run.executor, worker_task, shards, AuditState(run.plan), bar.advance, lambda: bar.rewind(tally.rows)
+            run.executor, worker_task, shards, [AuditState(run.plan)], bar.advance, lambda: bar.rewind(tally.rows)
         )
         for _, result, _ in results:
-            tally += result.tally
+            tally += result.tallies[0]
             pieces.append(with_answers(pa.table({}), _decode_lines(result.lines), new_columns))
     if tally.errors:
         log.warning("%s rows could not be scored; the first is %s.", f"{tally.errors:,}", tally.first_error)

@@ -1,6 +1,6 @@
 """The interface between scoring and whatever runs a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -62,21 +62,30 @@ class OutputMemo:
 
     Args:
         backend: Runs the sequences that are not known.
+        outputs: Where the outputs are kept.
         load: While recording, gives the outputs that an earlier run has left for any of some keys.
+        names: The roles whose outputs are kept, each with a name to stand for it in the keys. By default, all roles.
 
     Attributes:
         outputs: The outputs, under keys that begin with the model's role and a space.
         is_recording: Whether further outputs are kept.
     """
 
-    def __init__(self, backend: Backend, load: "Callable[[list[bytes]], dict[bytes, Array]] | None" = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        outputs: "MutableMapping[bytes, Array] | None" = None,
+        load: "Callable[[list[bytes]], dict[bytes, Array]] | None" = None,
+        names: Mapping[str, str] | None = None,
+    ) -> None:
         self.device = backend.device
         self.window_tokens = backend.window_tokens
         self.supports = backend.supports
-        self.outputs: dict[bytes, Array] = {}
+        self.outputs = {} if outputs is None else outputs
         self.is_recording = True
         self._backend = backend
         self._load = load
+        self._names = names
 
     def run(
         self,
@@ -90,8 +99,13 @@ class OutputMemo:
         on_batch: Callable[[float], object] | None = None,
     ) -> "Array":
         """See `Backend.run`."""
+        name = model if self._names is None else self._names.get(model)
+        if name is None:
+            return self._backend.run(
+                sequences, words, top, precision=precision, model=model, rank=rank, on_batch=on_batch
+            )
         ids = sequences.input_ids
-        graph = f"{model} {precision} ".encode()
+        graph = f"{name} {precision} ".encode()
         spans = zip(ids.starts.tolist(), ids.lengths.tolist(), strict=True)
         keys = [graph + ids.values[start : start + length].tobytes() for start, length in spans]
         if self._load and self.is_recording:

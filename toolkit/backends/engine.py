@@ -420,6 +420,12 @@ class OnnxBackend:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def with_engines(self, engines: Mapping[str, Engine]) -> Self:
+        """Return a backend for other models on this device, by role, which shares the threads."""
+        other = copy(self)
+        other.engines = dict(engines)
+        return other
+
     def close(self) -> None:
         """Drop the waiting batches, which ends every `run` in progress."""
         with self._lock:

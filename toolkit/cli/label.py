@@ -5,16 +5,17 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from toolkit.cli import gold, options
+from toolkit.cli import gold, options, tasks
 from toolkit.errors import UsageError
 
 if TYPE_CHECKING:
     from toolkit.api.labeler import Runner
-    from toolkit.pipeline.run import LabelJob
+    from toolkit.api.multi_task import MultiTaskLabeler
+    from toolkit.pipeline.job import LabelJob
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +44,20 @@ class Files:
         int | None, Option(min=1, help="A trial: label a random sample of this many rows, as NAME.trial.EXT.")
     ] = None
     keep: Annotated[str | None, Option(help="Copy only these fields, with commas between.")] = None
-    prefix: Annotated[str, Option(help="What the new fields' names begin with.")] = "pred"
+    prefix: Annotated[str | None, Option(help="What the new fields' names begin with.  [default: pred]")] = None
 
-    def job(self, reading: options.ReadFlags) -> "LabelJob":
+    def job(self, reading: options.ReadFlags, **more: Any) -> "LabelJob":
         """Check the input and the output, so that a wrong path does not wait for a model to download."""
-        from toolkit.pipeline.run import LabelJob
+        from toolkit.pipeline.job import LabelJob
 
-        settings = vars(self) | vars(reading)
+        settings = vars(self) | vars(reading) | more
+        if self.prefix is None:
+            del settings["prefix"]
         settings["keep"] = None if self.keep is None else options.split_commas(self.keep)
         return LabelJob(**settings)
 
 
-def run_job(load: Callable[[], "Runner"], job: "LabelJob", quiet: bool) -> None:
+def run_job(load: Callable[[], "Runner | MultiTaskLabeler"], job: "LabelJob", quiet: bool) -> None:
     """Load the model, run the job, and print its summary."""
     on_screen = str(job.output.path) == "-" and sys.stdout.isatty()
     try:
@@ -62,16 +65,26 @@ def run_job(load: Callable[[], "Runner"], job: "LabelJob", quiet: bool) -> None:
     except KeyboardInterrupt:
         log.error("Interrupted. Run the same command %sto go on.", "without --restart " if job.restart else "")
         raise Exit(130) from None
-    log.log(logging.WARNING if summary.tally.errors else logging.INFO, "%s", summary)
-    if summary.tally.errors:
+    log.log(logging.WARNING if summary.has_errors else logging.INFO, "%s", summary)
+    if summary.has_errors:
         raise Exit(3)
 
 
 def label(
     *,
-    chosen: options.LabelTask,
+    chosen: tasks.LabelTasks,
     learning: gold.Examples,
     files: Files,
+    scores: Annotated[
+        int | None, Option(min=0, help="Keep only so many of each row's highest scores; 0 for none.  [default: all]")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(
+            help="Write only the rows with this label, or with --min-score those where its score reaches that. "
+            "Repeat it for any of several. With several tasks, TASK=LABEL says whose."
+        ),
+    ] = None,
     show_demonstrations: Annotated[
         bool, Option("--show-demonstrations", help="Add the examples that each row got.")
     ] = False,
@@ -92,12 +105,11 @@ def label(
     unfinished run. Exit status: 0 done, 1 failed, 2 wrong usage, 3 done but some rows have errors.
     """
     from toolkit.api.bundles import given_examples
-    from toolkit.api.labeler import Labeler
     from toolkit.config import check_agreement
     from toolkit.storage import lies_in
 
     check_agreement(agreement, student, run.exact)  # This and the job are checked before a model is fetched.
-    job = files.job(reading)
+    job = files.job(reading, scores=scores, only=only or None)
     if agreement:
         job.check_sampleable()
     sources = [reading.source(path, shares_options=True) for path in learning.examples or ()]
@@ -106,7 +118,7 @@ def label(
             raise UsageError(f"The output would replace the examples in {source.name}. Choose another with -o.")
     checked = given_examples(sources or None, learning.gold, learning.class_names, files.text_field)
     settings = vars(run) | {"show_demonstrations": show_demonstrations, "agreement": agreement, "student": student}
-    run_job(lambda: chosen.load(Labeler, checked, **settings), job, quiet)
+    run_job(lambda: chosen.load(checked, files.prefix, **settings), job, quiet)
 
 
 def fill(

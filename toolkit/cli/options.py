@@ -13,7 +13,7 @@ from copy import copy
 from dataclasses import dataclass, is_dataclass
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from toolkit import Filler, Labeler, Source
     from toolkit.api.checked import GivenExamples
     from toolkit.api.evaluation_models import EvaluatedModel
+    from toolkit.config import ModelAssets
 
 log = logging.getLogger(__name__)
 
@@ -189,25 +190,21 @@ class StoredTask:
     task: Annotated[Path | None, Option(help="A task file. Its model is exported once, then cached.")] = None
     bundle: Annotated[Path | None, Option(help="A folder made by `toolkit export`.")] = None
 
-    def _load[Kind: (Labeler, Filler, EvaluatedModel)](
-        self,
-        kind: type[Kind],
-        keys: dict[str, Any],
-        needed: str,
-        options: dict[str, Any],
-        checked: "GivenExamples | None" = None,
-    ) -> Kind:
+    keys_needed: ClassVar[str]  # the options that are enough without a task file
+
+    def assets(self, keys: dict[str, Any], device: str, checked: "GivenExamples | None" = None) -> "ModelAssets":
+        """Open the task file or the bundle, or else the task that these keys give, or else the folder's own."""
         from toolkit.api.bundles import load_bundle, load_task
         from toolkit.backends.devices import check_device_name
         from toolkit.task.spec import task_from
 
-        check_device_name(device := options["device"])
+        check_device_name(device)
         task, bundle = self.task, self.bundle
         flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value is not None]
         if (bundle or task) and len(flags) > 1:
             raise conflict(*flags[:2])
         if keys and not checked and not keys.keys() & {"labels", "model"}:
-            raise UsageError(f"{flags[0]} is not enough: give {needed}. With a task file, set it there.")
+            raise UsageError(f"{flags[0]} is not enough: give {self.keys_needed}. With a task file, set it there.")
 
         if keys:
             assets = load_task(task_from(keys), device, checked)
@@ -221,16 +218,21 @@ class StoredTask:
             assets = load_task(task_from({}), device, checked)
         else:
             raise UsageError(
-                f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {needed}."
+                f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {self.keys_needed}."
             )
-        loaded = kind(assets, **options)
-        log.info("Running %s on %s.", " and ".join(loaded.task.models), loaded.device)
-        return loaded
+        return assets
+
+
+def _announced[Kind: (Labeler, Filler, EvaluatedModel)](loaded: Kind) -> Kind:
+    log.info("Running %s on %s.", " and ".join(loaded.task.models), loaded.device)
+    return loaded
 
 
 @dataclass(frozen=True)
 class LabelTask(StoredTask, TaskKeys):
     """The options that choose a task with labels."""
+
+    keys_needed = "--labels or --model"
 
     @property
     def is_given(self) -> bool:
@@ -240,12 +242,14 @@ class LabelTask(StoredTask, TaskKeys):
     def load[Kind: (Labeler, Filler, EvaluatedModel)](
         self, kind: type[Kind], checked: "GivenExamples | None" = None, **options: Any
     ) -> Kind:
-        return self._load(kind, self.keys(), "--labels or --model", options, checked)
+        return _announced(kind(self.assets(self.keys(), options["device"], checked), **options))
 
 
 @dataclass(frozen=True)
 class FillTask(StoredTask):
     """The options that choose a task to fill."""
+
+    keys_needed = "--model and --template"
 
     model: Annotated[str | None, Option(help="A masked LM: a Hugging Face model or a folder.")] = None
     template: Annotated[str | None, Option(help="The prompt, such as '{subject} was born in {label}.'")] = None
@@ -253,7 +257,7 @@ class FillTask(StoredTask):
     def load[Kind: (Labeler, Filler, EvaluatedModel)](self, kind: type[Kind], **options: Any) -> Kind:
         keys = {"model": self.model, "template": self.template}
         keys = {key: value for key, value in keys.items() if value is not None}
-        return self._load(kind, keys, "--model and --template", options)
+        return _announced(kind(self.assets(keys, options["device"]), **options))
 
 
 def conflict(stored: object, other: str) -> UsageError:

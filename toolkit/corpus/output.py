@@ -15,7 +15,7 @@ from typing import NamedTuple
 from toolkit.corpus import jsonl
 from toolkit.corpus.inputs import BINARY, FORMATS, TABLES, Fields, FileName, Input, Row, is_stream, zstd
 from toolkit.corpus.source import Source, module_for, rows_of
-from toolkit.corpus.spool import TemporaryRows
+from toolkit.corpus.spool import LEFT_OUT, TemporaryRows
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.storage import atomic_file, check_parent, default_output, lies_in, listed, remote, write_bytes
 
@@ -212,6 +212,12 @@ def write_part(folder: Path, rows: range, lines: bytes, compress: bool) -> None:
     write_bytes(folder / f"{rows.start:012}-{rows.stop:012}-{zlib.crc32(stored):08x}.{extension}", stored)
 
 
+def matching_lines(lines: bytes, matches: Sequence[bool], for_part: bool) -> bytes:
+    """Return the lines of the rows that match. A part has a line for every row, so there the others are LEFT_OUT."""
+    others = LEFT_OUT if for_part else b""
+    return b"".join(line if is_match else others for line, is_match in zip(io.BytesIO(lines), matches, strict=True))
+
+
 def list_parts(folder: Path) -> list[PartFile]:
     """Return the parts in a folder, in no order."""
     matches = (_PART_NAME.fullmatch(path.name) for path in folder.iterdir()) if folder.is_dir() else ()
@@ -240,6 +246,7 @@ class OutputFile:
     input: Input | None  # to take the rows' own values from, where the parts hold the answers alone
     chosen: set[int] | None  # in a trial, the positions in that input of the labelled rows
     scratch: Path  # for the file while it is being written
+    is_filtered: bool = False  # Then some of the parts' lines are LEFT_OUT.
 
     def write(self) -> None:
         """Write the file in one step."""
@@ -253,18 +260,21 @@ class OutputFile:
                 with path.open("wb") as file:
                     file.writelines(part.read() for part in self.parts)
             else:
-                jsonl.write(path, self.format == "json", self._lines())
+                jsonl.write(path, self.format == "json", self._matching_lines())
 
     def _fills_its_parts(self) -> bool:
-        return sum(len(part.rows) for part in self.parts) == len(self.rows)
+        return not self.is_filtered and sum(len(part.rows) for part in self.parts) == len(self.rows)
 
     def _lines(self) -> Iterator[bytes]:
         skipped = self.rows.start - self.parts[0].rows.start if self.parts else 0
         return islice(read_lines(self.parts), skipped, skipped + len(self.rows))
 
+    def _matching_lines(self) -> Iterator[bytes]:
+        return filter(LEFT_OUT.__ne__, self._lines())
+
     def _split_lines(self) -> Iterator[tuple[Row, Fields]]:
         """Take each whole line apart again, into the input's row and the added fields."""
-        for line in self._lines():
+        for line in self._matching_lines():
             row = jsonl.parse(Row(0, line), is_output=True)
             fields = row.fields or {}
             yield row, {name: fields.pop(name) for name in self.columns if name in fields}

@@ -122,8 +122,7 @@ class ScanSettings(NamedTuple):
     block_bytes: int = BLOCK_BYTES
     temporary_folder: Path | None = None  # Without one, no blocks are indexed.
     copy_all: bool = False  # Plain JSON Lines goes to the temporary files too.
-    marker: bytes = b""
-    inspect: Callable[[Row], object] | None = None  # sees each row that holds the marker
+    inspections: Sequence[tuple[bytes, Callable[[Row], object]]] = ()  # Each function sees the rows with its bytes.
 
 
 @dataclass
@@ -212,8 +211,9 @@ def scan_split(settings: ScanSettings, number: int, segments: list[Segment], lin
                         temporary_file = temporary_file or stack.enter_context(open_new(block.path))
                         _copy_block(block, rows, temporary_file)
                     scan.blocks.append(block)
-                if settings.inspect and settings.marker in content:
-                    _inspect(rows, settings.marker, settings.inspect)
+                for marker, inspect in settings.inspections:
+                    if marker in content:
+                        _inspect(rows, marker, inspect)
                 scan.sample.offer(rows, scan.rows, random)
                 scan.rows += len(rows)
             earlier_rows = scan.file_rows.get(segment.relative_path, 0)
@@ -283,7 +283,7 @@ def scan_corpus(
         split_bytes: About the size of a split, which the sample depends on. By default, SPLIT_BYTES.
 
     Raises:
-        ToolkitError: A file cannot be read, or `settings.inspect` refuses a row.
+        ToolkitError: A file cannot be read, or one of `settings.inspections` refuses a row.
     """
     split_bytes = split_bytes or SPLIT_BYTES
     splits = _splits(source, split_bytes, settings.copy_all)

@@ -10,8 +10,10 @@ import numpy as np
 
 from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
+from toolkit.pipeline.job import LabelJob
 from toolkit.pipeline.predictor import Predictor
-from toolkit.pipeline.run import LabelJob, label_corpus
+from toolkit.pipeline.run import label_corpus
+from toolkit.pipeline.summary import Summary
 from toolkit.reporting import Printed, format_duration, format_summary
 from toolkit.scoring.tier_fitting import sample_size
 
@@ -57,7 +59,7 @@ def benchmark(
         rows = max(sample_size(predictor.method), int(filling_rows))
     for engine in predictor.engines.values():
         engine.graph(engine.device.fast if engine.export.has(engine.device.kind, engine.device.fast) else "fp32")
-    summaries = []
+    summaries: list[Summary] = []
     answers = []
     with tempfile.TemporaryDirectory() as folder:
         for exact in (False, True):
@@ -66,7 +68,7 @@ def benchmark(
                 predictor.config, exact=exact, agreement=None, student=None, ray=None
             )
             job = LabelJob(source, Path(folder) / f"{exact}.jsonl", text_field=text_field, limit=rows, keep=[])
-            summaries.append(label_corpus(timed, job, show_progress))
+            summaries += label_corpus({job.prefix: timed}, job, show_progress).values()
             labelled = map(msgspec.json.decode, job.output.path.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
     if not answers[0]:

@@ -37,10 +37,12 @@ _MAY_BE_ADDED = ("--agreement setting", "--student setting")  # The certificate 
 
 
 class RunState(msgspec.Struct, frozen=True):
-    """A run after its first `tally.rows` rows."""
+    """A run after its first rows."""
 
-    audit: AuditState | None = None
-    tally: Tally = msgspec.field(default_factory=Tally)
+    rows: int = 0
+    audits: list[AuditState] = []  # for each task, once the plans are fitted
+    tallies: list[Tally] = []  # for each task
+    matched: int = 0  # the rows that are to be in the output
     checksum: int = 0  # of the rows that the driver read itself, which is all that can identify a pipe
 
 
@@ -120,7 +122,7 @@ class Checkpoint:
                 record.state = msgspec.convert(record.state, RunState)
         except msgspec.ValidationError as error:
             raise ToolkitError(f"{self.file} is damaged ({error}). {START_OVER}") from None
-        has_rows = record.state.tally.rows if record.format == FORMAT else record.size
+        has_rows = record.state.rows if record.format == FORMAT else record.size
         return record if has_rows or record.finished else None
 
     def check_identity(self, identity: Mapping[str, Any]) -> None:
@@ -141,8 +143,8 @@ class Checkpoint:
         """Record the run before any new part is written, and delete the parts that its state does not count."""
         self._record = CheckpointRecord(FORMAT, identity, state, split_bytes, finished=self.is_staged)
         if not self.is_staged:
-            self.drop_parts_from(state.tally.rows)
-            self.finished_parts(state.tally.rows)
+            self.drop_parts_from(state.rows)
+            self.finished_parts(state.rows)
             if self.earlier:  # An agreement that is added now binds the run only once its rows are certified.
                 self._record.identity = identity | {key: self.earlier.identity.get(key) for key in _MAY_BE_ADDED}
             self.save(state)

@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit.backends.devices import Cuda, Device
 from toolkit.errors import ToolkitError
-from toolkit.pipeline.predictor import Predictor
+from toolkit.pipeline.group import PredictorGroup
 from toolkit.pipeline.ray_setup import connection
 from toolkit.pipeline.workers import (
     CALLS_PER_WORKER,
@@ -20,14 +20,13 @@ from toolkit.pipeline.workers import (
     WorkerLostError,
     WorkerPool,
 )
-from toolkit.storage import digest
 
 log = logging.getLogger(__name__)
 
 _MOST_THREADS = 8  # A larger worker would be hard to place again after the loss of a node.
 
 
-def cluster_devices(predictor: Predictor) -> list[Device]:
+def cluster_devices(group: PredictorGroup) -> list[Device]:
     """Return a device for each worker: one for each GPU of the cluster, or else some cores of a node.
 
     Raises:
@@ -35,17 +34,17 @@ def cluster_devices(predictor: Predictor) -> list[Device]:
     """
     import ray
 
-    config = predictor.config
+    config = group.config
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = sum(int(node.get("GPU", 0)) for node in nodes) if predictor.device.fast != "fp32" else 0
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes) if group.device.fast != "fp32" else 0
     devices: list[Device] = []
     if config.device == "cuda" or (config.device == "auto" and gpus):
         devices = [Cuda((0,))] * gpus  # An actor sees only its own GPU.
     else:
-        most_threads = min(predictor.threads_per_interpreter, _MOST_THREADS)
+        most_threads = min(group.threads_per_interpreter, _MOST_THREADS)
         for cores in filter(None, (int(node.get("CPU", 0)) for node in nodes)):
             threads = config.threads or cores // math.ceil(cores / most_threads)
-            devices += [predictor.device.with_threads(threads)] * (cores // threads)
+            devices += [group.device.with_threads(threads)] * (cores // threads)
     if not devices:
         lacking = "GPU" if config.device == "cuda" else f"node with {config.threads or 1} CPUs"
         raise ToolkitError(f"The Ray cluster has no {lacking}. Check `ray status`, --device and --threads.")
@@ -55,7 +54,7 @@ def cluster_devices(predictor: Predictor) -> list[Device]:
 class _Actor:
     """The driver's side of a worker on the cluster."""
 
-    def __init__(self, predictor: Predictor, device: Device) -> None:
+    def __init__(self, group: PredictorGroup, device: Device) -> None:
         import ray
 
         self._ray: Any = ray
@@ -67,7 +66,7 @@ class _Actor:
             max_restarts=-1,
         )
         cores = None if device.kind == "cuda" else device.threads  # A GPU's worker tokenises on all its node's cores.
-        self._actor = actor_class.remote(predictor.config, device, digest(predictor.identity), Path.cwd(), cores)
+        self._actor = actor_class.remote(group.configs, device, group.digest, Path.cwd(), cores)
 
     def connect(self, slot: int) -> Call:
         # Only this call waits through a restart. Others fail at once, so that their shards go to another worker.
@@ -97,12 +96,12 @@ class _Actor:
 
 
 @contextmanager
-def ray_executor(predictor: Predictor, address: str) -> Iterator[WorkerPool]:
+def ray_executor(group: PredictorGroup, address: str) -> Iterator[WorkerPool]:
     """Yield an executor on the Ray cluster at an address, or for `local` on a new one."""
     with connection(address):
-        devices = cluster_devices(predictor)
+        devices = cluster_devices(group)
         units = f"{len(devices)} GPUs" if devices[0].kind == "cuda" else f"{sum(d.threads for d in devices)} cores"
         description = f"Ray ({len(devices)} worker{'s' if len(devices) > 1 else ''} on {units})"
-        actors = [_Actor(predictor, device) for device in devices]
-        with closing(WorkerPool(predictor, actors, devices[-1], description)) as pool:
+        actors = [_Actor(group, device) for device in devices]
+        with closing(WorkerPool(group, actors, devices[-1], description)) as pool:
             yield pool

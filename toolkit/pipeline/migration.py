@@ -23,7 +23,7 @@ from toolkit.scoring.tiers import Audit, AuditState, Plan
 from toolkit.storage import digest, write_record
 
 if TYPE_CHECKING:
-    from toolkit.pipeline.run import Run
+    from toolkit.pipeline.run import Run, RunTask
 
 _PART_BYTES = 8_000_000
 _COMPARED_ROWS = 64
@@ -44,8 +44,9 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
     Raises:
         ToolkitError: The job or its input has changed, or the earlier run's files are damaged.
     """
+    [task] = run.tasks
     unchecked = ["input", "kind of output", *_EXPORT_KEYS]
-    if earlier.identity.get("task") in run.predictor.assets.task.released_digests():
+    if earlier.identity.get("task") in task.predictor.assets.task.released_digests():
         unchecked.append("task")
     checkpoint.check_identity({key: value for key, value in run.identity.items() if key not in unchecked})
     partial = checkpoint.beside("partial")
@@ -77,13 +78,13 @@ def migrate(run: "Run", checkpoint: Checkpoint, earlier: CheckpointRecord) -> Ru
     audit = AuditState(structs.replace(state.plan, made_for=""), state.audit, state.tally.audit)
     export_digests = {key: run.identity.get(key) for key in _EXPORT_KEYS}
     if all(earlier.identity.get(key) == value for key, value in export_digests.items()):
-        _move_student(run, checkpoint, digest(earlier.identity))
-    elif _gives_the_same_scores(run, audit.plan, first_pairs):
-        plan = run.predictor.refit(run.sample, run.has_more, audit.plan, no_progress)
+        _move_student(run, task, checkpoint, digest(earlier.identity))
+    elif _gives_the_same_scores(task, audit.plan, first_pairs):
+        plan = task.predictor.refit(task.sample, task.has_more, audit.plan, no_progress)
         audit = AuditState(plan, total=state.tally.audit)
     else:
         checkpoint.check_identity(export_digests)
-    return RunState(audit, state.tally, checksum)
+    return RunState(written, [audit], [state.tally], written, checksum)
 
 
 def _lines(checkpoint: Checkpoint, answers_alone: bool) -> Iterator[bytes]:
@@ -93,10 +94,10 @@ def _lines(checkpoint: Checkpoint, answers_alone: bool) -> Iterator[bytes]:
         yield from file
 
 
-def _gives_the_same_scores(run: "Run", plan: Plan, pairs: list[tuple[bytes, Row]]) -> bool:
+def _gives_the_same_scores(task: "RunTask", plan: Plan, pairs: list[tuple[bytes, Row]]) -> bool:
     """Return whether this export is of the model that wrote the lines, by scoring their rows again."""
-    prefix = run.columns.prefix
-    predicted = run.predictor.predict([run.shard_settings.texts_of(row) for _, row in pairs], plan.exact(""))
+    prefix = task.settings.columns.prefix
+    predicted = task.predictor.predict([task.settings.texts_of(row) for _, row in pairs], plan.exact(""))
     differences = []
     for (line, _), prediction in zip(pairs, predicted.predictions, strict=True):
         fields: Any = jsonl.parse(Row(0, line)).fields
@@ -110,11 +111,11 @@ def _gives_the_same_scores(run: "Run", plan: Plan, pairs: list[tuple[bytes, Row]
     return float(np.median(differences or [0])) <= _SAME_MODEL_DIFFERENCE
 
 
-def _move_student(run: "Run", checkpoint: Checkpoint, earlier_digest: str) -> None:
+def _move_student(run: "Run", task: "RunTask", checkpoint: Checkpoint, earlier_digest: str) -> None:
     folder = checkpoint.path.with_name(f".{checkpoint.path.name}.student")
     index_file = folder / "student.json"
     if index_file.is_file():
         index = msgspec.json.decode(index_file.read_bytes())
         if index["made_for"] == earlier_digest:
-            write_record(index_file, index | {"made_for": digest(run.identity)})
-        folder.replace(run.student_folder)
+            write_record(index_file, index | {"made_for": run.student_digest(task)})
+        folder.replace(task.student_folder)

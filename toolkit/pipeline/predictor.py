@@ -93,6 +93,8 @@ class Predictor:
     def _load(self, role: str, output_head: OutputHead, device: Device | None) -> Engine:
         loaded = {} if self.assets.engines is None else self.assets.engines
         export = self.assets.exports[role]
+        if device and (device.kind == LINEAR) != (export.manifest.model_type == LINEAR):
+            device = None  # A linear student runs on the CPU, whatever the run's other tasks run on.
         if (export.digest, output_head) not in loaded:
             name = self.config.device if self.config.ray is None else "cpu"  # A cluster's driver may have no GPU.
             engine = (

@@ -1,7 +1,7 @@
 """The driver: from a corpus to a finished output, going on from a checkpoint where there is one.
 
 1. The workers scan the corpus, which gives its fingerprint, a sample, and an index of blocks.
-2. The driver fits a plan on the sample.
+2. The driver fits a plan for each task on the sample.
 3. It groups the blocks into shards. A worker labels each, and writes it as a part.
 4. The driver audits the results in order, adds up their tallies, and saves checkpoints.
 5. The workers write the output's files from the parts.
@@ -14,32 +14,34 @@ import logging
 import tempfile
 import time
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
 from toolkit.corpus import jsonl
-from toolkit.corpus.inputs import BLOCK_BYTES, ReadOptions, Row, open_stream, weight
-from toolkit.corpus.output import Output, OutputFile, read_lines, without_earlier_output
+from toolkit.corpus.inputs import BLOCK_BYTES, Fields, Row, as_text, open_stream, weight
+from toolkit.corpus.output import OutputFile, read_lines
 from toolkit.corpus.scan import Reservoir, Scan, ScanSettings, StoredBlock, read_blocks, scan_corpus
-from toolkit.corpus.source import Source, StrPath, find_text_field
+from toolkit.corpus.source import Source, find_text_field
 from toolkit.errors import ToolkitError, UsageError
-from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, has_checkpoint, open_checkpoint
+from toolkit.pipeline.checkpoint import FORMAT, START_OVER, Checkpoint, RunState, open_checkpoint
 from toolkit.pipeline.executors import MOST_SHARD_BYTES, Executor, audited_in_order, held_shards, open_executor
+from toolkit.pipeline.group import PredictorGroup
+from toolkit.pipeline.job import LabelJob
 from toolkit.pipeline.predictor import Predictor, Texts
-from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, checksum_of, label_shard
-from toolkit.reporting import Printed, Progress, format_duration, format_summary, no_progress
+from toolkit.pipeline.shard import Columns, Shard, ShardSettings, Tally, TaskSettings, checksum_of, label_shard
+from toolkit.pipeline.summary import Summary
+from toolkit.reporting import Progress, format_duration, no_progress
 from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
-from toolkit.storage import as_path, check_free, digest, local_folder, remove_folder
+from toolkit.storage import digest, local_folder, remove_folder
 from toolkit.task.template import MissingField
 
 if TYPE_CHECKING:
@@ -47,31 +49,33 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Corpus = StrPath | Sequence[StrPath]
-
 _LONG_RUN_SECONDS = 15 * 60
 _SECONDS_TO_JUDGE = 20
-_LABELS_SHOWN = 12
 _LEAST_BLOCK_BYTES = 4096
 _MOST_BLOCKS = 250_000  # Blocks grow with a huge corpus, so that the driver's index of them stays small.
 _LARGEST_SPLIT = 1 << 62
 
 
 def label_corpus(
-    predictor: Predictor, job: "LabelJob", show_progress: bool, trainer: "StudentTrainer | None" = None
-) -> "Summary":
+    predictors: Mapping[str, Predictor], job: LabelJob, show_progress: bool, trainer: "StudentTrainer | None" = None
+) -> dict[str, Summary]:
     """Label a corpus from file to file.
 
     Args:
-        predictor: The task and its models.
+        predictors: Each task and its models, by the prefix of its fields.
         job: What to read and write.
         show_progress: Whether to draw progress bars.
         trainer: Under an agreement, trains a transformer as a student.
 
+    Returns:
+        What the run did for each task.
+
     Raises:
         ToolkitError: The job cannot be done as asked. The finished rows are kept.
     """
-    if predictor.config.agreement:
+    names = list(predictors)
+    group = PredictorGroup(list(predictors.values()))
+    if group.config.agreement:
         job.check_sampleable()
     started = time.perf_counter()
     with ExitStack() as stack:
@@ -84,93 +88,61 @@ def label_corpus(
             checkpoint = stack.enter_context(open_checkpoint(job.output, job.overwrite, job.restart))
             folder = checkpoint.parts_folder
         if checkpoint and checkpoint.earlier:
-            predictor = predictor.for_unfinished_run(checkpoint.earlier.identity.get("task"))
+            task_digests = [checkpoint.earlier.identity.get(_identity_key("task", name, names)) for name in names]
+            group = PredictorGroup(list(map(Predictor.for_unfinished_run, group.predictors, task_digests)))
         workers = stack.enter_context(ExitStack())
-        run = Run(job, workers.enter_context(open_executor(predictor, job.source.size)), checkpoint, folder)
+        run = Run(job, names, workers.enter_context(open_executor(group, job.source.size)), checkpoint, folder)
         run.scan()
         scan_seconds = time.perf_counter() - started
-        if not run.earlier and (suited := predictor.for_sample(run.sample)) is not predictor:
-            workers.close()
-            predictor = suited
-            run.change_executor(workers.enter_context(open_executor(predictor, job.source.size)))
+        if not run.earlier:
+            suited = list(map(Predictor.for_sample, group.predictors, [task.sample for task in run.tasks]))
+            if suited != group.predictors:
+                workers.close()
+                run.change_executor(workers.enter_context(open_executor(PredictorGroup(suited), job.source.size)))
         run.resume()
-        resumed_at = run.state.tally.rows
-        if predictor.config.agreement:
+        resumed_at = run.state.rows
+        if group.config.agreement:
             run.certify(trainer, show_progress)
         with Progress(run.total_rows, resumed_at, show_progress) as progress:
+            if not group.config.agreement:
+                run.fit(progress)
             run.label(progress, stream)
         run.write_output()
         seconds = time.perf_counter() - started
-    assert run.state.audit is not None
-    return Summary(
-        output="standard output" if str(job.output.path) == "-" else str(job.output.path),
-        device=run.executor.description,
-        plan=run.state.audit.plan,
-        tally=run.state.tally,
-        resumed_at=resumed_at,
-        seconds=seconds,
-        scan_seconds=scan_seconds,
-        corpus_rows=run.scanned.rows,
-        certificate=run.certificate,
-        revision=predictor.assets.export.revision,
-    )
+    return {
+        task.name: Summary(
+            output="standard output" if str(job.output.path) == "-" else str(job.output.path),
+            device=run.executor.description,
+            plan=audit.plan,
+            tally=tally,
+            resumed_at=resumed_at,
+            seconds=seconds,
+            scan_seconds=scan_seconds,
+            corpus_rows=run.scanned.rows,
+            certificate=task.certificate,
+            revision=task.predictor.assets.export.revision,
+            matched=None if job.only is None else run.state.matched,
+        )
+        for task, audit, tally in zip(run.tasks, run.state.audits, run.state.tallies, strict=True)
+    }
 
 
-class LabelJob:
-    """What to read and write. Making one checks all that can be checked without a model.
+def _identity_key(key: str, name: str, names: Sequence[str]) -> str:
+    """Return what a checkpoint and a message call one task's setting."""
+    return key if len(names) == 1 else f"{key} of {name}"
 
-    The arguments are those of `Labeler.label_file`.
-    """
 
-    def __init__(
-        self,
-        corpus: Corpus | Source,
-        output: StrPath | None = None,
-        *,
-        output_format: str | None = None,
-        text_field: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] | None = None,
-        prefix: str = "pred",
-        overwrite: bool = False,
-        restart: bool = False,
-        **reading: Unpack[ReadOptions],
-    ) -> None:
-        if limit is not None and limit < 1:
-            raise UsageError(f"The limit is {limit}; it must be at least 1.")
-        source = corpus if isinstance(corpus, Source) else Source(corpus, **reading)
-        self.source = without_earlier_output(source) if output is None else source
-        self.output = Output(self.source, None if output is None else as_path(output), output_format, bool(limit))
-        self.text_field = text_field
-        self.limit = limit
-        self.keep = keep
-        self.prefix = prefix
-        self.overwrite = overwrite
-        self.restart = restart
-        if not (self.output.is_stream or overwrite or has_checkpoint(self.output)):
-            check_free(self.output.targets)
+@dataclass
+class RunTask:
+    """What the driver knows of one of a run's tasks. `Run.scan` sets the sample, and the reader in the settings."""
 
-    def check_sampleable(self) -> None:
-        """Raise UsageError if the corpus cannot be sampled for a certificate."""
-        if not self.source.is_file:
-            raise UsageError(
-                f"--agreement samples the whole corpus first, and {self.source.name} can be read only once. Save it as "
-                "a file, or make a student with `toolkit distill` and label the stream with that."
-            )
-
-    def identity(self, predictor: Predictor) -> dict[str, Any]:
-        """Return all that decides the output's rows but the input itself, under names that a message can use."""
-        identity = predictor.identity | {
-            "--exact setting": predictor.config.exact,
-            "--agreement setting": predictor.config.agreement,
-            "--student setting": predictor.config.student,
-            "text field": self.text_field,
-            "limit": self.limit,
-            "kept fields": self.keep and list(self.keep),
-            "prefix": self.prefix,
-            "kind of output": "answers" if self.output.needs_input else "rows",
-        }
-        return dict(msgspec.to_builtins(identity))
+    name: str
+    predictor: Predictor
+    settings: TaskSettings
+    student_folder: Path
+    sample: Sequence[Texts] = ()
+    has_more: bool = False  # whether the run has rows beyond the sample
+    certificate: Certificate | None = None
 
 
 class Run:
@@ -178,6 +150,7 @@ class Run:
 
     Args:
         job: What to read and write.
+        names: The name of each of the executor's tasks, which is the prefix of its fields.
         executor: The workers.
         checkpoint: None where the output is a stream, which cannot be resumed.
         folder: For the files that the run keeps until it ends.
@@ -187,66 +160,98 @@ class Run:
     scanned: Scan
     total_rows: int | None  # None for a pipe
     held_rows: Iterator[Row] | None  # a pipe's or a trial's rows, which have no blocks: the driver hands them out
-    sample_rows: list[Row]
-    sample: list[Texts]  # what the task reads of those
-    has_more: bool  # whether the run has rows beyond the sample
-    shard_settings: ShardSettings
+    sample_rows: list[Row]  # Each task's sample is what it reads of the first of these.
 
-    def __init__(self, job: LabelJob, executor: Executor, checkpoint: Checkpoint | None, folder: Path) -> None:
+    def __init__(
+        self, job: LabelJob, names: Sequence[str], executor: Executor, checkpoint: Checkpoint | None, folder: Path
+    ) -> None:
         self.job = job
         self.executor = executor
-        self.predictor = executor.predictor
         self.checkpoint = checkpoint
         self.folder = folder
-        self.student_folder = folder / "student"
-        self.identity = job.identity(self.predictor)
-        self.columns = Columns(self.predictor, job.prefix, job.keep, job.source.name)
-        self.state = RunState()
-        self.certificate: Certificate | None = None
+        self.tasks: list[RunTask] = []
+        for number, (name, predictor) in enumerate(zip(names, executor.group.predictors, strict=True)):
+            columns = Columns(predictor, name, job.keep, job.source.name, job.scores)
+            settings = TaskSettings(predictor.assets.task.reader(), columns)
+            self.tasks.append(RunTask(name, predictor, settings, folder / f"student-{number}"))
+        self.shard_settings = ShardSettings(
+            tasks=(),
+            copied_fields=[] if job.output.needs_input else job.keep,
+            parts_folder=folder if checkpoint else None,
+            compress=job.output.is_compressed,
+        )
+        if job.only is not None:
+            from toolkit.pipeline.filtering import RowFilter
+
+            row_filter = RowFilter(job.only, {task.name: task.predictor for task in self.tasks})
+            self.shard_settings = replace(self.shard_settings, row_filter=row_filter)
+        self.identity = self._identity()
+        self.state = RunState(tallies=[Tally() for _ in names])
         self.earlier = checkpoint.earlier if checkpoint else None  # the record of an unfinished run
         self.split_bytes = self.earlier.split_bytes if self.earlier else 0
+        if checkpoint:  # If the tasks differ, so does every setting, and a message that listed those would not help.
+            checkpoint.check_identity({"list of tasks": self.identity["list of tasks"]})
         if checkpoint and self.earlier and self.earlier.format == FORMAT:
             checkpoint.check_identity(self.identity)  # A changed option is refused before the long first pass.
         elif self.earlier and job.limit:
             self.split_bytes = _LARGEST_SPLIT  # Format 1 drew a trial's rows as one split does.
 
+    def _identity(self) -> dict[str, Any]:
+        """Return all that decides the output's rows but the input itself, under names that a message can use."""
+        names = [task.name for task in self.tasks]
+        config = self.executor.group.config
+        identity = {
+            _identity_key(key, task.name, names): value
+            for task in self.tasks
+            for key, value in task.predictor.identity.items()
+        }
+        identity |= {
+            "list of tasks": names if len(names) > 1 else None,
+            "--exact setting": config.exact,
+            "--agreement setting": config.agreement,
+            "--student setting": config.student,
+        }
+        return dict(msgspec.to_builtins(identity | self.job.identity))
+
     def scan(self) -> None:
-        """Make the first pass, and find the sample, the text's field and the number of rows."""
+        """Make the first pass, and find the number of rows, and each task's sample and text field."""
         job, source = self.job, self.job.source
         sample = self._scan_files() if source.is_file else self._start_pipe()
         self.identity["input"] = self.scanned.digest
         self.sample_rows = list(map(jsonl.parse, sample))
-        task = self.predictor.assets.task
-        self.shard_settings = ShardSettings(
-            reader=task.reader(find_text_field(source, self.sample_rows, task.fields, job.text_field)),
-            columns=self.columns,
-            copied_fields=[] if job.output.needs_input else job.keep,
-            parts_folder=self.folder if self.checkpoint else None,
-            compress=job.output.is_compressed,
-        )
-        self.sample = list(map(self.shard_settings.texts_of, self.sample_rows))
-        check_sample(source, self.sample_rows, self.sample)
+        for task in self.tasks:
+            rows, is_full = task.predictor.take_sample(self.sample_rows, _size_of)
+            spec = task.predictor.assets.task
+            reader = spec.reader(find_text_field(source, rows, spec.fields, job.text_field))
+            task.settings = replace(task.settings, reader=reader)
+            task.sample = list(map(task.settings.texts_of, rows))
+            task.has_more = is_full if self.total_rows is None else self.total_rows > len(rows)
+            check_sample(source, rows, task.sample)
+
+    @property
+    def _most_sampled(self) -> Predictor:
+        """The predictor that wants the largest sample."""
+        return max(self.executor.group.predictors, key=lambda predictor: largest_sample(predictor.method))
 
     def _scan_files(self) -> list[Row]:
         """Have the workers read every row once, and return a random sample."""
         job, source = self.job, self.job.source
+        every_columns = [task.settings.columns for task in self.tasks]
         settings = ScanSettings(
-            sample_size=job.limit or largest_sample(self.predictor.method),
+            sample_size=job.limit or largest_sample(self._most_sampled.method),
             block_bytes=BLOCK_BYTES if job.limit else self._block_bytes(),
             temporary_folder=None if job.limit else self.folder / "input",
             # Where the last step reads the input again, the shards read a copy, so that the input is read only twice.
             copy_all=job.output.needs_input,
             # A row that has one of the new fields already is refused now, before any output.
-            marker=self.columns.prefix.encode(),
-            inspect=self.columns.check,
+            inspections=[(columns.prefix.encode(), columns.check) for columns in every_columns],
         )
         scanned = self.scanned = scan_corpus(source, settings, self.executor.map, self.split_bytes)
         self.total_rows = min(job.limit or scanned.rows, scanned.rows)
         self.held_rows = scanned.rows_in_sample(source) if job.limit else None
-        sample, _ = self.predictor.take_sample(scanned.sampled_rows(), _size_of)
-        self.has_more = self.total_rows > len(sample)
+        sample, _ = self._most_sampled.take_sample(scanned.sampled_rows(), _size_of)
         every_row = chain.from_iterable(read_blocks(scanned.blocks)) if scanned.blocks else source.records()
-        self.columns.check_kept(map(jsonl.parse, chain(sample, every_row)))
+        every_columns[0].check_kept(map(jsonl.parse, chain(sample, every_row)))
         return sample
 
     def _start_pipe(self) -> list[Row]:
@@ -254,22 +259,23 @@ class Run:
         self.scanned = Scan(Reservoir(0))
         self.total_rows = None
         rows = islice(self.job.source.records(), self.job.limit)
-        sample, self.has_more = self.predictor.take_sample(rows, _size_of)
+        sample, _ = self._most_sampled.take_sample(rows, _size_of)
         self.held_rows = chain(sample, rows)
-        self.columns.check_kept(map(jsonl.parse, sample))
+        self.tasks[0].settings.columns.check_kept(map(jsonl.parse, sample))
         return sample
 
     def _block_bytes(self) -> int:
         """Return a size at which several blocks fit in a shard, even if the rows are all text and 40 bytes long."""
-        row_tokens = self.predictor.row_tokens(("a" * 40,) * len(self.predictor.assets.task.fields))
-        by_work = min(int(10 * self.executor.shard_tokens / row_tokens), BLOCK_BYTES)
+        short_row = [("a" * 40,) * len(task.predictor.assets.task.fields) for task in self.tasks]
+        by_work = min(int(10 * self.executor.shard_tokens / self.executor.group.row_tokens(short_row)), BLOCK_BYTES)
         return max(by_work, _LEAST_BLOCK_BYTES, min(self.job.source.size // _MOST_BLOCKS, MOST_SHARD_BYTES))
 
     def change_executor(self, executor: Executor) -> None:
         """Go on with workers that hold other models for the same labels."""
         self.executor = executor
-        self.predictor = executor.predictor
-        self.identity |= self.job.identity(self.predictor)
+        for task, predictor in zip(self.tasks, executor.group.predictors, strict=True):
+            task.predictor = predictor
+        self.identity |= self._identity()
 
     def resume(self) -> None:
         """Take over an earlier run's finished rows, if it is the same job."""
@@ -282,12 +288,12 @@ class Run:
         elif self.earlier:
             self.checkpoint.check_identity(self.identity)
             self.state = self.earlier.state
-            finished = islice(self.held_rows or (), self.state.tally.rows)
+            finished = islice(self.held_rows or (), self.state.rows)
             if self.held_rows and checksum_of(finished) != self.state.checksum:
                 raise self.input_changed()
         self.checkpoint.begin(self.identity, self.state, self.split_bytes)
-        if self.state.tally.rows:
-            log.info("Resuming after row %s.", f"{self.state.tally.rows:,}")
+        if self.state.rows:
+            log.info("Resuming after row %s.", f"{self.state.rows:,}")
 
     def input_changed(self) -> ToolkitError:
         """Return the refusal for finished rows that are not the input's first ones."""
@@ -297,87 +303,108 @@ class Run:
         )
 
     def certify(self, trainer: "StudentTrainer | None", show_progress: bool) -> None:
-        """Under `--agreement`, teach and test a student, unless an earlier run has."""
+        """Under `--agreement`, fit each task's plan, and teach and test its student, unless an earlier run has."""
         from toolkit.distillation import store
-        from toolkit.pipeline.agreement import RowPopulation, certify, items_at
+        from toolkit.pipeline.agreement import RowPopulation, certify
 
-        tally = self.state.tally
-
-        def texts_at(positions: Sequence[int]) -> Iterator[Texts]:
-            if self.job.limit:
-                return map(
-                    self.shard_settings.texts_of, items_at(positions, self.scanned.rows_in_sample(self.job.source))
-                )
-            return map(self.shard_settings.texts_of, self.scanned.rows_at(positions))
-
-        def labels_at(positions: Sequence[int]) -> Iterator[Any]:
-            parts = self.checkpoint.finished_parts(tally.rows) if self.checkpoint else []
-            for line in items_at(positions, read_lines(parts)):
-                yield (jsonl.parse(Row(0, line)).fields or {})[self.columns.prefix + "label"]
-
-        population = RowPopulation(
-            self.total_rows or 0, self.sample, texts_at, labels_at, tally.rows, "student" in tally.tiers
-        )
-        folder = self.student_folder
-        self.shard_settings = replace(self.shard_settings, student_folder=folder)
-        with (
-            Progress(None, 0, show_progress, "Teaching and testing") as progress,
-            local_folder(folder, store.INDEX) as local,
-        ):
-            plan, self.certificate = certify(
-                self.predictor,
-                population,
-                self._earlier_plan(),
-                local,
-                digest(self.identity),
-                trainer,
-                progress.advance,
+        plans = []
+        for task, tally, earlier_plan in zip(self.tasks, self.state.tallies, self._earlier_plans(), strict=True):
+            texts_at, labels_at = partial(self._texts_at, task), partial(self._labels_at, task)
+            has_student_rows = "student" in tally.tiers
+            population = RowPopulation(
+                self.total_rows or 0, task.sample, texts_at, labels_at, tally.rows, has_student_rows
             )
-        self.predictor.follow_student(folder)
-        self._set_plan(plan)
+            with (
+                Progress(None, 0, show_progress, "Teaching and testing") as progress,
+                local_folder(task.student_folder, store.INDEX) as local,
+            ):
+                plan, task.certificate = certify(
+                    task.predictor,
+                    population,
+                    earlier_plan,
+                    local,
+                    self.student_digest(task),
+                    trainer,
+                    progress.advance,
+                )
+            task.settings = replace(task.settings, student_folder=task.student_folder)
+            task.predictor.follow_student(task.student_folder)
+            plans.append(plan)
+        self._set_plans(plans)
 
-    def _earlier_plan(self) -> Plan | None:
-        return self.state.audit.plan if self.state.audit else None
+    def student_digest(self, task: RunTask) -> str:
+        """Return a digest of all that a task's student is certified for."""
+        return digest([self.identity, task.name])
 
-    def _set_plan(self, plan: Plan) -> None:
-        """Label the rows to come under this plan. A plan that is new gets a new audit."""
-        audit = self.state.audit
-        if audit is None or audit.plan != plan:
-            self.state = msgspec.structs.replace(self.state, audit=AuditState(plan, total=self.state.tally.audit))
+    def _texts_at(self, task: RunTask, positions: Sequence[int]) -> Iterator[Texts]:
+        from toolkit.pipeline.agreement import items_at
+
+        if self.job.limit:
+            return map(task.settings.texts_of, items_at(positions, self.scanned.rows_in_sample(self.job.source)))
+        return map(task.settings.texts_of, self.scanned.rows_at(positions))
+
+    def _labels_at(self, task: RunTask, positions: Sequence[int]) -> Iterator[Any]:
+        """Yield the labels of some finished rows."""
+        from toolkit.pipeline.agreement import items_at
+
+        parts = self.checkpoint.finished_parts(self.state.rows) if self.checkpoint else []
+        if parts and self.job.only:
+            raise UsageError(
+                "--agreement must check the finished rows' labels, and --only has not kept them all. Go on without "
+                f"--agreement. {START_OVER}"
+            )
+        for line in items_at(positions, read_lines(parts)):
+            label = (jsonl.parse(Row(0, line)).fields or {})[task.settings.columns.prefix + "label"]
+            yield as_text(label) if isinstance(label, bool) else label
+
+    def fit(self, progress: Progress) -> None:
+        """Fit each task's plan, or check that the plan of an earlier run can be followed here."""
+
+        def advance(rows: float) -> None:
+            progress.advance(rows / len(self.tasks))
+
+        reported = advance if self.executor.in_process else no_progress  # Other processes score the sample again.
+        plans = []
+        for task, earlier_plan in zip(self.tasks, self._earlier_plans(), strict=True):
+            remove_folder(task.student_folder)  # Its certificate would know nothing of the rows to come.
+            is_random = self.job.source.is_file or not task.has_more
+            fit = partial(task.predictor.fit, advance=reported, is_random=is_random, show_step=progress.show_step)
+            plans.append(fit(task.sample, task.has_more, earlier_plan))
+        self._set_plans(plans)
+
+    def _earlier_plans(self) -> Sequence[Plan | None]:
+        return [audit.plan for audit in self.state.audits] or [None] * len(self.tasks)
+
+    def _set_plans(self, plans: Sequence[Plan]) -> None:
+        """Label the rows to come under these plans. A plan that is new gets a new audit."""
+        audits = [AuditState(plan, total=tally.audit) for plan, tally in zip(plans, self.state.tallies, strict=True)]
+        for number, earlier in enumerate(self.state.audits):
+            if earlier.plan == plans[number]:
+                audits[number] = earlier
+        self.state = msgspec.structs.replace(self.state, audits=audits)
+        self.executor.group.keep_sample_outputs()
 
     def label(self, progress: Progress, stream: BinaryIO | None) -> None:
-        """Fit a plan if there is none, and have the workers label the remaining rows."""
-        if not self.certificate:
-            remove_folder(self.student_folder)  # Its certificate would know nothing of the rows to come.
-            reported = progress.advance if self.executor.in_process else no_progress  # Workers score the sample again.
-            is_random = self.job.source.is_file or not self.has_more
-            plan = self.predictor.fit(
-                self.sample,
-                self.has_more,
-                self._earlier_plan(),
-                reported,
-                is_random=is_random,
-                show_step=progress.show_step,
-            )
-            self._set_plan(plan)
-        assert self.state.audit is not None
-        cascade = self.predictor.cascade(self.state.audit.plan)
+        """Have the workers label the remaining rows."""
 
         def on_redo() -> None:
-            progress.rewind(self.state.tally.rows)
+            progress.rewind(self.state.rows)
             if self.checkpoint:
-                self.checkpoint.drop_parts_from(self.state.tally.rows)
+                self.checkpoint.drop_parts_from(self.state.rows)
 
-        shards = self._shards(self.executor.shard_tokens * cascade.speedup)
-        worker_task = partial(label_shard, self.shard_settings)
-        results = audited_in_order(self.executor, worker_task, shards, self.state.audit, progress.advance, on_redo)
-        is_file_to_file = bool(self.total_rows) and not stream
-        may_suggest_student = is_file_to_file and self.predictor.could_use_student and not self.certificate
+        group = self.executor.group
+        shards = self._shards(self.executor.shard_tokens * group.speedup([audit.plan for audit in self.state.audits]))
+        worker_task = partial(label_shard, replace(self.shard_settings, tasks=[task.settings for task in self.tasks]))
+        results = audited_in_order(self.executor, worker_task, shards, self.state.audits, progress.advance, on_redo)
+        is_plain_run = bool(self.total_rows) and not (stream or self.job.only or group.config.agreement)
+        may_suggest_student = is_plain_run and all(predictor.could_use_student for predictor in group.predictors)
         try:
-            for shard, result, audit in results:
-                tally = self.state.tally + result.tally
-                tally.audit = audit.total
-                self.state = RunState(audit, tally, checksum_of(shard.held, self.state.checksum))
+            for shard, result, audits in results:
+                tallies = list(map(Tally.__add__, self.state.tallies, result.tallies))
+                for tally, audit in zip(tallies, audits, strict=True):
+                    tally.audit = audit.total
+                checksum = checksum_of(shard.held, self.state.checksum)
+                self.state = RunState(shard.stop, list(audits), tallies, self.state.matched + result.matched, checksum)
                 if stream:
                     stream.write(result.lines)
                     stream.flush()
@@ -391,15 +418,18 @@ class Run:
 
     def _shards(self, shard_tokens: float) -> Iterator[Shard]:
         """Cut the remaining rows into shards of about so much work. The sample tells how many bytes that is."""
-        start = self.state.tally.rows
+        group = self.executor.group
+
+        def texts_and_size(row: Row) -> tuple[list[Texts], int]:
+            return [task.settings.texts_of(row) for task in self.tasks], _size_of(row)
+
         if self.held_rows is not None:
-            texts_of = self.shard_settings.texts_of
-            return held_shards(
-                self.predictor, self.held_rows, start, shard_tokens, lambda row: (texts_of(row), _size_of(row))
-            )
-        sample_tokens = sum(map(self.predictor.row_tokens, self.sample)) or 1
-        shard_bytes = min(shard_tokens * sum(map(_size_of, self.sample_rows)) / sample_tokens, MOST_SHARD_BYTES)
-        return _stored_shards(self.scanned.blocks, start, shard_bytes, self.executor.workers)
+            return held_shards(group, self.held_rows, self.state.rows, shard_tokens, texts_and_size)
+        shared_sample = list(zip(*(task.sample for task in self.tasks), strict=False))
+        sample_tokens = sum(map(group.row_tokens, shared_sample)) or 1
+        sample_bytes = sum(map(_size_of, self.sample_rows[: len(shared_sample)]))
+        shard_bytes = min(shard_tokens * sample_bytes / sample_tokens, MOST_SHARD_BYTES)
+        return _stored_shards(self.scanned.blocks, self.state.rows, shard_bytes, self.executor.workers)
 
     def write_output(self) -> None:
         """Have the workers write the output's files from the parts, and then give those their names."""
@@ -416,13 +446,16 @@ class Run:
 
     def _output_files(self, checkpoint: Checkpoint) -> Iterator[OutputFile]:
         output = self.job.output
-        parts = checkpoint.finished_parts(self.state.tally.rows)
+        parts = checkpoint.finished_parts(self.state.rows)
         part_starts = [part.rows.start for part in parts]
         # Each file's first row, in the input and then in the run. The two differ in a trial.
         input_bounds = [0, *accumulate(self.scanned.file_rows.values())] if output.is_folder else [0, self.scanned.rows]
         positions = self.scanned.sampled_positions() if self.job.limit else []
         bounds = [bisect_left(positions, bound) for bound in input_bounds] if self.job.limit else input_bounds
-        bounds[-1] = self.state.tally.rows  # A pipe's rows were not counted beforehand.
+        bounds[-1] = self.state.rows  # A pipe's rows were not counted beforehand.
+        columns: Fields = {}
+        for task, tally in zip(self.tasks, self.state.tallies, strict=True):
+            columns |= task.settings.columns.of_table(tally)
         for number, name in enumerate(output.names):
             start, stop = bounds[number : number + 2]
             chosen = {position - input_bounds[number] for position in positions[start:stop]}
@@ -431,122 +464,13 @@ class Run:
                 format=output.formats[number],
                 parts=parts[max(bisect_right(part_starts, start) - 1, 0) : bisect_left(part_starts, stop)],
                 rows=range(start, stop),
-                columns=self.columns.of_table(self.state.tally),
+                columns=columns,
                 keep=self.job.keep,
                 input=self.job.source.files[number] if output.needs_input else None,
                 chosen=chosen if self.job.limit else None,
                 scratch=checkpoint.parts_folder,
+                is_filtered=self.job.only is not None,
             )
-
-
-@dataclass(frozen=True)
-class Summary(Printed):
-    """What a run did. It prints as the command's closing summary.
-
-    Attributes:
-        output: The output's path.
-        device: What ran the model.
-        plan: The plan of the last row.
-        tally: The counts of the whole output.
-        resumed_at: The rows that an earlier run had finished.
-        seconds: From the first row read to the last one written, in this run.
-        scan_seconds: The part of those that the first pass took.
-        corpus_rows: The rows in the input's files, whatever the limit.
-        certificate: Under an agreement, its promise and evidence.
-        revision: The commit of a model from Hugging Face.
-    """
-
-    output: str
-    device: str
-    plan: Plan
-    tally: Tally
-    resumed_at: int
-    seconds: float
-    scan_seconds: float
-    corpus_rows: int
-    certificate: Certificate | None = None
-    revision: str | None = None
-
-    @property
-    def rate(self) -> float:
-        """The rows that this run labelled in a second."""
-        return (self.tally.rows - self.resumed_at) / self.seconds
-
-    @property
-    def seconds_saved(self) -> float | None:
-        """By a student, against an estimate of the default run from the rows that the model answered first."""
-        certificate = self.certificate
-        if not certificate or not certificate.student or certificate.row_seconds is None:
-            return None
-        return certificate.row_seconds * (self.tally.rows - self.resumed_at) - self.seconds
-
-    def __str__(self) -> str:
-        return format_summary(self._lines())
-
-    def _repr_html_(self) -> str:
-        from toolkit.display import result_html
-
-        scored = max(self.tally.rows - self.tally.errors, 1)
-        shares = {name: count / scored for name, count in self.tally.labels.items()}
-        return result_html([line for line in self._lines().items() if line[1]], shares)
-
-    def _lines(self) -> dict[str, str]:
-        tally = self.tally
-        scored = max(tally.rows - tally.errors, 1)
-        resumed = f", resumed after row {self.resumed_at:,}" if self.resumed_at else ""
-        tiers = ", ".join(f"{tier} {count / scored:.1%}" for tier, count in tally.tiers.items())
-        lines = {
-            "output": self.output,
-            "rows": f"{tally.rows:,} in {self.seconds:,.1f} s ({self.rate:,.1f} rows/s{resumed})",
-            "labels": self._label_shares(scored),
-            "mean": "" if tally.total is None else f"{tally.total / scored:.4g}",
-            "method": self._method(),
-            **self._examples(),
-            "models": ", ".join(self.plan.models),
-            "device": self.device,
-            "revision": self.revision or "",
-            "tiers": f"{tiers} ({self.plan.reason})" if tiers and self.plan.reason else tiers,
-            "audit": self._audit(),
-            **(self.certificate.lines() if self.certificate else {}),
-        }
-        if (saved := self.seconds_saved) is not None:
-            usual = f"a default run would take about {format_duration(saved + self.seconds)}"
-            lines["saved"] = f"about {format_duration(saved)}: {usual}" if saved > 0 else f"no time: {usual}"
-        if tally.shortened:
-            lines["shortened"] = f"{tally.shortened:,} rows, to fit the token limit"
-        if tally.errors:
-            lines["errors"] = f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
-        return lines
-
-    def _method(self) -> str:
-        if head := self.plan.head:
-            return f"adaptive: {head.description} ({head.passes:.1f} NLI passes a row)"
-        return "entailment alone" if self.plan.models else ""
-
-    def _examples(self) -> dict[str, str]:
-        head = self.plan.head
-        if head is None or head.checked is None:
-            return {}
-        from toolkit.scoring.example_summary import summary_lines
-
-        return summary_lines(head.checked, len(head.linear.biases))
-
-    def _label_shares(self, scored: int) -> str:
-        ranked = Counter(self.tally.labels).most_common()
-        shares = [f"{name} {count / scored:.1%}" for name, count in ranked[:_LABELS_SHOWN]]
-        if rest := ranked[_LABELS_SHOWN:]:
-            shares.append(f"{len(rest)} others {sum(count for _, count in rest) / scored:.1%}")
-        if self.tally.unlabelled:
-            shares.append(f"no label {self.tally.unlabelled / scored:.1%}")
-        return ", ".join(shares)
-
-    def _audit(self) -> str:
-        audit = self.tally.audit
-        if not audit.rows:
-            return ""
-        if self.tally.total is not None:
-            return f"{audit.rows:,} rows also run in fp32 differ by {audit.difference / audit.rows:.2%} of the range"
-        return f"{audit.rows - audit.difference:,.0f} of {audit.rows:,} rows also run in fp32 got the same answer"
 
 
 def _size_of(row: Row) -> int:

@@ -1,26 +1,32 @@
 """One shard's way, which is the same on every worker: read its rows, predict, count, and write its part."""
 
+import operator
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
 
 from toolkit.corpus import jsonl
 from toolkit.corpus.inputs import Fields, Row, as_text
-from toolkit.corpus.output import write_part
+from toolkit.corpus.output import matching_lines, write_part
 from toolkit.corpus.scan import StoredBlock, read_blocks
 from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.pipeline.group import PredictorGroup
 from toolkit.pipeline.predictor import Predicted, Predictor, Texts
 from toolkit.reporting import Advance, no_progress
 from toolkit.scoring.decisions import MultiLabel, Prediction, Regression
 from toolkit.scoring.learned import fingerprint
 from toolkit.scoring.tiers import Audit, AuditedRow, Plan
 from toolkit.task.template import FieldReader, Unusable
+
+if TYPE_CHECKING:
+    from toolkit.pipeline.filtering import RowFilter
 
 _LABELS_COUNTED = 20_000  # Open-vocabulary answers have no bound, so beyond this the rarest are forgotten.
 
@@ -107,24 +113,31 @@ class Tally(msgspec.Struct):
 
 
 class Columns:
-    """The fields that labelling adds to a row.
+    """The fields that one task adds to a row.
 
     Args:
         predictor: Decides which fields there are, and of what types.
         prefix: What their names begin with.
         keep: The input's fields to copy, or None for all.
         source_name: What messages call the corpus.
+        scores: How many of a row's highest scores to give, or None for all.
     """
 
-    def __init__(self, predictor: Predictor, prefix: str, keep: Sequence[str] | None, source_name: str) -> None:
+    def __init__(
+        self, predictor: Predictor, prefix: str, keep: Sequence[str] | None, source_name: str, scores: int | None = None
+    ) -> None:
         if not prefix:
             raise UsageError("The prefix is empty. Give a word, such as `pred`.")
+        if scores is not None and scores < 0:
+            raise UsageError(f"--scores is {scores}. Give how many scores to keep, or 0 for none.")
         self.prefix = f"{prefix}_"
         self.keep = keep
         self._source_name = source_name
+        self._most_scores = scores
+        self._is_yes_or_no = predictor.assets.is_yes_or_no
         decision = predictor.method.decision
         label = [""] if isinstance(decision, MultiLabel) else 0.0 if isinstance(decision, Regression) else ""
-        self._examples: Fields = {"label": label, "score": 0.0, "scores": "", "error": ""}
+        self._examples: Fields = {"label": self._is_yes_or_no or label, "score": 0.0, "scores": "", "error": ""}
         if predictor.config.agreement:
             self._examples["by"] = ""
         if predictor.config.show_demonstrations:
@@ -133,6 +146,8 @@ class Columns:
             self._examples["trained_on"] = ""
         names = {self.prefix + name for name in (*self._examples, "raw", "demonstrations")}
         self._reserved = names if keep is None else names.intersection(keep)
+        if scores == 0:
+            del self._examples["scores"]
 
     def of_table(self, tally: Tally) -> Fields:
         """Return the columns that a table of these rows gets, each with a value of its type."""
@@ -163,9 +178,15 @@ class Columns:
 
     def added_fields(self, rows: Sequence[Row], predictions: Sequence[Prediction]) -> list[Fields]:
         """Return the new fields of each row."""
+        if self._is_yes_or_no:
+            predictions = list(map(as_yes_or_no, predictions))
         label, score, scores = (self.prefix + name for name in ("label", "score", "scores"))
         added = [{label: answer.label, score: answer.score, scores: answer.scores} for answer in predictions]
         for row, answer, fields in zip(rows, predictions, added, strict=True):
+            if self._most_scores == 0:
+                del fields[scores]
+            elif self._most_scores and answer.scores:
+                fields[scores] = _highest(answer.scores, self._most_scores)
             if answer.by is not None:
                 fields[self.prefix + "by"] = answer.by
             if answer.demonstrations is not None:
@@ -177,19 +198,25 @@ class Columns:
         return added
 
 
+def as_yes_or_no(prediction: Prediction) -> Prediction:
+    """Return a prediction whose label is "true" or "false" with a boolean in its place."""
+    return msgspec.structs.replace(prediction, label=prediction.label and prediction.label == "true")
+
+
+def _highest(scores: dict[str, float], count: int) -> dict[str, float]:
+    return {name: scores[name] for name in sorted(scores, key=scores.__getitem__, reverse=True)[:count]}
+
+
 def _describe(row: Row, cause: str) -> str:
     return as_text(f"{row.place}: {cause}")
 
 
 @dataclass(frozen=True)
-class ShardSettings:
-    """What a worker needs, beside its predictor and the plan, to label any shard of one run."""
+class TaskSettings:
+    """What one task reads of a row, and adds to it."""
 
     reader: FieldReader
     columns: Columns
-    copied_fields: Sequence[str] | None  # the input's fields that a part's lines hold; None for all
-    parts_folder: Path | None  # None where the lines go back to the driver, for a stream
-    compress: bool
     student_folder: Path | None = None
 
     def texts_of(self, row: Row) -> Texts:
@@ -201,35 +228,64 @@ class ShardSettings:
         return self.reader(fields)
 
 
+@dataclass(frozen=True)
+class ShardSettings:
+    """What a worker needs, beside its predictors and their plans, to label any shard of one run."""
+
+    tasks: Sequence[TaskSettings]
+    copied_fields: Sequence[str] | None  # the input's fields that a part's lines hold; None for all
+    parts_folder: Path | None  # None where the lines go back to the driver, for a stream
+    compress: bool
+    row_filter: "RowFilter | None" = None
+
+
 class ShardResult(NamedTuple):
     """What a worker tells the driver about a shard."""
 
-    tally: Tally
-    audited: list[AuditedRow]
+    tallies: list[Tally]  # for each task
+    audited: list[list[AuditedRow]]  # likewise
+    matched: int  # the rows that are to be in the output
     lines: bytes  # empty where the worker has written them as a part
 
 
 def label_shard(
-    settings: ShardSettings, predictor: Predictor, plan: Plan, shard: Shard, advance: Advance = no_progress
+    settings: ShardSettings, group: PredictorGroup, plans: Sequence[Plan], shard: Shard, advance: Advance = no_progress
 ) -> ShardResult:
-    """Label a shard and write its part. Running a shard twice under one plan writes the same file twice.
+    """Label a shard and write its part. Running a shard twice under the same plans writes the same file twice.
 
     Raises:
         ToolkitError: The input has changed since it was scanned, or a row has one of the new fields already.
     """
-    if settings.student_folder:
-        predictor.follow_student(settings.student_folder)
+    for task, predictor in zip(settings.tasks, group.predictors, strict=True):
+        if task.student_folder:
+            predictor.follow_student(task.student_folder)
     rows = shard.read()
-    texts = list(map(settings.texts_of, rows))
-    predicted = predictor.predict(texts, plan, rank=shard.start, advance=advance)
-    added = settings.columns.added_fields(rows, predicted.predictions)
+    texts = [list(map(task.texts_of, rows)) for task in settings.tasks]
+    predicted = group.predict(texts, plans, rank=shard.start, advance=advance)
+    added, *added_by_others = map(
+        partial(_added_fields, rows), settings.tasks, group.predictors, plans, texts, predicted
+    )
+    for more in added_by_others:
+        added = list(map(operator.or_, added, more))
+    lines = jsonl.extend_all(rows, added, settings.copied_fields)
+    matched = len(rows)
+    if settings.row_filter:
+        matches = settings.row_filter.matches(predicted)
+        matched = sum(matches)
+        lines = matching_lines(lines, matches, for_part=settings.parts_folder is not None)
+    if settings.parts_folder:
+        write_part(settings.parts_folder, range(shard.start, shard.stop), lines, settings.compress)
+        lines = b""
+    return ShardResult([Tally.of(rows, own) for own in predicted], [own.audited for own in predicted], matched, lines)
+
+
+def _added_fields(
+    rows: Sequence[Row], task: TaskSettings, predictor: Predictor, plan: Plan, texts: Sequence[Texts], own: Predicted
+) -> list[Fields]:
+    added = task.columns.added_fields(rows, own.predictions)
     checked = plan.head.checked if plan.head else None
     if training_rows := checked.answers if checked else predictor.assets.training_rows:
         for row_texts, fields in zip(texts, added, strict=True):
             if not isinstance(row_texts, Unusable) and fingerprint(row_texts) in training_rows:
-                fields[settings.columns.prefix + "trained_on"] = True
-    lines = jsonl.extend_all(rows, added, settings.copied_fields)
-    if settings.parts_folder:
-        write_part(settings.parts_folder, range(shard.start, shard.stop), lines, settings.compress)
-        lines = b""
-    return ShardResult(Tally.of(rows, predicted), predicted.audited, lines)
+                fields[task.columns.prefix + "trained_on"] = True
+    return added

@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from logging.handlers import QueueHandler
 from pathlib import Path
@@ -21,13 +21,11 @@ from joblib.externals.loky.backend.process import LokyProcess
 
 from toolkit.backends.base import MAIN
 from toolkit.backends.devices import Device, allowed_cores
-from toolkit.backends.engine import OnnxBackend
 from toolkit.backends.export import Precision
 from toolkit.config import RunConfig
 from toolkit.errors import ToolkitError
-from toolkit.pipeline.predictor import Predictor
+from toolkit.pipeline.group import PredictorGroup
 from toolkit.reporting import Advance, no_progress
-from toolkit.storage import digest
 from toolkit.tokens import Array, Sequences
 
 log = logging.getLogger(__name__)
@@ -49,15 +47,18 @@ class Reply(NamedTuple):
 
 
 class Worker:
-    """Lives in a worker's process, loads the predictor at its first call, and runs the driver's functions on it."""
+    """Lives in a worker's process, loads the models at its first call, and runs the driver's functions on them."""
 
-    def __init__(self, config: RunConfig, device: Device, identity: str, folder: Path, cores: int | None) -> None:
+    def __init__(
+        self, configs: Sequence[RunConfig], device: Device, identity: str, folder: Path, cores: int | None
+    ) -> None:
         if cores:  # The tokenizer reads these when it is first used.
             os.environ.update(RAYON_NUM_THREADS=str(cores), TOKENIZERS_PARALLELISM=str(cores > 1).lower())
-        self._config = config
+        self._configs = configs
         self._device = device
         self._identity = identity
-        self._predictor: Predictor | None = None
+        self._group: PredictorGroup | None = None
+        self._resources = ExitStack()  # They last as long as the process.
         self._loading = threading.Lock()
         self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logger = logging.getLogger("toolkit")
@@ -67,19 +68,19 @@ class Worker:
         with suppress(OSError):  # A node that lacks the driver's folder can still follow absolute paths.
             os.chdir(folder)
 
-    def _loaded(self) -> Predictor:
+    def _loaded(self) -> PredictorGroup:
         with self._loading:
-            if self._predictor is None:
-                predictor = Predictor(self._config, self._config.open_assets(), self._device)
-                if digest(predictor.identity) != self._identity:
+            if self._group is None:
+                group = PredictorGroup.load(self._configs, self._device)
+                if group.digest != self._identity:
                     raise ToolkitError(
                         "A worker's model or task differs from the driver's. Install one release everywhere."
                     )
-                self._predictor = predictor.on(OnnxBackend(predictor.engines[MAIN], predictor.engines))
-            return self._predictor
+                self._group = self._resources.enter_context(group.running())
+            return self._group
 
     def call(self, function: Callable[..., Any], arguments: Sequence[object]) -> Reply:
-        """Call `function(predictor, *arguments)`."""
+        """Call `function(group, *arguments)`."""
         result = error = None
         try:
             result = function(self._loaded(), *arguments)
@@ -114,14 +115,17 @@ class WorkerPool:
 
     in_process = False
 
-    def __init__(self, predictor: Predictor, handles: Sequence[WorkerHandle], device: Device, description: str) -> None:
+    def __init__(
+        self, group: PredictorGroup, handles: Sequence[WorkerHandle], device: Device, description: str
+    ) -> None:
         self.workers = len(handles)
         self.slots = 2 * CALLS_PER_WORKER * len(handles)  # Half of them may be done, and wait for an earlier shard.
         self.shard_tokens = device.window_tokens
-        if predictor.threads_per_interpreter == 1:
+        if group.threads_per_interpreter == 1:
             self.shard_tokens = max(self.shard_tokens, _QUICK_SHARD_TOKENS)
         self.description = description
-        self.predictor = predictor.on(RemoteBackend(self, device, CALLS_PER_WORKER * len(handles)))
+        devices = [device if member.device.kind == group.device.kind else member.device for member in group.predictors]
+        self.group = group.on([RemoteBackend(self, task, task_device) for task, task_device in enumerate(devices)])
         self._handles = handles
         self._calls: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()  # number, attempt, call
         self._numbers = itertools.count()
@@ -144,7 +148,7 @@ class WorkerPool:
         """See `Executor.map`."""
         pending: deque[Future[Any]] = deque()
         for arguments in zip(*iterables, strict=False):
-            pending.append(self.submit(_without_predictor, function, *arguments))
+            pending.append(self.submit(_without_models, function, *arguments))
             if len(pending) >= self.slots:
                 yield pending.popleft().result()
         while pending:
@@ -203,30 +207,31 @@ def _fail(error: Exception, *_: object) -> Reply:
     raise error
 
 
-def _without_predictor(_: Predictor, function: Callable[..., Any], *arguments: object) -> Any:
+def _without_models(_: PredictorGroup, function: Callable[..., Any], *arguments: object) -> Any:
     return function(*arguments)
 
 
-def _run_sequences(predictor: Predictor, sequences: Sequences, options: dict[str, Any]) -> Array:
-    return predictor.backend.run(sequences, **options)
+def _run_sequences(group: PredictorGroup, task: int, sequences: Sequences, options: dict[str, Any]) -> Array:
+    return group.predictors[task].backend.run(sequences, **options)
 
 
-def _supports(predictor: Predictor, precision: Precision, model: str) -> bool:
-    return predictor.backend.supports(precision, model)
+def _supports(group: PredictorGroup, task: int, precision: Precision, model: str) -> bool:
+    return group.predictors[task].backend.supports(precision, model)
 
 
 class RemoteBackend:
-    """Runs the driver's sequences on the workers, which is how it fits a plan and teaches a student."""
+    """Runs one task's sequences on the workers, which is how the driver fits a plan and teaches a student."""
 
-    def __init__(self, pool: WorkerPool, device: Device, calls: int) -> None:
-        self.device = device
-        self.window_tokens = calls * device.window_tokens // 4
+    def __init__(self, pool: WorkerPool, task: int, device: Device) -> None:
         self._pool = pool
-        self._calls = calls
+        self._task = task
+        self._calls = CALLS_PER_WORKER * pool.workers
+        self.device = device
+        self.window_tokens = self._calls * device.window_tokens // 4
 
     def supports(self, precision: Precision, model: str = MAIN) -> bool:
         """See `Backend.supports`."""
-        return bool(self._pool.submit(_supports, precision, model).result())
+        return bool(self._pool.submit(_supports, self._task, precision, model).result())
 
     def run(
         self,
@@ -241,13 +246,14 @@ class RemoteBackend:
     ) -> Array:
         """See `Backend.run`."""
         options = {"words": words, "top": top, "precision": precision, "model": model}
-        groups = np.array_split(np.arange(len(sequences)), max(min(self._calls, len(sequences)), 1))
-        futures = [self._pool.submit(_run_sequences, sequences.take(group).compact(), options) for group in groups]
+        pieces = np.array_split(np.arange(len(sequences)), max(min(self._calls, len(sequences)), 1))
+        submit = partial(self._pool.submit, _run_sequences, self._task)
+        futures = [submit(sequences.take(piece).compact(), options) for piece in pieces]
         outputs = []
         for future in futures:
             outputs.append(future.result())
             if on_batch:
-                on_batch(1 / len(groups))
+                on_batch(1 / len(pieces))
         return np.concatenate(outputs)
 
 
@@ -271,8 +277,8 @@ def _serve_connections(connections: Sequence[Any], *worker_arguments: Any) -> No
 class _WorkerProcess:
     """The driver's side of a worker on this machine."""
 
-    def __init__(self, predictor: Predictor, device: Device, cores: int) -> None:
-        self._arguments = predictor.config, device, digest(predictor.identity), Path.cwd(), cores
+    def __init__(self, group: PredictorGroup, device: Device, cores: int) -> None:
+        self._arguments = group.configs, device, group.digest, Path.cwd(), cores
         self._process: Any = None
         self._connections: Sequence[Any] = ()
         self._lock = threading.Lock()
@@ -314,10 +320,10 @@ class _WorkerProcess:
 
 
 @contextmanager
-def process_executor(predictor: Predictor, devices: Sequence[Device]) -> Iterator[WorkerPool]:
+def process_executor(group: PredictorGroup, devices: Sequence[Device]) -> Iterator[WorkerPool]:
     """Yield an executor with a process of this machine for each device."""
-    cores = max((predictor.config.threads or allowed_cores()) // len(devices), 1)
-    handles = [_WorkerProcess(predictor, device, cores) for device in devices]
-    description = f"{predictor.device} in {len(devices)} processes"
-    with closing(WorkerPool(predictor, handles, devices[-1], description)) as pool:
+    cores = max((group.config.threads or allowed_cores()) // len(devices), 1)
+    handles = [_WorkerProcess(group, device, cores) for device in devices]
+    description = f"{group.device} in {len(devices)} processes"
+    with closing(WorkerPool(group, handles, devices[-1], description)) as pool:
         yield pool

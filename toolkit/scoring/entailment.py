@@ -29,6 +29,11 @@ def _find_class(classes: list[str], key: str, stated: str | int | None, name_pat
     return classes.index(str(stated))
 
 
+def is_nli_model(export: ModelDescription) -> bool:
+    """Return whether a model has a class that is named entailment."""
+    return _find_class(export.manifest.classes, "entailment", None, "entail") is not None
+
+
 def _hypotheses(pattern: Pattern) -> list[tuple[Part, ...]]:
     """Return the template once with each label word."""
     if Slot.SEP not in pattern.parts:
