@@ -209,6 +209,15 @@ def test_a_processor_that_computes_int8_wrongly_uses_fp32(bundle, monkeypatch, c
     assert "int8 does not reproduce" in caplog.text
 
 
+def test_no_pair_of_int8_weights_can_overflow_16_bits(mlm):
+    folder = cached_export(mlm).folder
+    tensors = onnx.load(folder / "cpu-int8-vocabulary.onnx").graph.initializer
+    matrices = [onnx.numpy_helper.to_array(t).astype(int) for t in tensors if t.data_type == t.INT8 and t.dims]
+    assert len(matrices) == 7  # the first layer's, and the vocabulary's
+    assert all(2**14 < 255 * np.abs(matrix[::2] + matrix[1::2]).max() < 2**15 for matrix in matrices)
+    assert not devices._int8_saturates(folder / INT8_PROBE)
+
+
 def test_the_kernels_for_x86_without_vnni_give_the_same_answers(bundle, monkeypatch):
     """With VNNI, ONNX Runtime ignores the setting, so this also checks that a probe which overflows turns it on."""
     rows = texts(600)

@@ -22,6 +22,7 @@ _BLOCK = 32  # channels that are rotated together
 _ATTENTION_BLOCK = 64  # likewise within an attention head, where the rotation costs no time
 _UNEVEN = 2.5  # Where the highest peak is so many times the median, each token needs a scale of its own.
 _INT8_MAX = 127
+PAIR_LIMIT = 128  # Two neighbouring weights that sum to no more cannot overflow 16 bits: 255 * 128 < 2**15.
 _ZERO_POINT = 128  # of the activations, which are unsigned
 
 
@@ -53,9 +54,16 @@ def _static_scale(stats: ActivationStats, basis: Basis) -> float | None:
 
 
 def _quantise_weights(source: _QuantisedInput, matrix: Array) -> tuple[Array, Array, Array]:
-    """Return the weights in int8, each column's scale, and the bias that corrects each column's mean error."""
+    """Return the weights in int8, each column's scale, and the bias that corrects each column's mean error.
+
+    x86 without VNNI adds each pair of neighbouring products in 16 bits. The scales keep those sums from saturating, so
+    such a processor can use its fastest kernel, and computes what any other does.
+    """
     transformed = source.basis.transform_weights(matrix)
-    scales = np.maximum(np.abs(transformed).max(axis=0), EPSILON) / _INT8_MAX
+    pair_sums = transformed[:-1:2] + transformed[1::2]
+    # Rounding the two weights adds at most 1 to their sum, so a sum within `_INT8_MAX` stays within `PAIR_LIMIT`.
+    peaks = np.maximum(np.abs(transformed).max(axis=0), np.abs(pair_sums).max(axis=0, initial=0))
+    scales = np.maximum(peaks, EPSILON) / _INT8_MAX
     weights = np.rint(transformed / scales)
     return weights.astype(np.int8), scales, source.mean @ (transformed - weights * scales)
 

@@ -6,18 +6,21 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from toolkit.backends.export import PROBE_WIDTH
 from toolkit.tokens import Array
 from toolkit_export.graph import CONTRIB
+from toolkit_export.int8 import PAIR_LIMIT
 
 
 def saturation_probe() -> ModelProto:
-    """Return a graph of one int8 product with the largest weights, whose sums saturate on some processors."""
+    """Return a graph of one int8 product with the largest pair of weights that an export has, scaled to two 127s."""
+    pairs = np.tile([[127], [PAIR_LIMIT - 127]], (PROBE_WIDTH // 2, PROBE_WIDTH))
     constants: dict[str, Array] = {
-        "weights": np.full((PROBE_WIDTH, PROBE_WIDTH), 127, np.int8),
+        "weights": pairs.astype(np.int8),
+        "scale": np.array(2 * 127 / PAIR_LIMIT, np.float32),
         "one": np.array(1, np.float32),
     }
     graph = helper.make_graph(
         [
             helper.make_node(
-                "MatMulIntegerToFloat", ["activations", "weights", "one", "one"], ["logits"], domain=CONTRIB
+                "MatMulIntegerToFloat", ["activations", "weights", "one", "scale"], ["logits"], domain=CONTRIB
             )
         ],
         "probe",

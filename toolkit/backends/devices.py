@@ -409,7 +409,7 @@ class SingleBatchCpu(Cpu):
 
 
 def _int8_saturates(probe: Path) -> bool:
-    """Whether this processor adds uint8 x int8 products in 16 bits, as x86 without VNNI does.
+    """Whether an export's uint8 x int8 products overflow here, as those of release 0.3 do on x86 without VNNI.
 
     Unsigned weights are exact everywhere, but nearly halve the speed of the processors that do not need them.
     """
