@@ -72,7 +72,8 @@ class ModelAssets(NamedTuple):
     def training_rows(self) -> frozenset[str]:
         """The fingerprints of the labelled rows that the model or its head learns from."""
         checked = self.examples or (self.head.checked if self.head else None)
-        return frozenset(checked.answers) if checked else self.learned.seen if self.learned else frozenset()
+        seen = self.learned.seen if self.learned else frozenset()
+        return seen.union(checked.answers) if checked else seen
 
     @property
     def fills(self) -> bool:

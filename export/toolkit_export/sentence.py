@@ -1,5 +1,6 @@
-"""Read how a sentence-transformers model turns a text into a vector."""
+"""Read and write how a sentence-transformers model turns a text into a vector."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,3 +77,24 @@ def read_sentence_settings(folder: Path) -> SentenceSettings:
     return SentenceSettings(
         pooling, prompt, text_settings.get("max_seq_length"), bool(text_settings.get("do_lower_case"))
     )
+
+
+def write_sentence_settings(folder: Path, settings: SentenceSettings, width: int) -> None:
+    """Add the files from which sentence-transformers reads these settings, for a model of this hidden size."""
+    paths = {"Transformer": "", "Pooling": str(Path(files.POOLING).parent), "Normalize": "2_Normalize"}
+    contents = {
+        files.MODULES: [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ],
+        files.POOLING: {
+            "word_embedding_dimension": width,
+            "pooling_mode_mean_tokens": settings.pooling == "mean",
+            "pooling_mode_cls_token": settings.pooling == "first",
+        },
+        files.SENTENCE_CONFIG: {"max_seq_length": settings.max_tokens, "do_lower_case": settings.lowercase},
+        files.PROMPTS: {"prompts": {"query": settings.prompt}, "default_prompt_name": "query"},
+    }
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")

@@ -26,6 +26,7 @@ from toolkit.scoring.pool import INDEX, Example, ExamplePool
 from toolkit.storage import as_path, digest, local_path
 from toolkit.task.answers import Answers, ClassNames
 from toolkit.task.spec import DEFAULT_MODEL, Demonstrations, Task, given_task, model_of, read_task
+from toolkit.task.template import Values
 
 if TYPE_CHECKING:
     from toolkit.api.checked import GivenExamples
@@ -69,10 +70,17 @@ def _default_models(task: Task, has_examples: bool) -> dict[str, str]:
 
 def load_task(source: Task | StrPath, device: str = "auto", checked: "GivenExamples | None" = None) -> ModelAssets:
     """A task, with its model's export and its demonstrations from the cache, and with any checked rows."""
+    task, task_file = given_task(source)
+    return load_models(task, task_file, device, checked, has_examples=checked is not None)
+
+
+def load_models(
+    task: Task, task_file: Path | None, device: str, checked: "GivenExamples | None" = None, *, has_examples: bool
+) -> ModelAssets:
+    """As `load_task`, for a task that has been read. Whether it will have examples decides its default models."""
     from toolkit_export.cache import cached_export
 
-    task, task_file = given_task(source)
-    defaults = _default_models(checked.extend(task) if checked else task, has_examples=checked is not None)
+    defaults = _default_models(checked.extend(task) if checked else task, has_examples)
     task = structs.replace(task, **defaults)
     checked_rows = None
     if checked:
@@ -165,23 +173,43 @@ def check_task_file(folder: Path, assets: ModelAssets) -> None:
     )
 
 
+def sample_to_fit(
+    corpus: Source | Iterable[Any] | None, text_field: str | None, assets: ModelAssets, size: int | None = None
+) -> list[Values]:
+    """Return a sample of a corpus, if there is one. By default it has as many rows as the adaptive method wants."""
+    if corpus is None:
+        return []
+    size = size or Method.of(assets.task, assets.export, encoder=assets.encoder).scorer.sample_rows
+    return reading.unlabelled(corpus, assets.task, text_field, size)
+
+
+def can_be_sampled(corpus: Source | Iterable[Any] | None) -> bool:
+    """Return whether a corpus's sample is drawn from all of it, and is not just its start."""
+    return corpus.is_file if isinstance(corpus, Source) else hasattr(corpus, "__len__")
+
+
+def with_fitted_head(predictor: Predictor, sample: list[Values], is_random: bool) -> ModelAssets:
+    """Return the assets whose models suit a sample, with a head that is fitted to it and to any examples."""
+    with predictor.for_sample(sample).running() as running, running.keeping_outputs(len(sample)) as backend:
+        head = running.fit_head(sample, backend, is_random=is_random)
+    assert head is not None
+    return running.assets._replace(head=structs.replace(head, uses_hnsw=False))  # A bundle must need no extra.
+
+
 def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, assets: ModelAssets) -> ModelAssets:
     """Return the assets with the models that suit a corpus, and with a head that is fitted to it and any examples."""
     if assets.encoder is None:
         raise UsageError("Only the adaptive method learns from --corpus, and this task has another. Leave it out.")
     predictor = Predictor(RunConfig.of(assets), assets)
-    wanted_rows = predictor.method.scorer.sample_rows
-    sample = [] if corpus is None else reading.unlabelled(corpus, assets.task, text_field, wanted_rows)
-    can_be_sampled = corpus.is_file if isinstance(corpus, Source) else hasattr(corpus, "__len__")
-    with predictor.for_sample(sample).running() as running, running.keeping_outputs(len(sample)) as backend:
-        head = running.fit_head(sample, backend, is_random=can_be_sampled)
+    assets = with_fitted_head(predictor, sample_to_fit(corpus, text_field, assets), can_be_sampled(corpus))
+    head = assets.head
     assert head is not None
     log.info("The bundle keeps what was learned: %s.", head.description)
     if head.checked:
         from toolkit.scoring.example_summary import summary_lines
 
         log.info("%s", format_summary(summary_lines(head.checked, len(assets.task.labels))))
-    return running.assets._replace(head=structs.replace(head, uses_hnsw=False))  # A bundle must need no extra.
+    return assets
 
 
 def export(

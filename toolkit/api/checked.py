@@ -3,7 +3,7 @@
 import difflib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -87,17 +87,7 @@ class GivenExamples:
 
     def extend(self, task: Task) -> Task:
         """Return the task with the labels that only the examples have, after its own and in alphabetical order."""
-        space = LabelSpace(
-            Answers("multi-label" if task.multi_label else "single-label", list(task.labels), task.none_label)
-        )
-        if self._class_names:
-            space = space.with_names(class_codes(self._class_names).values())
-        for source, rows in () if self._class_names else self._files:
-            stored = [
-                name for file in (source.files if source else ()) for name in stored_class_names(file, self._gold)
-            ]
-            space = space.with_names(stored).with_gold(value_in(row.fields or {}, self._gold) for row in rows)
-        return task.with_labels(sorted(space.answers.names[len(task.labels) :]))
+        return with_labels_in(self._files, task, self._gold, self._class_names)
 
     def read(self, given: Task) -> tuple[Task, CheckedRows]:
         """Read the examples for a task whose models are named. Where a text has several answers, the last one holds.
@@ -149,6 +139,21 @@ class GivenExamples:
 
 def _is_no_random_row(fields: Fields) -> bool:
     return is_chosen_for_learning(fields) or cell(fields, LABEL_FIELD) is not None
+
+
+def with_labels_in(
+    files: Iterable[tuple[Source | None, list[Row]]], task: Task, gold: str, class_names: ClassNames | None
+) -> Task:
+    """Return the task with the labels that only these files' rows have, after its own and in alphabetical order."""
+    space = LabelSpace(
+        Answers("multi-label" if task.multi_label else "single-label", list(task.labels), task.none_label)
+    )
+    if class_names:
+        space = space.with_names(class_codes(class_names).values())
+    for source, rows in () if class_names else files:
+        stored = [name for file in (source.files if source else ()) for name in stored_class_names(file, gold)]
+        space = space.with_names(stored).with_gold(value_in(row.fields or {}, gold) for row in rows)
+    return task.with_labels(sorted(space.answers.names[len(task.labels) :]))
 
 
 def _check_learns(task: Task) -> None:

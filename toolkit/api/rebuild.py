@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +12,11 @@ import numpy as np
 from toolkit.backends.export import Export, Manifest, TrainedParts, check_replaceable, write_bundle
 from toolkit.errors import ToolkitError
 from toolkit.examples.labelled import cached_pool
+from toolkit.scoring.head import AdaptiveHead
 from toolkit.scoring.learned import FORMAT, Learned
 from toolkit.scoring.pool import INDEX, Example, ExamplePool
 from toolkit.storage import local_folder, local_stand_in, read_record, remote
-from toolkit.task.spec import Demonstrations, model_of, task_from
+from toolkit.task.spec import Demonstrations, Task, model_of, task_from
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +42,11 @@ def _pool(parts: TrainedParts, settings: Demonstrations) -> ExamplePool:
     return cached_pool(examples, settings, encoder, "cpu")
 
 
-def _check_same_model(parts: TrainedParts, export: Export) -> None:
+def _check_same_model(parts: TrainedParts, manifest: Path, export: Export) -> None:
     """Refuse weights that no longer give the logits that the old export recorded for its reference rows."""
-    if not parts.is_intact(parts.manifest):
+    if not parts.is_intact(manifest):
         return
-    old = msgspec.json.decode(parts.manifest.read_bytes(), type=Manifest).parity_cases
+    old = msgspec.json.decode(manifest.read_bytes(), type=Manifest).parity_cases
     new_logits = {tuple(row.ids): row.logits for row in export.manifest.parity_cases.rows}
     for row in old.rows:
         logits = new_logits.get(tuple(row.ids), row.logits)
@@ -53,6 +55,25 @@ def _check_same_model(parts: TrainedParts, export: Export) -> None:
                 f"{parts.checkpoint} no longer gives the scores that the bundle was made with, so its weights are "
                 "damaged. Copy the bundle again, or train it again."
             )
+
+
+def _head(parts: TrainedParts) -> AdaptiveHead:
+    try:
+        return msgspec.json.decode(parts.head.read_bytes(), type=AdaptiveHead)
+    except (OSError, msgspec.DecodeError):
+        raise ToolkitError(f"{parts.head} is damaged or missing. Copy the bundle again, or train it again.") from None
+
+
+def _untuned_model(parts: TrainedParts, task: Task) -> Export:
+    """The NLI model beside a tuned encoder. If the bundle's copy is damaged, the model is exported again."""
+    from toolkit_export.cache import cached_export
+
+    with suppress(ToolkitError):
+        if parts.is_intact(parts.manifest):
+            return replace(Export.open(parts.manifest.parent), revision=parts.revision)
+    export = cached_export(model_of(task.model, parts.task_file))
+    _check_same_model(parts, parts.manifest, export)
+    return export
 
 
 def rebuild_bundle(folder: Path, output: Path, overwrite: bool) -> None:
@@ -71,7 +92,7 @@ def rebuild_bundle(folder: Path, output: Path, overwrite: bool) -> None:
 
 
 def _rebuild(parts: TrainedParts, folder: Path, output: Path, overwrite: bool) -> None:
-    from toolkit_export import cache
+    from toolkit_export import cache, source
 
     check_replaceable(output, overwrite)
     read_record(parts.learned, Learned, FORMAT, "Copy the bundle again.")
@@ -81,20 +102,23 @@ def _rebuild(parts: TrainedParts, folder: Path, output: Path, overwrite: bool) -
         raise ToolkitError(f"{folder} holds a task that this release cannot read: {error}") from None
     cache.require_libraries(f"Exporting {folder}")
     pool_index = _pool(parts, task.demonstrations).folder / INDEX if task.demonstrations else None
+    head = _head(parts) if task.encoder else None
     log.info("Exporting the tuned weights in %s.", parts.checkpoint)
     beside_output = local_stand_in(output).resolve().parent
     beside_output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=beside_output) as scratch:
         (graphs := Path(scratch, "model")).mkdir()  # A temporary folder's own permissions would be copied.
-        cache.run_exporter(str(folder), parts.checkpoint, graphs, False)
-        export = replace(Export.open(graphs), revision=parts.revision)
-        _check_same_model(parts, export)
+        cache.run_exporter(str(folder), parts.checkpoint, graphs, source.is_sentence_encoder(str(parts.checkpoint)))
+        tuned = replace(Export.open(graphs), revision=parts.revision)
+        _check_same_model(parts, parts.encoder_manifest if task.encoder else parts.manifest, tuned)
         write_bundle(
             output,
-            export,
+            _untuned_model(parts, task) if task.encoder else tuned,
             task,
             None if remote(folder) else parts.task_file,
             pool_index,
             parts.learned,
             overwrite=overwrite,
+            encoder=tuned if task.encoder else None,
+            head=head,
         )

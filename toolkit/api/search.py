@@ -90,7 +90,14 @@ def _data(
     if absent := [name for name in task.labels if not counts[name]]:
         raise ToolkitError(f"There is no example of {absent[0]!r}. A search needs some of every label.")
     shots = options.shots or (16 if options.published else _MOST_SHOTS)
-    data = split(known, dev, task, answers, Options(shots=shots, seed=options.seed), notices=bool(options.shots))
+    data = split(
+        known,
+        dev,
+        task,
+        answers,
+        Options(method="finetune", shots=shots, seed=options.seed),
+        notices=bool(options.shots),
+    )
     if reranks and dev is None and not options.shots:
         drawn = sorted([*data.train, *data.dev], key=lambda example: answers.classes(example.answer))
         groups = [list(group) for _, group in groupby(drawn, lambda example: answers.classes(example.answer))]
@@ -180,7 +187,7 @@ def search_prompts(
     from toolkit_export import cache, source
 
     progress = shows_progress(progress)
-    options = Options(preset=preset, seed=seed, shots=shots, steps=steps)
+    options = Options(method="finetune", preset=preset, seed=seed, shots=shots, steps=steps)
     options.check()
     check_device_name(device)
     if target not in ("verbalizer", "template"):

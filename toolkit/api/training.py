@@ -21,6 +21,7 @@ from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations
 from toolkit.reporting import Printed, format_summary, shows_progress
+from toolkit.scoring.adaptive import why_not_default
 from toolkit.scoring.learned import Learned, fingerprints
 from toolkit.scoring.pool import INDEX, ExamplePool
 from toolkit.storage import as_path, digest, local_stand_in, read_record, sole_writer, write_record
@@ -29,10 +30,11 @@ from toolkit.task.spec import Demonstrations, Task, given_task, model_of
 from toolkit.task.template import Values
 from toolkit.train.data import TrainingData, split, with_swapped_choices
 from toolkit.train.measure import NAMES
-from toolkit.train.options import Options
+from toolkit.train.options import ENCODER_METHODS, Options
 
 if TYPE_CHECKING:
     from toolkit.api.held_out import HeldOut
+    from toolkit.api.selection import Selection
     from toolkit.train.job import TrainingJob
 
 log = logging.getLogger(__name__)
@@ -50,10 +52,14 @@ class Training(Printed):
     dev_score: float | None  # The checkpoint was chosen by it, so it flatters.
     measure: str
     held_out: "HeldOut | None" = None  # what cross-validation showed, for the method "linear"
+    selection: "Selection | None" = None  # what was measured and chosen, for a sentence encoder
 
     def __str__(self) -> str:
         lines = {"bundle": str(self.bundle)}
-        lines["trained"] = f"{self.steps:,} steps on {self.examples:,} examples in {self.seconds:,.0f} s"
+        work = f"{self.steps:,} steps" if self.steps else "a head"
+        lines["trained"] = f"{work} on {self.examples:,} examples in {self.seconds:,.0f} s"
+        if self.selection:
+            return format_summary(lines | self.selection.lines())
         if self.dev_score is not None:
             lines["dev"] = f"{self.measure} {self.dev_score:.3f} on {self.dev_examples:,} examples"
         if self.held_out is None:
@@ -121,6 +127,30 @@ def _train(job: "TrainingJob", source_task: str, out_of_scope: list[Values]) -> 
     return trained
 
 
+def _with_method(options: Options, task: Task, task_file: Path | None) -> Options:
+    """Replace the method "auto" where the task or the options leave no choice."""
+    from toolkit_export import cache, source
+
+    if options.method != "auto":
+        return options
+    if task.model and not task.encoder:
+        cache.require_libraries("Training")
+        is_encoder = source.is_sentence_encoder(model_of(task.model, task_file))
+        return replace(options, method="contrastive" if is_encoder else "finetune")
+    flags = options.schedule_flags + ["--demonstrations"] * options.demonstrations
+    if task.encoder:
+        return replace(options, method="contrastive") if flags else options
+    # A task with no labels will get the examples' labels, for which two names stand in here.
+    reason = why_not_default(task if task.labels else task.with_labels(["one", "other"]), has_examples=True)
+    if not reason and not flags:
+        return options
+    cause = f"{flags[0]} is given" if flags else reason
+    if not task.labels and not task.template:
+        raise UsageError(f"A model is to be tuned on the task, since {cause}. Give it --labels or a task file.")
+    log.info("The task is learned by --method finetune, since %s.", cause)
+    return replace(options, method="finetune")
+
+
 @with_keywords(Options)
 def train_bundle(
     task: Task | StrPath | None = None,
@@ -138,14 +168,18 @@ def train_bundle(
     progress: bool | None = None,
     **settings: Any,
 ) -> Training:
-    """Train a model on examples, and write it as a bundle.
+    """Learn from examples, and write a bundle.
+
+    With no model and no method named, this fits a head to a sentence encoder's vectors, and tunes the encoder too if
+    held-out examples show that it helps. A named model is tuned.
 
     Args:
-        task: A task, or its file. The default is task.toml, or for the method "linear" the examples' own labels.
+        task: A task, or its file. The default is task.toml, and where there is none, the examples' own labels. The
+            method "linear" reads no task unless one is given.
         examples: Labelled rows. PET and iPET can do without.
         output: The bundle's folder.
         dev: Labelled rows to choose the best weights by.
-        unlabeled: A corpus, for PET and iPET.
+        unlabeled: A corpus, for the head on a sentence encoder, and for PET and iPET.
         gold: The field of the examples' labels.
         class_names: The labels of the gold values 0, 1 and so on.
         text_field: The field that holds the text, if it has to be named.
@@ -162,6 +196,7 @@ def train_bundle(
         ToolkitError: The task, the model and the examples do not go together, the output exists, or training fails.
 
     Example:
+        >>> toolkit.train_bundle(examples="few.jsonl", unlabeled="corpus.jsonl").selection.method
         >>> toolkit.train_bundle("task.toml", "few.jsonl", "bundle").bundle
         >>> toolkit.train_bundle(examples="labelled.jsonl", output="fast", method="linear").held_out.accuracy
     """
@@ -172,7 +207,8 @@ def train_bundle(
     check_device_name(device)
     if (unlabeled if options.method in ("pet", "ipet") else examples) is None:
         needed = "--unlabeled" if options.method in ("pet", "ipet") else "--examples"
-        raise UsageError(f"--method {options.method} learns from {needed} FILE. Give it one.")
+        learner = "Training" if options.method == "auto" else f"--method {options.method}"
+        raise UsageError(f"{learner} learns from {needed} FILE. Give it one.")
     check_replaceable(as_path(output), overwrite)
     examples, dev, unlabeled = map(reading.opened, (examples, dev, unlabeled))
     if options.method == LINEAR:
@@ -200,9 +236,41 @@ def train_bundle(
 
     from toolkit_export import cache, source
 
-    given, task_file = given_task("task.toml" if task is None else task)
+    if task is None:
+        task = "task.toml" if options.method not in ENCODER_METHODS or Path("task.toml").exists() else Task()
+    given, task_file = given_task(task)
+    options = _with_method(options, given, task_file)
+    options.check(dev=dev, unlabeled=unlabeled)
+    if options.method in ENCODER_METHODS:
+        from toolkit.api.encoder_training import read_taught_task, train_encoder
+
+        taught = read_taught_task(
+            given,
+            reading.opened(examples) or [],
+            reading.opened(dev),
+            options,
+            gold=gold,
+            class_names=class_names,
+            text_field=text_field,
+        )
+        selection, steps, seconds = train_encoder(
+            taught,
+            task_file,
+            reading.opened(unlabeled),
+            folder,
+            options,
+            text_field=text_field,
+            device=device,
+            threads=threads,
+            overwrite=overwrite,
+            progress=progress,
+        )
+        train_count, dev_count = len(taught.data.train), len(taught.data.dev)
+        dev_score = selection.accuracy[selection.method].value if dev_count else None
+        return Training(as_path(output), train_count, steps, seconds, dev_count, dev_score, "accuracy", None, selection)
+
     if given.encoder:
-        raise UsageError("`encoder` is for labelling with the adaptive method, which is not trained. Leave it out.")
+        raise UsageError(f"--method {options.method} tunes no `encoder`. Leave out one or the other.")
     run_task = given.with_default_model()
     if options.demonstrations and not given.demonstrations:
         run_task = structs.replace(run_task, demonstrations=Demonstrations(""))

@@ -274,7 +274,7 @@ class Bundle:
 def _verify_records(folder: Path, index: _Index) -> None:
     """Verify the files of a trained bundle that no rebuild can make again."""
     if _has_tuned_weights(folder):
-        records = {name: index.checksums[name] for name in (_TASK, _LEARNED_PATH) if name in index.checksums}
+        records = {name: index.checksums[name] for name in (_TASK, _LEARNED_PATH, _HEAD) if name in index.checksums}
         weights = folder / _TRAINING / CHECKPOINT
         verify(
             folder, records, f"Copy the bundle again. If there is no copy, its tuned weights are still in {weights}."
@@ -292,6 +292,8 @@ class TrainedParts:
     pool_folder: Path
     revision: str | None
     manifest: Path  # of the old export, which may be damaged or missing
+    encoder_manifest: Path  # likewise, of the adaptive method's encoder
+    head: Path  # of that method
     checksums: dict[Path, str]  # as the bundle's index lists them; empty if that is lost
 
     @classmethod
@@ -324,6 +326,8 @@ class TrainedParts:
             pool_folder=folder / _POOL,
             revision=index.revision,
             manifest=folder / _MODEL / MANIFEST,
+            encoder_manifest=folder / _ENCODER / MANIFEST,
+            head=folder / _HEAD,
             checksums={folder / name: checksum for name, checksum in index.checksums.items()},
         )
 

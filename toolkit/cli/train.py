@@ -36,8 +36,8 @@ class Tuning:
         int | None, Option(min=1, max=100, help="soft: this many random vectors, not the template's words.")
     ] = None
     tune_model: Annotated[bool, Option("--tune-model", help="soft: tune the model's weights too.")] = False
-    unlabeled: Annotated[Path | None, Option(help="pet, ipet: the corpus to learn from.")] = None
-    unlabeled_rows: Annotated[int | None, Option(min=1, help="pet, ipet: how many of its rows to sample.")] = None
+    unlabeled: Annotated[Path | None, Option(help="A corpus to learn from too.")] = None
+    unlabeled_rows: Annotated[int | None, Option(min=1, help="How many of its rows to sample.")] = None
     student: Annotated[str | None, Option(help="pet, ipet: the final classifier's base model.")] = None
     repeats: Annotated[int | None, Option(min=1, help="pet, ipet: models for each template.")] = None
     generations: Annotated[int | None, Option(min=1, max=8, help="ipet: generations, the first included.")] = None
@@ -58,7 +58,9 @@ def train(
     *,
     examples: Annotated[Path | None, Option(help="Labelled rows.")] = None,
     output: options.BundleOutput = Path("bundle"),
-    method: Annotated[str, Option(help="finetune, soft, pet, ipet, knowprompt or linear.")] = "finetune",
+    method: Annotated[
+        str, Option(help="auto, adaptive, contrastive, finetune, soft, pet, ipet, knowprompt or linear.")
+    ] = "auto",
     given: options.TaskKeys,
     learning: Learning,
     tuning: Tuning,
@@ -69,18 +71,21 @@ def train(
 ) -> None:
     """Learn from examples, and write a bundle for `toolkit label`.
 
-    Give a task file, or --labels as for `toolkit label`. --method linear needs neither: it takes the labels from a file
-    of any size, and gives the fastest bundle.
+    The labels are those of a task file, of --labels, or else of the examples. With no model named, a head is fitted to
+    a sentence encoder's vectors (--method adaptive), and the encoder is tuned too (--method contrastive) if held-out
+    examples show that it helps. A named --model is tuned. --method linear takes a file of any size, and gives the
+    fastest bundle.
     """
     from toolkit import train_bundle
     from toolkit.task.spec import task_from
+    from toolkit.train.options import ENCODER_METHODS
 
     if (keys := given.keys()) and task:
         raise options.conflict(task, flag(next(iter(keys))))
-    is_linear = method == "linear"
+    finds_labels = method in (*ENCODER_METHODS, "linear")
     has_task = keys.keys() & {"labels", "model"} if keys else task or Path("task.toml").is_file()
-    if not has_task and not is_linear:
-        raise UsageError("Say what to train: give a task file, --labels, or --method linear.")
+    if not has_task and not finds_labels:
+        raise UsageError(f"Say what --method {method} is to train: give a task file or --labels.")
     source = task_from(keys) if keys else task
     settings = with_sources({"examples": examples} | vars(learning) | vars(tuning) | vars(hardware), reading)
     try:
@@ -88,7 +93,7 @@ def train(
             source, output=output, method=method, overwrite=overwrite, progress=not quiet, **settings
         )
     except KeyboardInterrupt:
-        remedy = "start again" if is_linear else "go on from the last finished model"
+        remedy = "go on from the last finished model" if method in ("pet", "ipet") else "try again"
         log.error("Interrupted. Run the same command to %s.", remedy)
         raise Exit(130) from None
     log.info("%s", training)

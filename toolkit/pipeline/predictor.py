@@ -77,6 +77,8 @@ class Predictor:
         else:
             offsets = assets.learned.offsets if assets.learned else None
             method = Method.of(assets.task, assets.export, config.min_score, assets.pool, offsets, assets.encoder)
+            if assets.learned and assets.learned.label_vectors:
+                method.scorer.use_label_vectors(assets.learned.label_vectors)
             self.method = replace(method, shows_demonstrations=config.show_demonstrations)
         pasts = prefix_cache(assets.export.folder, assets.export.manifest, self.method.scorer.prompts.prefixes)
         self.engines = {MAIN: self._load(MAIN, self.method.scorer.output_head, device).with_prefix_cache(pasts)}

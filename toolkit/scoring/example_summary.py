@@ -21,6 +21,8 @@ def summary_lines(checked: Checked, label_count: int) -> dict[str, str]:
     if lacking := checked.lacking:
         more = f" and {len(lacking) - _LABELS_SHOWN:,} more" if len(lacking) > _LABELS_SHOWN else ""
         examples += f"; there is none for {', '.join(lacking[:_LABELS_SHOWN])}{more}"
+    if checked.tuned_encoder:
+        return {"examples": examples}
     accuracy = "too few examples to estimate it"
     if checked.validation:
         accuracy = f"{_estimate(checked.validation)}\n{_bias(checked)}"

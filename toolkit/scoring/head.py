@@ -119,6 +119,7 @@ class Checked(msgspec.Struct, frozen=True):
     lacking: list[str]  # the labels that have no example
     added: list[str]  # the labels that only the examples had
     chosen: int  # how many of the rows `sample --for learning` picked
+    tuned_encoder: bool = False  # whether the encoder learned from them too, which rules out cross-validation
 
 
 class BaseHead(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True):

@@ -41,4 +41,5 @@ class Learned(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]  # only for people to read
     source_task: str  # a digest of the task that training began with
     offsets: list[float] | None = None  # added to a masked LM's logits, in training as in labelling
+    label_vectors: dict[str, list[float]] | None = None  # that a tuned sentence encoder compares rows with
     seen: frozenset[str] = frozenset()  # fingerprints of the labelled rows, dev included

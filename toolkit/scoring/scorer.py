@@ -4,7 +4,7 @@ A scorer says which sequences to run. It never knows on what device.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -398,6 +398,9 @@ class Scorer:
     def with_head(self, head: "AdaptiveHead | None") -> Self:
         """Return the scorer that follows what `fit_head` gave."""
         return self
+
+    def use_label_vectors(self, vectors: Mapping[str, list[float]]) -> None:
+        """Compare rows with the unit vectors that training found for the labels, if the method compares vectors."""
 
     def prepare(self, run: RunModel) -> None:
         """Work out what all rows share, unless that is done already. It precedes `logits`, and `run` is in fp32."""

@@ -1,7 +1,7 @@
 """Similarity scoring: a sentence encoder embeds each row once, and the label with the nearest vector wins."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from msgspec import structs
@@ -89,6 +89,13 @@ def _texts_by_row_parts(patterns: list[Pattern]) -> dict[tuple[Part, ...], list[
     return gathered
 
 
+def default_label_texts(task: Task) -> list[list[str]]:
+    """Return the texts that stand for each of a task's labels under the default templates."""
+    plain_task = Task(labels=task.labels, template=list(DEFAULT_TEMPLATES))
+    (by_label,) = _texts_by_row_parts(plain_task.patterns(DEFAULT_TEMPLATES[0])[0]).values()
+    return by_label
+
+
 class Similarity(Scorer):
     """Gives each label the scaled cosine of the row's vector and the label's.
 
@@ -123,17 +130,24 @@ class Similarity(Scorer):
         self.prompts = Prompts(task, export, patterns, prompts_of)
         check_label_words(self.prompts, allow_unknown_tokens=True)
         self._label_vectors: list[list[Array]] = []  # for each choice and pass: [labels, dimensions]
+        self._trained_vectors: Mapping[str, list[float]] = {}
         self._scale = 0.0
         self._preparing = threading.Lock()
+
+    def use_label_vectors(self, vectors: Mapping[str, list[float]]) -> None:
+        self._trained_vectors = vectors
 
     def prepare(self, run: RunModel) -> None:
         with self._preparing:
             if not self._label_vectors:
                 self._scale = logit_scale(self._embedder, run)
                 self._label_vectors = [
-                    [embed_labels(self._embedder, by_label, run) for by_label in by_pass.values()]
-                    for by_pass in self._texts
+                    [self._vectors_of(by_label, run) for by_label in by_pass.values()] for by_pass in self._texts
                 ]
+
+    def _vectors_of(self, by_label: list[list[str]], run: RunModel) -> Array:
+        pairs = zip(self.names, embed_labels(self._embedder, by_label, run), strict=True)
+        return np.array([self._trained_vectors.get(name, vector) for name, vector in pairs], np.float32)
 
     def logits(self, rendered: Rendered, wanted: Array, run: RunModel) -> Logits:
         vectors = normalise(self._run_rows(rendered, wanted, run))  # [passes, rows, dimensions]

@@ -13,7 +13,7 @@ from toolkit.task.answers import Answers, TaskKind
 from toolkit.task.spec import Task
 from toolkit.task.template import Values, field_names
 from toolkit.train import splits
-from toolkit.train.options import Options
+from toolkit.train.options import ENCODER_METHODS, Options
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,10 @@ def _report_classes(train: Sequence[Labelled], answers: Answers, options: Option
     if not train or answers.task_kind not in ("single-label", "multi-label"):
         return
     counts = Counter(name for example in train for name in answers.classes(example.answer))
-    check_class_counts(counts, answers.all_names, answers.task_kind)
+    learns_from_names = options.method in ENCODER_METHODS
+    check_class_counts(counts, list(counts) if learns_from_names else answers.all_names, answers.task_kind)
+    if learns_from_names and (absent := [name for name in answers.names if name not in counts]):
+        log.warning("There is no example of %s, so only the name is learned from. Add some.", _listed(absent))
     if short := [name for name, count in counts.items() if count < (options.shots or 0)]:
         log.warning("There are fewer than %d examples of %s: using all there are.", options.shots, _listed(short))
 

@@ -54,7 +54,8 @@ def load_network(name: str, folder: Path, device: torch.device, **head: object) 
         name: What messages call the model.
         folder: The checkpoint.
         device: Where to train.
-        **head: The `classes` and `multi_label` of a new classification head, if one is wanted.
+        **head: The `classes` and `multi_label` of a new classification head, if one is wanted; or `encoder`, to take
+            the model as a sentence encoder.
 
     Raises:
         ToolkitError: The checkpoint cannot be loaded, or is a causal model.

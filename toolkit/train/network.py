@@ -18,6 +18,7 @@ from toolkit_export.families import family_of
 from toolkit_export.families.base import Batch
 from toolkit_export.families.stock import Stock
 from toolkit_export.pretrained import save_pretrained
+from toolkit_export.sentence import write_sentence_settings
 
 _NEVER = -1e4  # the output bias of a vector that is only ever an input
 
@@ -119,6 +120,18 @@ class Network(nn.Module):
         with self._autocast():
             return self.family.states(self._inputs(batch))[:, 0].float()
 
+    def sentence_vectors(self, batch: Sequences) -> Tensor:
+        """Return a sentence encoder's pooled states, not normalised: [sequences, width]."""
+        ids = self.tensor(batch.input_ids.padded(self.manifest.max_tokens))
+        is_token = ids >= 0
+        ids = ids.masked_fill(~is_token, self.model.config.pad_token_id or 0)
+        with self._autocast():
+            states = self.model.base_model(input_ids=ids, attention_mask=is_token.long())[0].float()
+        if self.manifest.pooling == "first":
+            return states[:, 0]
+        mask = is_token[..., None]
+        return (states * mask).sum(dim=1) / mask.sum(dim=1)
+
     def word_vectors(self, words: Tensor) -> Tensor:
         """Return the output embeddings of token ids, learned ones included."""
         return self._with_vectors(words, self._decoder().weight[words])
@@ -170,18 +183,25 @@ class Network(nn.Module):
         best = logs[:, self.tensor([0] if words is None else words)].topk(top)
         return torch.cat([logs.gather(1, self.tensor(targets)), best.values, best.indices.float()], dim=1)
 
+    def layers(self) -> list[nn.Module]:
+        """Return the model's layers from the bottom up, or none if they share their weights."""
+        depth = self.model.config.num_hidden_layers
+        stacks = (module for module in self.model.base_model.modules() if isinstance(module, nn.ModuleList))
+        return next((list(stack) for stack in stacks if len(stack) == depth), [])
+
     def set_trainable(self, tune_model: bool, frozen_share: float) -> None:
         """Choose the weights to train. With a `frozen_share`, the embeddings and that share of layers stay fixed."""
         self.model.requires_grad_(tune_model)
         if not frozen_share:
             return
-        base = self.model.base_model
-        depth = self.model.config.num_hidden_layers
-        stacks = (module for module in base.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
-        lower_layers = next(stacks, nn.ModuleList())[: int(frozen_share * depth)]
-        for module in filter(
-            None, [getattr(base, "embeddings", None), self.model.get_input_embeddings(), *lower_layers]
-        ):
+        layers = self.layers()
+        count = int(frozen_share * len(layers))
+        if self.manifest.head == "sentence-encoder" and count:
+            # The lower layers' outputs are reused, so what all layers share, such as a position bias, stays fixed too.
+            self.model.requires_grad_(False)
+            nn.ModuleList(layers[count:]).requires_grad_(tune_model)
+        embeddings = [getattr(self.model.base_model, "embeddings", None), self.model.get_input_embeddings()]
+        for module in filter(None, [*embeddings, *layers[:count]]):
             module.requires_grad_(False)
 
     def snapshot(self, everything: bool = False) -> dict[str, Tensor]:
@@ -197,3 +217,5 @@ class Network(nn.Module):
         """Write a checkpoint that transformers loads."""
         self._store_vectors()
         save_pretrained(folder, self.model, self.checkpoint.tokenizer)
+        if self.manifest.head == "sentence-encoder":
+            write_sentence_settings(folder, self.checkpoint.sentence, self.width)

@@ -6,20 +6,23 @@ from typing import Literal, get_args
 
 from toolkit.errors import UsageError, flag, suggest
 
-MethodName = Literal["finetune", "soft", "pet", "ipet", "knowprompt", "linear"]
+MethodName = Literal["auto", "adaptive", "contrastive", "finetune", "soft", "pet", "ipet", "knowprompt", "linear"]
 Preset = Literal["laptop", "paper"]
-Stage = Literal["finetune", "soft", "pattern", "distill", "knowprompt"]
+Stage = Literal["finetune", "soft", "pattern", "distill", "knowprompt", "contrastive"]
 
 _RATE = 5e-5
+ENCODER_METHODS = ("auto", "adaptive", "contrastive")
 _ONLY_FOR = {
-    "demonstrations": ("finetune", "soft"),
-    "dev": ("finetune", "soft", "knowprompt"),
+    "demonstrations": ("auto", "finetune", "soft"),
+    "dev": (*ENCODER_METHODS, "finetune", "soft", "knowprompt"),
     "random_vectors": ("soft",),
     "tune_model": ("soft",),
     "generations": ("ipet",),
-    **dict.fromkeys(["unlabeled", "unlabeled_rows", "student", "repeats"], ("pet", "ipet")),
+    **dict.fromkeys(["unlabeled", "unlabeled_rows"], (*ENCODER_METHODS, "pet", "ipet")),
+    **dict.fromkeys(["student", "repeats"], ("pet", "ipet")),
 }
-_NOT_FOR_LINEAR = ("shots", "total", "steps", "batch_size", "rate")
+_SCHEDULE = ("steps", "batch_size", "rate")
+_NOT_FOR_LINEAR = ("shots", "total", *_SCHEDULE)
 _COUNTS = ("shots", "total", "steps", "batch_size", "random_vectors", "unlabeled_rows", "generations", "repeats")
 
 
@@ -43,7 +46,7 @@ class Recipe:
 class Options:
     """The options of `toolkit train`, which docs/training.md describes."""
 
-    method: MethodName = "finetune"
+    method: MethodName = "auto"
     preset: Preset = "laptop"
     seed: int = 13
     shots: int | None = None
@@ -64,6 +67,15 @@ class Options:
         """Whether to follow the papers' settings."""
         return self.preset == "paper"
 
+    @property
+    def schedule_flags(self) -> list[str]:
+        """The flags of the given options that set a schedule, and so ask for some model to be tuned."""
+        return [flag(name) for name in _SCHEDULE if getattr(self, name) is not None] + self._preset_flags
+
+    @property
+    def _preset_flags(self) -> list[str]:
+        return ["--preset paper"] if self.published else []
+
     def check(self, **files: object) -> None:
         """Raise UsageError if the options, with the files given by keyword, are out of range or do not go together."""
         for value, kind in ((self.method, MethodName), (self.preset, Preset)):
@@ -72,10 +84,19 @@ class Options:
         given = vars(self) | {name: file is not None for name, file in files.items()}
         for name, methods in _ONLY_FOR.items():
             if given.get(name) and self.method not in methods:
-                raise UsageError(f"{flag(name)} goes with --method {' or '.join(methods)}. Remove it, or use that.")
+                named = " or ".join(method for method in methods if method != "auto")
+                raise UsageError(f"{flag(name)} goes with --method {named}. Remove it, or use that.")
+        if self.method == "adaptive" and self.schedule_flags:
+            raise UsageError(
+                f"{self.schedule_flags[0]} does not apply to --method adaptive, which tunes no model. Remove it."
+            )
+        if self.method == "contrastive" and self.published:
+            raise UsageError("--preset paper does not apply to contrastive tuning, which has one schedule. Remove it.")
+        if self.unlabeled_rows and "unlabeled" in files and not given["unlabeled"]:
+            raise UsageError("--unlabeled-rows is the size of a sample of --unlabeled FILE. Add that, or remove it.")
         if self.method == "linear":
             refused = [flag(name) for name in _NOT_FOR_LINEAR if given[name] is not None]
-            if refused := refused + ["--preset paper"] * self.published:
+            if refused := refused + self._preset_flags:
                 raise UsageError(
                     f"{refused[0]} does not apply to --method linear, which learns from all rows on a fixed schedule. "
                     "Remove it."
@@ -116,6 +137,9 @@ def _for_a_laptop(stage: Stage, examples: int, width: int, tune_model: bool) -> 
     rate = _RATE * min(max(examples / 96, 0.4), 1) * 768 / width
     if stage == "distill":
         return Recipe(max(2 * examples // 16, 100), 16, _RATE * (768 / width) ** 1.5)
+    if stage == "contrastive":
+        batch = 16 if examples < 200 else 32
+        return Recipe(min(max(round(4 * examples / batch), 30), 600), batch, 2e-4 * 768 / width, frozen=0.75)
     if stage == "soft" and not tune_model:
         return Recipe(
             int(min(max(5 * examples / 16, 100), 1000)), 16, 0, 3e-3, weight_decay=0, checks=(0, 0.5, 0.75, 1)

@@ -37,3 +37,15 @@ def in_all(lines: Sequence[int], classes: Sequence[Sequence[Hashable]], total: i
         turns[at] = min(seen[name] for name in classes[at])
         seen.update(classes[at])
     return sorted(turns, key=turns.__getitem__)[:total]
+
+
+def every_nth(lines: Sequence[int], classes: Sequence[Sequence[Hashable]], n: int, seed: int) -> list[int]:
+    """Return the positions of every nth example of each class, in random order. A class with fewer gives none."""
+    seen: Counter[Hashable] = Counter()
+    taken = []
+    for at in _shuffled(lines, seed):
+        first_class = next(iter(classes[at]), None)
+        seen[first_class] += 1
+        if seen[first_class] % n == 0:
+            taken.append(at)
+    return taken
