@@ -48,6 +48,10 @@ def format_summary(lines: dict[str, str]) -> str:
 class Printed:
     """A result that IPython and Jupyter show as it prints, in place of all its attributes."""
 
+    def __init_subclass__(cls) -> None:
+        # IPython prefers a class's own `__repr__`, which every dataclass has, to a `_repr_pretty_` that it inherits.
+        cls._repr_pretty_ = Printed._repr_pretty_  # type: ignore[method-assign]
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(printable(str(self)))
 

@@ -38,7 +38,7 @@ class Frame:
         except TypeError:
             raise UsageError(
                 "Give a pandas or polars DataFrame, an Arrow table or a Hugging Face Dataset, "
-                f"not a {type(table).__name__}. Of a lazy table, give its collected rows."
+                f"not a {type(table).__name__}. Collect a lazy table, or choose a dataset's split."
             ) from None
         except nw.exceptions.DuplicateError:
             raise _duplicate_names() from None
