@@ -127,10 +127,19 @@ def test_a_dataset_keeps_its_order_features_and_format(labeler):
 def test_filling_and_several_labels(mlm, nli, tmp_path):
     table = pa.table({"text": [*texts(3, longest=5), None]})
     filler = Filler.from_task(Task(model=mlm, template="{text} It was {label}."), top_k=2, threads=1)
-    assert rows_of(filler.fill_table(pl.from_arrow(table))) == as_file(filler.fill_file, table, tmp_path)
+    expected = as_file(filler.fill_file, table, tmp_path, scores=1)
+    assert rows_of(filler.fill_table(pl.from_arrow(table), scores=1)) == expected
     several = Labeler.from_labels(TOPICS, model=nli, multi_label=True, threads=1)
     expected = as_file(several.label_file, table, tmp_path, overwrite=True)
     assert [rows_of(several.label_table(kind(table))) for kind in KINDS.values()] == [expected] * 4
+
+
+def test_an_agreement_names_each_rows_tier(bundle, tmp_path):
+    agreeing = Labeler.from_bundle(bundle, threads=1, agreement=0.9)
+    table = pa.table({"text": texts(40, longest=5)})
+    labelled = agreeing.label_table(table)
+    assert "pred_by" in labelled.column_names
+    assert labelled.to_pylist() == as_file(agreeing.label_file, table, tmp_path)
 
 
 @every_kind

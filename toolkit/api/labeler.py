@@ -242,21 +242,27 @@ class Runner:
         address = self.predictor.config.ray
         return str(self.predictor.device) if address is None else f"Ray at {address}"
 
-    def fit(self, rows: Iterable[PythonRow], *, text_field: str | None = None) -> Plan:
+    def fit(self, rows: Iterable[PythonRow], *, text_field: str | None = None, progress: bool | None = None) -> Plan:
         """Fit a plan for rows like these, under which a row gets the same answer in every call.
 
         Args:
             rows: Strings or mappings. The adaptive method learns from a few thousand typical ones, and for other
                 methods a few hundred are enough.
             text_field: The key that `{text}` reads in a mapping.
+            progress: Whether to show how far it has come. By default, in a terminal or a notebook.
 
         Example:
             >>> plan = labeler.fit(texts)
             >>> predictions = list(labeler.label(texts[:2], plan=plan))
         """
         held, _ = self._sample(_checked(rows), text_field)
-        with self.predictor.for_sample(held.sample).running() as predictor:
-            return predictor.fit(held.sample, held.has_more, is_random=held.is_random)
+        with (
+            Progress(None, 0, shows_progress(progress), "Fitting") as bar,
+            self.predictor.for_sample(held.sample).running() as predictor,
+        ):
+            return predictor.fit(
+                held.sample, held.has_more, None, bar.advance, is_random=held.is_random, show_step=bar.show_step
+            )
 
     @with_keywords(Reading)
     def bench(
@@ -303,10 +309,10 @@ class Runner:
         self,
         rows: HeldRows,
         plan: Plan | None,
-        advance: Advance,
+        bar: Progress,
         open_executor: Callable[[PredictorGroup], AbstractContextManager[Executor]] = thread_executor,
     ) -> Iterator[Planned]:
-        """Start the workers for one call, and fit its plan or check the given one. `advance` hears of scored rows."""
+        """Start the workers for one call, and fit its plan or check the given one."""
         sample = rows.sample
         with ExitStack() as stack:
             suited = self.predictor.for_plan(plan) if plan else self.predictor.for_sample(sample, more_calls=True)
@@ -322,8 +328,10 @@ class Runner:
                 plan, certificate = certify(predictor, population, plan, folder, None, self.trainer, no_progress)
                 log.info("%s", format_summary(certificate.lines()))
             else:
-                reported = advance if executor.in_process else no_progress  # Workers score the sample again.
-                plan = predictor.fit(sample, rows.has_more, plan, reported, is_random=rows.is_random)
+                reported = bar.advance if executor.in_process else no_progress  # Workers score the sample again.
+                plan = predictor.fit(
+                    sample, rows.has_more, plan, reported, is_random=rows.is_random, show_step=bar.show_step
+                )
             yield Planned(executor, plan, folder)
 
     def _sample(self, rows: Any, text_field: str | None) -> tuple[HeldRows, Iterator[Texts]]:
@@ -351,7 +359,7 @@ class Runner:
                 "Give a list, or use `distill` for a stream."
             )
         held, every_row = self._sample(rows, text_field)
-        with Progress(held.size, 0, progress) as bar, self.planned(held, plan, bar.advance) as run:
+        with Progress(held.size, 0, progress) as bar, self.planned(held, plan, bar) as run:
             shards = held_shards(run.executor.group, every_row, 0, run.shard_tokens, _texts_and_size)
             done = 0
             results = audited_in_order(
@@ -622,13 +630,14 @@ class Filler(Runner):
         *,
         text_field: str | None = None,
         prefix: str = "pred",
+        scores: int | None = None,
         plan: Plan | None = None,
         progress: bool | None = None,
     ) -> Table:
         """Return a table with each row's likeliest words. The arguments are those of `Labeler.label_table`."""
         from toolkit.api.tables import answer_table
 
-        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress))
+        return answer_table(self, table, text_field, prefix, plan, shows_progress(progress), scores)
 
     @with_keywords(LabelJob, Reading)
     def fill_file(

@@ -100,7 +100,7 @@ def answer_table(
     pieces = [with_answers(pa.table({}), [], new_columns)]
     with (
         Progress(len(source.frame), 0, progress) as bar,
-        runner.planned(texts.held, plan, bar.advance, partial(open_executor, input_bytes=texts.characters)) as run,
+        runner.planned(texts.held, plan, bar, partial(open_executor, input_bytes=texts.characters)) as run,
     ):
         shards = held_shards(run.executor.group, texts.rows(), 0, run.shard_tokens, texts.texts_and_size)
         task = TaskSettings(texts.reader, columns, run.student_folder)
