@@ -287,3 +287,11 @@ def test_the_bar_shows_how_far_fitting_has_come(tmp_path, monkeypatch):
     assert finished == ["embedding rows 100%", "embedding labels 100%", "asking the NLI model 100%"]
     assert steps.count("asking the NLI model 100%") < 3 < len(set(steps))
     assert steps[-1] == ""
+
+
+def test_a_benchmark_times_adapting_apart_and_estimates_the_quicker_ways(tmp_path):
+    corpus = write_corpus(tmp_path / "corpus.jsonl", ROWS * 200)
+    measured = Labeler.from_labels(TOPICS, device="cpu").bench(corpus, rows=60)
+    assert measured.corpus_seconds > measured.adapting_seconds + 60_000 / measured.rows_per_second
+    assert all(seconds < measured.corpus_seconds for seconds in measured.quicker_seconds.values())
+    assert "the encoder alone" in str(measured)

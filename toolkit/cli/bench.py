@@ -24,6 +24,7 @@ def bench(
     """Measure throughput on this machine.
 
     Labels a random sample at the default settings and with --exact, and reports both rates and their agreement.
+    From those it estimates what the whole corpus would take, also by each way that would be quicker.
     """
     from toolkit import Labeler
 

@@ -1,6 +1,8 @@
 """Measure throughput on this machine and this corpus, with the agreement that goes with it."""
 
 import tempfile
+import time
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +10,28 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from toolkit.corpus.source import Source
+from toolkit.corpus.scan import sample_rows
+from toolkit.corpus.source import Source, find_text_field
+from toolkit.distillation.costs import Costs
+from toolkit.distillation.forecast import fast_tier_sample
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.pipeline.job import LabelJob
 from toolkit.pipeline.predictor import Predictor
 from toolkit.pipeline.run import label_corpus
 from toolkit.pipeline.summary import Summary
 from toolkit.reporting import Printed, format_duration, format_summary
+from toolkit.scoring.adaptive import why_not_default
+from toolkit.scoring.entailment import Entailment
 from toolkit.scoring.tier_fitting import sample_size
+from toolkit.scoring.tiers import Plan
+from toolkit.task.template import Values
 
 _USUAL_ROW_TOKENS = 32
+_ADAPTIVE_PASSES = 2  # for a row, over both models
+_ADAPTING_PASSES = 2000
+_AGREEMENT = 0.98
+_DEFERRED_SHARES = 0.5, 0.1  # Only teaching a student would tell the share, so the estimate is given for two.
+_TAUGHT_ROWS = 8000
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,8 @@ class Benchmark(Printed):
     tiers: dict[str, float]
     corpus_rows: int
     corpus_seconds: float  # expected, at the default settings
+    adapting_seconds: float  # the part of those in which the adaptive method fits its head
+    quicker_seconds: dict[str, float]  # what the corpus is estimated to take in other ways, by their descriptions
 
     def __str__(self) -> str:
         agreement = "" if self.agreement is None else f"{self.agreement:.2%} of answers equal, "
@@ -44,6 +60,7 @@ class Benchmark(Printed):
             "--exact": f"{self.exact_rows_per_second:,.1f} rows/s",
             "agreement": f"{agreement}mean difference {self.mean_difference:.4f}",
             "corpus": f"{self.corpus_rows:,} rows in about {format_duration(self.corpus_seconds)}",
+            "quicker": "\n".join(f"{format_duration(seconds)}  {way}" for way, seconds in self.quicker_seconds.items()),
         }
         return format_summary(lines)
 
@@ -53,17 +70,27 @@ def benchmark(
 ) -> Benchmark:
     """Label a random sample from file to file, at the default settings and in fp32. See `Labeler.bench`."""
     if not source.is_file:
-        raise UsageError("A benchmark reads its input twice, so it needs a file.")
+        raise UsageError("A benchmark reads its input more than once, so it needs a file.")
     if rows is None:  # With fewer, a GPU would be timed mostly idle.
         filling_rows = predictor.device.window_tokens / _USUAL_ROW_TOKENS / predictor.method.scorer.cost
         rows = max(sample_size(predictor.method), int(filling_rows))
+    sampled = sample_rows(source, rows)
+    task = predictor.assets.task
+    read = task.reader(find_text_field(source, sampled, task.fields, text_field))
+    sample = [texts for row in sampled if isinstance(texts := read(row.fields), tuple)]
+    predictor = predictor.for_sample(sample)
     for engine in predictor.engines.values():
         engine.graph(engine.device.fast if engine.export.has(engine.device.kind, engine.device.fast) else "fp32")
+    started = time.perf_counter()
+    with predictor.running() as running:
+        head = predictor.assets.head or running.fit_head(sample, running.backend)
+    adapting_seconds = time.perf_counter() - started  # This does not grow with the corpus, so it is no part of a rate.
     summaries: list[Summary] = []
     answers = []
     with tempfile.TemporaryDirectory() as folder:
         for exact in (False, True):
             timed = copy(predictor)
+            timed.assets = predictor.assets._replace(head=head, open_models=None)
             timed.config = msgspec.structs.replace(
                 predictor.config, exact=exact, agreement=None, student=None, ray=None
             )
@@ -78,6 +105,8 @@ def benchmark(
     pairs = list(zip(*answers, strict=True))
     measure = "pred_label" if is_regression else "pred_score"
     rate, exact_rate = (run.tally.rows / (run.seconds - run.scan_seconds) for run in summaries)
+    fixed_seconds = default.scan_seconds + adapting_seconds
+    quicker = _quicker_ways(running, default.plan, sample, default.corpus_rows)
     return Benchmark(
         device=str(predictor.device),
         rows=default.tally.rows,
@@ -87,5 +116,26 @@ def benchmark(
         mean_difference=float(np.mean([abs(a[measure] - b[measure]) for a, b in pairs])),
         tiers={tier: count / len(pairs) for tier, count in default.tally.tiers.items()},
         corpus_rows=default.corpus_rows,
-        corpus_seconds=default.scan_seconds + default.corpus_rows / rate,
+        corpus_seconds=fixed_seconds + default.corpus_rows / rate,
+        adapting_seconds=adapting_seconds,
+        quicker_seconds={way: fixed_seconds + work / rate for way, work in quicker.items()},
     )
+
+
+def _quicker_ways(predictor: Predictor, plan: Plan, sample: Sequence[Values], rows: int) -> dict[str, float]:
+    """Return the counted work of each way that beats a default run on so many rows, in rows of such a run."""
+    scorer = predictor.method.with_head(plan.head).scorer
+    work = {}
+    if plan.head:
+        work[f"--model {predictor.assets.task.encoder} (the encoder alone; less accurate)"] = rows / scorer.cost
+    elif isinstance(scorer, Entailment) and not why_not_default(predictor.assets.task):
+        work["no --model (the adaptive method)"] = (rows * _ADAPTIVE_PASSES + _ADAPTING_PASSES) / scorer.cost
+    if predictor.could_use_student:
+        costs = Costs.of(predictor.cascade(plan), predictor.assets.export, sample)
+        student_work = costs.linear_fit + rows * costs.linear_row
+        tested = fast_tier_sample(1 - _AGREEMENT) * costs.exact
+        for deferred in _DEFERRED_SHARES:
+            way = f"--agreement {_AGREEMENT}, if its student can take {1 - deferred:.0%} of the rows"
+            work[way] = student_work + _TAUGHT_ROWS + tested + rows * deferred
+        work["toolkit distill, then its student (no promise of agreement)"] = student_work + _TAUGHT_ROWS
+    return {way: own for way, own in sorted(work.items(), key=lambda item: -item[1]) if own < rows}
