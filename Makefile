@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 # Packages are compiled as they are first imported. Without that cache, each of the tests' processes compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check-install
+.PHONY: demo test references check-install
 
 demo: .venv-demo/installed
 	.venv-demo/bin/toolkit label examples/requests.jsonl --overwrite \
@@ -24,6 +24,10 @@ test: .venv/installed $(OPTIMUM)/installed
 	$(BIN)/lint-imports
 	$(PYTEST) --dist loadfile
 	PYTHONPATH="$(CURDIR)/$(OPTIMUM)" $(PYTEST) -p no:huggingface_hub tests/test_export.py tests/test_families.py
+
+# Writes the manual's references. A test fails while they are out of date.
+references: .venv/installed
+	$(BIN)/python -m docs.make_references
 
 # Installs the project as users do. PYTHONS names further interpreters for the base install.
 check-install: .venv/installed

@@ -1,8 +1,11 @@
 import re
+import shlex
 
 import pytest
 from typer.main import get_command
+from typer.testing import CliRunner
 
+from docs import make_references
 from tests.manual import PAGES, ROOT, text_of
 from toolkit import Demonstrations, Task
 from toolkit.cli import app
@@ -31,6 +34,21 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"({page})" not in text_of("README.md")] == ["README.md"]
+
+
+@pytest.mark.parametrize("page", make_references.PAGES)
+def test_the_references_are_up_to_date(page):
+    assert text_of(f"docs/{page}") == make_references.text_of(page), "Run `make references`."
+
+
+def test_help_names_values_plainly_and_ends_with_an_example_that_parses():
+    for name, command in get_command(app).commands.items():
+        shown = CliRunner().invoke(app, [name, "--help"]).stdout
+        assert "\nOutput:\n" in shown
+        assert not re.search(r"<(str|list|int|float)", shown)
+        program, subcommand, *arguments = shlex.split(shown.splitlines()[-1])
+        assert (program, subcommand) == ("toolkit", name)
+        command.make_context(name, arguments)
 
 
 def test_every_key_and_option_is_documented():

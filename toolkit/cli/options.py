@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from toolkit.cli.help import GroupedHelpCommand
 from toolkit.errors import UsageError, flag, printable, without_credentials
 
 if TYPE_CHECKING:
@@ -266,7 +267,7 @@ def conflict(stored: object, other: str) -> UsageError:
 
 
 def path(given: Any) -> Path:
-    """Parse a file's name or URL. The help shows this function's name as the option's type."""
+    """Parse a file's name or URL."""
     from toolkit.storage import as_path
 
     return as_path(given)
@@ -313,7 +314,7 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
     return flat_command
 
 
-class Command(TyperCommand):
+class Command(GroupedHelpCommand):
     """A command that refuses an option given twice with different values. Typer would silently take the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -31,7 +31,7 @@ class LabelTasks(TaskKeys):
     ] = None
     ask: Annotated[
         list[str] | None,
-        Option(help="NAME=STATEMENT, or a question: add NAME_label, which is true or false. Repeatable."),
+        Option(help="Add NAME_label: whether a statement is true, or the answer to a question. Repeatable."),
     ] = None
 
     def load(self, checked: "GivenExamples | None", prefix: str | None, **options: Any) -> "Labeler | MultiTaskLabeler":
