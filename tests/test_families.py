@@ -25,6 +25,7 @@ HARDWARE = pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.skipif(not dev
 WITHIN_WINDOW = [9, 9, 3, 1]
 ANY_LENGTH = [256, 129, 128, 128, 89, 88, 65, 10, 9, 2]
 ODD_MODERNBERT = {"classifier_pooling": "mean", "num_hidden_layers": 3, "local_attention": 10}
+ODD_MODERNBERT |= {"max_position_embeddings": 1030}  # A CPU has another operator for over 1,024 tokens.
 ODD_MODERNBERT |= dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias"], True)
 
 
@@ -57,7 +58,8 @@ def test_modernbert_on_a_gpu(gpu, modernbert, lengths):
 
 
 def test_modernbert_on_a_cpu_gives_a_row_the_same_bits_in_any_batch(modernbert):
-    sequences, words, expected = random_rows(modernbert, ANY_LENGTH)
+    longest = cached_export(modernbert).manifest.max_tokens
+    sequences, words, expected = random_rows(modernbert, [longest, *ANY_LENGTH])
     with OnnxBackend(Engine.open(cached_export(modernbert), "cpu", threads=1)) as backend:
         for precision, tolerance in (("fp32", 1e-4), ("int8", 0.05 * np.ptp(expected))):
             together = backend.run(sequences, words, precision=precision)

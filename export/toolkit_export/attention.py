@@ -7,10 +7,12 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from toolkit_export.blocks import LOCAL_BLOCK, LocalBlocks, as_bias
-from toolkit_export.graph import Rewrite, attributes, has_tag
+from toolkit_export.graph import CONTRIB, Rewrite, attributes, has_tag
 from toolkit_export.tags import Tag
 
 _OPSET = 23  # the first with the Attention operator, which unlike MultiHeadAttention reads each head in place
+# That operator holds all of a row's scores at once, which is 3 GB at 8,192 tokens. MultiHeadAttention does not.
+_LONGEST_STANDARD = 1024
 
 
 def _attend(graph: Rewrite, node: NodeProto, inputs: list[str]) -> str:
@@ -22,11 +24,15 @@ def _attend(graph: Rewrite, node: NodeProto, inputs: list[str]) -> str:
     operator = partial(add, "Attention", q_num_heads=heads, kv_num_heads=heads, scale=settings["scale"])
     graph.opsets[""] = _OPSET
     window = settings["window"]
+    length = add("Shape", inputs[0], start=1, end=2)
+    if not window and len(inputs) == 3 and settings["limit"] > _LONGEST_STANDARD:
+        tiled = partial(add, "MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=settings["scale"])
+        is_long = add("Greater", length, integers(_LONGEST_STANDARD))
+        return graph.choose(is_long, tiled, partial(operator, *inputs), np.float32)
     if not window:
         return operator(*inputs)
 
     query, key, value = inputs
-    length = add("Shape", query, start=1, end=2)
     longest_whole = LOCAL_BLOCK + 3 * window  # Up to about this length, blocks would save less than their copies cost.
 
     def whole_rows() -> str:

@@ -13,7 +13,7 @@ class Tag(StrEnum):
     """The kinds of tag, each with its inputs and attributes."""
 
     # Queries, keys and values, and for DeBERTa their relative scores and the two tables that those come from. The
-    # attributes are `heads`, `scale` and `window`, and for DeBERTa `head_size` and `limit`.
+    # attributes are `heads`, `head_size`, `scale`, `window`, and as `limit` the most tokens in a sequence.
     # This tag stands for a step that is not traced, so each graph must replace it by its device's operators.
     ATTENTION = "Attention"
     # The result of the last layer's attention at the output positions, the layer's input, the queries' weights and

@@ -109,7 +109,7 @@ class Bert(Family):
             relative = RelativePositions(layer.attention.self, self.model.base_model.encoder.get_rel_embedding, limit)
         projections = list(attrgetter(*self.paths.query_key_value, self.paths.attention_out)(layer))
         attention_dropout = _setting(config, "attention_probs_dropout_prob", "attention_dropout")
-        attention = SelfAttention(projections, config.num_attention_heads, attention_dropout, relative=relative)
+        attention = SelfAttention(projections, config.num_attention_heads, attention_dropout, limit, relative=relative)
         feed_forward = nn.Sequential(*attrgetter(*self.paths.feed_forward)(layer))
         dropout = _setting(config, "hidden_dropout_prob", "dropout")
         norms = attrgetter(*self.paths.norms)(layer)

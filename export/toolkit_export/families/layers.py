@@ -96,6 +96,7 @@ class SelfAttention(nn.Module):
         projections: The layers for the queries, the keys, the values and the result.
         heads: The number of heads.
         dropout: The share of attention weights that training drops.
+        limit: The most tokens in a sequence.
         rotary: Any rotary positions.
         relative: Any relative positions.
         window: How many tokens a token sees on each side, or 0 for its whole sequence.
@@ -106,6 +107,7 @@ class SelfAttention(nn.Module):
         projections: list[Any],
         heads: int,
         dropout: float,
+        limit: int,
         *,
         rotary: Rotary | None = None,
         relative: RelativePositions | None = None,
@@ -115,10 +117,12 @@ class SelfAttention(nn.Module):
         self.query, self.key, self.value, self.out = projections
         self.heads = heads
         self.dropout = dropout
+        self.limit = limit
+        self.head_size = self.query.out_features // heads
         self.rotary = rotary
         self.relative = relative
         self.window = window
-        self.scale = relative.scale if relative else (self.query.out_features // heads) ** -0.5
+        self.scale = relative.scale if relative else self.head_size**-0.5
         self.has_positions = bool(rotary or relative)
 
     def precompute(self) -> None:
@@ -145,10 +149,9 @@ class SelfAttention(nn.Module):
         return self.out(context)
 
     def _tagged(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        settings = {"heads": self.heads, "scale": self.scale, "window": self.window}
+        settings = {name: getattr(self, name) for name in ("heads", "head_size", "scale", "window", "limit")}
         if not self.relative:
             return tag(Tag.ATTENTION, query, key, value, **settings)
-        settings |= {"head_size": self.relative.head_size, "limit": self.relative.limit}
         scores = self.relative(query, key)
         return tag(Tag.ATTENTION, query, key, value, scores, self.relative.keys, self.relative.queries, **settings)
 

@@ -48,6 +48,7 @@ class ModernBert(Family):
                 [*(LinearPart(layer.attn.Wqkv, index, 3) for index in range(3)), layer.attn.Wo],
                 config.num_attention_heads,
                 config.attention_dropout,
+                checkpoint.max_tokens,
                 rotary=rotaries[is_local],
                 window=config.local_attention // 2 if is_local else 0,
             )
