@@ -1,5 +1,6 @@
 # The package's public names. lazy-loader reads this list too, and needs its imports to be relative.
 from .api.bundles import export as export
+from .api.discovery import discover as discover
 from .api.estimator import TextClassifier as TextClassifier
 from .api.evaluation import diagnose as diagnose
 from .api.evaluation import evaluate as evaluate
@@ -13,6 +14,7 @@ from .api.students import Distillation as Distillation
 from .api.training import Training as Training
 from .api.training import train_bundle as train_bundle
 from .corpus.source import Source as Source
+from .discovery.results import Discovery as Discovery
 from .errors import ToolkitError as ToolkitError
 from .errors import UsageError as UsageError
 from .evaluation.diagnosis import Diagnosis as Diagnosis

@@ -193,7 +193,8 @@ def with_fitted_head(predictor: Predictor, sample: list[Values], is_random: bool
     with predictor.for_sample(sample).running() as running, running.keeping_outputs(len(sample)) as backend:
         head = running.fit_head(sample, backend, is_random=is_random)
     assert head is not None
-    return running.assets._replace(head=structs.replace(head, uses_hnsw=False))  # A bundle must need no extra.
+    # A bundle must need no extra, and it labels other corpora, of which this sample's unfit rows say nothing.
+    return running.assets._replace(head=structs.replace(head, uses_hnsw=False, unfit_share=0.0))
 
 
 def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, assets: ModelAssets) -> ModelAssets:

@@ -2,7 +2,7 @@
 
 import typer
 
-from toolkit.cli import bench, diagnose, distill, evaluate, export, label, sample, search, train
+from toolkit.cli import bench, diagnose, discover, distill, evaluate, export, label, sample, search, train
 from toolkit.cli.options import Command, Group, flattened
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 for command in (
     label.label,
     label.fill,
+    discover.discover,
     export.export,
     train.train,
     search.search,

@@ -1,4 +1,4 @@
-"""What `evaluate` and `diagnose` share."""
+"""What `evaluate`, `diagnose` and `discover` share."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from typer import Exit, Option
 from toolkit.cli import options
 
 if TYPE_CHECKING:
-    from toolkit import Diagnosis, Evaluation, RecallEvaluation
+    from toolkit import Diagnosis, Discovery, Evaluation, RecallEvaluation
     from toolkit.api.evaluation_models import EvaluatedModel
 
 
@@ -43,9 +43,14 @@ def load(chosen: options.LabelTask, *, words: str | None, **run: Any) -> "Evalua
     return chosen.load(EvaluatedModel, words=options.allowed_words(words), **run)
 
 
-def show(result: "Evaluation | RecallEvaluation | Diagnosis", as_json: bool) -> None:
-    """Print a result, and exit with status 3 if some rows had errors."""
+def print_result(result: "Evaluation | RecallEvaluation | Diagnosis | Discovery", as_json: bool) -> None:
+    """Print a result as text or as JSON."""
     text = json.dumps(result.to_dict()) if as_json else str(result)
     print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))  # A pipe on Windows is not UTF-8.
+
+
+def show(result: "Evaluation | RecallEvaluation | Diagnosis", as_json: bool) -> None:
+    """Print a result, and exit with status 3 if some rows had errors."""
+    print_result(result, as_json)
     if result.left_out.errors:
         raise Exit(3)

@@ -123,6 +123,7 @@ class ScanSettings(NamedTuple):
     temporary_folder: Path | None = None  # Without one, no blocks are indexed.
     copy_all: bool = False  # Plain JSON Lines goes to the temporary files too.
     inspections: Sequence[tuple[bytes, Callable[[Row], object]]] = ()  # Each function sees the rows with its bytes.
+    most_splits: int = 0  # If given, only so many evenly spaced splits are read, and only the sample is of use.
 
 
 @dataclass
@@ -287,6 +288,8 @@ def scan_corpus(
     """
     split_bytes = split_bytes or SPLIT_BYTES
     splits = _splits(source, split_bytes, settings.copy_all)
+    if 0 < settings.most_splits < len(splits):
+        splits = [splits[number] for number in np.linspace(0, len(splits) - 1, settings.most_splits, dtype=int)]
     whole = Scan(Reservoir(settings.sample_size))
     digests = []
     found = map_splits(partial(_try_scan_split, settings), range(len(splits)), splits)

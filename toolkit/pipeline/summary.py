@@ -9,6 +9,7 @@ from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tiers import Plan
 
 _LABELS_SHOWN = 12
+_LARGE_UNFIT_SHARE = 0.07
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Summary(Printed):
         lines = {
             "labels": self._label_shares(scored),
             "mean": "" if tally.total is None else f"{tally.total / scored:.4g}",
+            "missing": self._missing_label(),
             "method": self._method(),
             **self._examples(),
             "models": ", ".join(self.plan.models),
@@ -102,6 +104,12 @@ class Summary(Printed):
         if tally.errors:
             lines["errors"] = f"{tally.errors:,} rows could not be scored; the first is {tally.first_error}"
         return lines
+
+    def _missing_label(self) -> str:
+        share = self.plan.head.unfit_share if self.plan.head else 0
+        if share < _LARGE_UNFIT_SHARE:
+            return ""
+        return f"no label seems to fit {share:.0%} of the sample; `toolkit discover` with these labels shows those rows"
 
     def _method(self) -> str:
         if head := self.plan.head:

@@ -67,6 +67,12 @@ def why_not_default(task: Task, has_examples: bool = False) -> str:
     return why_unsuited(task)
 
 
+def fitting_precision(rows: int, backend: Backend, roles: Sequence[str]) -> Precision:
+    """Return the precision in which the models with these roles read a sample of so many rows."""
+    fast = backend.device.fast
+    return fast if rows >= _FAST_FROM_ROWS and all(backend.supports(fast, role) for role in roles) else "fp32"
+
+
 def _plain_words(pattern: Pattern) -> list[list[str]]:
     return [["".join(map(str, word)).strip() for word in words] for words in pattern.words.values()]
 
@@ -224,13 +230,10 @@ class Adaptive(Scorer):
         from toolkit.scoring import head_fitting
 
         rows = self._affordable(list(dict.fromkeys(sample)))
-        fast = backend.device.fast
-        is_large = len(rows) + len(examples.rows if examples else ()) >= _FAST_FROM_ROWS
-        is_fast = is_large and all(backend.supports(fast, role) for role in self.roles)
-        precision: Precision = fast if is_fast else "fp32"
+        precision = fitting_precision(len(rows) + len(examples.rows if examples else ()), backend, self.roles)
         embed = partial(self._embed, backend=backend, precision=precision, show_step=show_step)
         embedded = embed(rows)
-        vectors_of = head_fitting.Sample(embedded.vectors, *self._embed_labels(backend, show_step), is_random)
+        vectors_of = head_fitting.Sample(embedded.vectors, *self.embed_labels(backend, show_step), is_random)
         if examples:
             head = self._fit_to_examples(embedded, vectors_of, examples, embed(examples.rows))
         else:
@@ -298,6 +301,7 @@ class Adaptive(Scorer):
         return structs.replace(
             head,
             description=f"fitted to {len(answers):,} examples and {len(corpus.rows):,} rows of the corpus",
+            unfit_share=0.0,  # The examples may show that a label fits rows which its words do not.
             checked=Checked(examples.answers, validation, lacking, examples.added, examples.chosen),
         )
 
@@ -308,7 +312,8 @@ class Adaptive(Scorer):
         characters = np.cumsum([sum(map(len, row)) for row in rows])
         return rows[: max(int(np.searchsorted(characters, _SAMPLE_CHARACTERS)), _FEWEST_LONG_ROWS)]
 
-    def _embed_labels(self, backend: Backend, show_step: ShowStep) -> tuple[Array, float]:
+    def embed_labels(self, backend: Backend, show_step: ShowStep = no_progress) -> tuple[Array, float]:
+        """Return the labels' unit vectors, [labels, dimensions], and the encoder's scale from cosines to logits."""
         if self._label_vectors is None:
             encode = partial(backend.run, precision="fp32", model=ENCODER)
             texts: list[list[str]] = [[] for _ in self.names]

@@ -129,6 +129,7 @@ class BaseHead(msgspec.Struct, frozen=True, kw_only=True, dict=True, tag=True):
     passes: float  # about how many labels of a row the NLI model scores
     description: str  # what was chosen, for a run's summary
     checked: Checked | None = None
+    unfit_share: float = 0.0  # of the sample's rows, which lie among rows that no label fits
     uses_hnsw: bool = False  # whether only a row's nearest labels get logits of their own
 
     def logits(self, vectors: Array) -> Array:

@@ -46,6 +46,8 @@ _BIAS_DEVIATION = 1.5  # of the normal prior on a label's bias in the mixture
 
 _CLEARLY_ENTAILED, _SURELY_ENTAILED = 2.0, 4.0  # in log-odds
 _FEWEST_SURE_ROWS = 30
+_CLEARLY_REJECTED = -2.0  # in log-odds
+_FEWEST_NEIGHBOURS, _NEIGHBOUR_SHARE = 10, 0.05  # of the taught rows. A smaller group than that is not reported.
 _NARROWEST_BAND = 0.6
 
 # Each pair holds the value at which a weight is 0, and the one at which it is 1.
@@ -93,6 +95,11 @@ def _blend(first: _Candidate, second: _Candidate, weight: float) -> _Candidate:
     """Return the mean of two candidates, in which the second has this weight."""
     pairs: Iterable[tuple[Any, Any]] = zip(first, second, strict=True)
     return _Candidate(*((1 - weight) * one + weight * other for one, other in pairs))
+
+
+def no_label_fits(best_log_odds: Array) -> Array:
+    """Return whether the teacher clearly rejects every label for half of a group's rows, which are the last axis."""
+    return (best_log_odds < _CLEARLY_REJECTED).mean(axis=-1) >= 0.5
 
 
 def _softmax(logits: Array) -> Array:
@@ -186,6 +193,13 @@ class _Taught:
         agreed = teacher_labels == name_logits[: self.count].argmax(axis=1)
         outvoted = agreed & (teacher_labels != logits[: self.count].argmax(axis=1))
         return float(outvoted.mean()) * ramp(agreed.mean(), _JUDGES_AGREEMENTS)
+
+    def unfit_share(self, centred_rows: Array) -> float:
+        """Return the share of the taught rows whose nearest neighbours form a group that no label fits."""
+        rows = centred_rows[: self.count]
+        size = max(int(_NEIGHBOUR_SHARE * self.count), _FEWEST_NEIGHBOURS)
+        neighbours = np.argpartition(-rows @ rows.T, size - 1, axis=1)[:, :size]
+        return float(no_label_fits(self.log_odds.max(axis=1)[neighbours]).mean())
 
     def seen_share(self) -> float:
         """Return the share of labels that the teacher gives to at least a fifth of an even share of the rows."""
@@ -360,7 +374,8 @@ def fit_single_label(sample: Sample, teacher: Teacher, *, has_none: bool, learns
     verdicts = "do not follow the labels, so entailment decides", "partly follow the labels", "follow the labels"
     description = f"the clusters of {rows:,} rows {verdicts[np.digitize(trust, (0.2, 0.8))]}"
     band, passes = band_within(logits, candidate.band, candidate.passes)
-    return _as_head(candidate._replace(band=band, passes=passes), scope, description)
+    head = _as_head(candidate._replace(band=band, passes=passes), scope, description)
+    return head if has_none else structs.replace(head, unfit_share=taught.unfit_share(clusters.rows))
 
 
 def _as_head(candidate: _Candidate, scope: Scope | None, description: str) -> SingleLabelHead:

@@ -1,0 +1,1 @@
+"""Find the groups in a corpus, and those that no label fits."""
