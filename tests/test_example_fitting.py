@@ -53,6 +53,13 @@ def test_labels_without_examples_keep_their_rows():
     assert validation is None
 
 
+@pytest.mark.parametrize("follows_labels", [True, False])
+def test_many_examples_of_one_label_do_not_take_the_others_rows(follows_labels):
+    world = World([150] * 2, follows_labels=follows_labels)
+    head, _ = improved(world, np.flatnonzero(world.classes == 0)[:60])
+    assert world.accuracy(world.logits(head)) > world.accuracy(world.logits(world.fit())) - 0.02
+
+
 @pytest.mark.parametrize("count", [1, 12, 150])
 def test_entailment_still_decides_where_vectors_say_nothing(count):
     world = World([150] * 3, follows_labels=False)

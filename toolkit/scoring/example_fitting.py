@@ -55,6 +55,7 @@ _WEIGHT_DEVIATIONS = np.array([0.3, 6, 3, 3])
 # Each pair holds a value for clusters that do not follow the labels, and one for clusters that do.
 _EARLIER_KEPT = 0.1, 0.5  # This tells the two cases apart.
 _HALFWAY_EXAMPLES = 100, 30  # With so many, and one for each label, the priors are halfway to the values below.
+_ONE_SIDED_EXAMPLES = 5  # Examples that all have the same label count as no more than this.
 _BANDS = 3.5, 2.0
 _PASSES = LONGEST_SHORTLIST + 1, 0.6
 _ENTAILMENT_WEIGHTS = 0.25, 0.12
@@ -130,6 +131,17 @@ def _most_probable(
         objective, np.zeros(len(means)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
     )
     return means + deviations * found.x
+
+
+def _passed_over(targets: Array) -> Array:
+    """Mark the labels that the examples seem to pass over: [labels].
+
+    Where the other labels have plenty of examples, a label's lack of any may be the checker's choice, and so does not
+    show that it is rare in the corpus.
+    """
+    counts = targets.sum(axis=0)
+    is_by_choice = counts.sum() >= _PLENTY_PER_LABEL * max(np.count_nonzero(counts), 1)
+    return is_by_choice & (counts == 0)
 
 
 def _cross_entropy(logits: Array, targets: Array) -> tuple[float, Array]:
@@ -234,6 +246,17 @@ def _fit_mixture(held_out: Array, targets: Array, prior: Array) -> Array:
     return _most_probable(loss_and_gradient, prior, _WEIGHT_DEVIATIONS, len(prior))
 
 
+def _stand_ins(earlier: SingleLabelHead, sample: Sample, targets: Array) -> ExampleVectors:
+    """Return rows to which the earlier head gives a label that is passed over, at most as many as there are examples.
+
+    Without them, the classifier that gives every row one of the examples' labels would seem the best.
+    """
+    answers = highest(earlier.linear(sample.vectors), 1)
+    rows = np.flatnonzero(answers[:, _passed_over(targets)].any(axis=1))
+    count = len(targets) * len(rows) // max(len(answers) - len(rows), len(rows), 1)
+    return ExampleVectors(sample.vectors[rows[:count]], answers[rows[:count]])
+
+
 class _HeldOut(NamedTuple):
     """The arguments of `SingleLabelHead.combine` for examples, with logits from heads that have not seen them."""
 
@@ -251,10 +274,11 @@ def _fit_entailment(prior: SingleLabelHead, held_out: _HeldOut, targets: Array) 
     """Fit how far entailment corrects the logits on a shortlist."""
     is_contested = (held_out.weights > 0).sum(axis=1) > 1
     _, logits, weights, log_odds = held_out.take(is_contested)
+    exclusions = np.where(_passed_over(targets), -np.inf, 0)
 
     def loss_and_gradient(parameters: Array) -> tuple[float, Array]:
         corrections = (parameters[0] - 1) * logits + parameters[1] * log_odds + parameters[2:]
-        loss, slopes = _cross_entropy(logits + among_listed(corrections, weights), targets[is_contested])
+        loss, slopes = _cross_entropy(logits + among_listed(corrections, weights) + exclusions, targets[is_contested])
         slopes = among_listed(slopes, weights)  # That map is symmetric, so it also carries derivatives back.
         return loss, np.array([(slopes * logits).sum(), (slopes * log_odds).sum(), *slopes.sum(axis=0)])
 
@@ -302,13 +326,14 @@ def _fit_scope(head: SingleLabelHead, held_out: _HeldOut, targets: Array) -> Sin
     """Correct a head's log-odds that any label applies, if it has a scope."""
     if head.scope is None or not len(targets):
         return head
-    in_scope = special.logsumexp(head.combine(*held_out), axis=1, keepdims=True)
+    logits = head.combine(*held_out)
     has_label = targets.any(axis=1, keepdims=True)
     names = head.scope.names
     if has_label.all():  # The examples do not show where the labels end, but only that they reach this far.
-        shift = max(-float(np.quantile(in_scope, _MOST_REJECTED)), 0)
+        shift = max(-float(np.quantile(logits.max(axis=1), _MOST_REJECTED)), 0)
         names = structs.replace(names, biases=np.add(names.biases, shift).tolist())
         return structs.replace(head, scope=structs.replace(head.scope, names=names))
+    in_scope = special.logsumexp(logits, axis=1, keepdims=True)
     slope, correction = _fit_correction(held_out.vectors, in_scope, has_label)
     names = LinearMap.of(slope * names.matrix + correction.matrix, slope * np.array(names.biases) + correction.biases)
     return structs.replace(
@@ -349,13 +374,21 @@ def improve_single_label(
     def by_trust(values: tuple[float, float]) -> float:
         return (1 - trust) * values[0] + trust * values[1]
 
-    count = int(targets.sum())
+    # Examples of one label say little about where it ends, so the commonest counts little more than all the others.
+    counts = targets.sum(axis=0)
+    count = int(min(counts.sum(), 2 * (counts.sum() - counts.max()) + _ONE_SIDED_EXAMPLES))
     learned = 1.0 if are_plentiful(targets) else count / (count + max(by_trust(_HALFWAY_EXAMPLES), targets.shape[1]))
     prior_mixture = learned * _LEARNED_WEIGHTS
     prior_mixture[0] = 1 - learned
     prior_mixture[1] *= trust
-    mixture = _fit_mixture(by_classifier, targets, prior_mixture)
-    linear = classifiers.fit(np.ones(len(targets), bool)).mixed(mixture)
+    fitted = classifiers.fit(np.ones(len(targets), bool))
+    stand_ins = _stand_ins(earlier, sample, targets)
+    mixture = _fit_mixture(
+        np.concatenate([by_classifier, fitted(stand_ins.vectors)], axis=1),
+        np.concatenate([targets, stand_ins.targets]),
+        prior_mixture,
+    )
+    linear = fitted.mixed(mixture)
 
     def between(before: float, after: float) -> float:
         return (1 - learned) * before + learned * after
