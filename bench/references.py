@@ -42,7 +42,7 @@ def start_up(bench: Workbench, task: Task) -> Reference:
     return Reference("import onnxruntime and tokenizers, read the weights", seconds, floor=True)
 
 
-def _torch_peer(task: Task, dtype: torch.dtype) -> method_peers.Peer:
+def torch_peer(task: Task, dtype: torch.dtype) -> method_peers.Peer:
     if not task.labels:
         return method_peers.fill(task.model, task.template, task.template_by, stock=False)
     problem = peers.Problem(task)
@@ -60,7 +60,7 @@ def labelling(bench: Workbench, given: Input, most: int = 10**9, dtype: torch.dt
     def size(rows: Rows) -> int:
         return sum(len(row.get("text", "")) + 30 for row in rows)  # with about a template's characters
 
-    peer = _torch_peer(given.task, dtype)
+    peer = torch_peer(given.task, dtype)
     rows = [{key: value for key, value in row.items() if key != "label"} for row in given.rows]
     part = rows[: min(max(len(rows) // 2, 10), most)]
     peer(part[:1], BUDGET)

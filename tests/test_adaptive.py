@@ -127,6 +127,7 @@ def test_hnsw_finds_the_labels_of_exact_search(monkeypatch, keys):
     labeler = Labeler.from_labels(names, device="cpu", **keys)
     expected = list(labeler.label(ROWS[:3]))
     monkeypatch.setattr(adaptive, "HNSW_FROM_LABELS", len(names))
+    labeler = Labeler.from_labels(names, device="cpu", **keys)
     plan = labeler.fit(ROWS[:3])
     found = list(labeler.label(ROWS[:3], plan=plan))
     assert plan.head.uses_hnsw

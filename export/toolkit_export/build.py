@@ -19,6 +19,7 @@ from toolkit.backends.export import (
     PREFIX_GRAPH,
     TOKENIZER,
     VECTORS_GRAPH,
+    Export,
     Manifest,
     OutputHead,
     ParityCases,
@@ -32,7 +33,7 @@ from toolkit.tokens import Array, Layout
 from toolkit_export import activations, attention, cuda, cuda_attention, heads, int8, last_layer
 from toolkit_export.checkpoint import Checkpoint, load_checkpoint
 from toolkit_export.graph import untagged
-from toolkit_export.probe import saturation_probe
+from toolkit_export.probe import int8_errors, saturation_probe
 from toolkit_export.samples import TEXTS, Samples
 from toolkit_export.trace import trace
 
@@ -101,7 +102,8 @@ def build_export(checkpoint_folder: Path, folder: Path, encoder: bool = False) -
     parity_cases = replace(parity_cases, fast_tolerance=int8_tolerance("words"))
     if samples.words:
         parity_cases = replace(parity_cases, head_tolerance=int8_tolerance("vocabulary"))
-    write_record(folder / MANIFEST, replace(manifest, parity_cases=parity_cases))
+    errors = int8_errors(samples, Export(folder, manifest, "").weights, load)
+    write_record(folder / MANIFEST, replace(manifest, parity_cases=parity_cases, int8_errors=errors))
 
 
 def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> Layout:

@@ -467,7 +467,7 @@ class Labeler(Runner):
         plan: Plan | None = None,
         progress: bool | None = None,
     ) -> Predictions:
-        """Label rows, lazily and in order. Pass many to one call: a call with few runs in fp32.
+        """Label rows, lazily and in order. A call of few rows fits nothing, and a larger one adapts to its own.
 
         Args:
             rows: Strings or mappings, from any iterable.

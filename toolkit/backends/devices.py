@@ -5,12 +5,14 @@ import ctypes
 import io
 import math
 import os
+import platform
 import re
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Protocol
 
@@ -38,6 +40,11 @@ USUAL_EXACT_COST = 4.0
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
+
+_NO_PREPACKING = {"session.disable_prepacking": "1"}
+_SLOWER_THAN_THEIR_PARTS = ("SkipLayerNormFusion", "BiasGeluFusion")
+_PER_OUTPUT_INPUTS = ("picks", "pooled", "targets")  # These have an entry for each output position.
+_PROCESSOR_KEYS = ("model name", "flags", "Features", "CPU implementer", "CPU part")  # in /proc/cpuinfo
 
 _OUT_OF_MEMORY = re.compile("failed to allocate|out of memory|alloc_failed|bad.alloc|available memory", re.IGNORECASE)
 
@@ -266,6 +273,20 @@ class OrtSession:
             raise DeviceError(f"ONNX Runtime could not run the model: {error}") from error
 
 
+class MappedSession(OrtSession):
+    """A graph whose fp32 weights are not prepacked, but read in place from their file, which processes then share.
+
+    It loads in a tenth of the time, and each batch then costs about as much as 20 more tokens.
+    """
+
+    def run(self, inputs: dict[str, Array]) -> Array:
+        """See `OrtSession.run`. A lone output position is doubled, since a product of one line has other rounding."""
+        if len(inputs.get("picks", ())) != 1:
+            return super().run(inputs)
+        doubled = {name: inputs[name].repeat(2, axis=0) for name in _PER_OUTPUT_INPUTS if name in inputs}
+        return super().run(inputs | doubled)[:1]
+
+
 class CudaSession(OrtSession):
     """A graph on one GPU.
 
@@ -395,17 +416,32 @@ class Cpu:
             raise DeviceError(f"ONNX Runtime cannot load {graph}: {error}. Export the model again.") from error
 
     def _open(self, graph: Path) -> Session:
-        unsigned_weights = _int8_saturates(graph.with_name(INT8_PROBE))
-        config = {"session.x64quantprecision": "1" if unsigned_weights else "0"}
-        slower_than_their_parts = ("SkipLayerNormFusion", "BiasGeluFusion")
-        return OrtSession(graph, config=config, disabled_optimizers=slower_than_their_parts)
+        if "int8" in graph.name:
+            unsigned_weights = _int8_saturates(graph.with_name(INT8_PROBE))
+            config = {"session.x64quantprecision": "1" if unsigned_weights else "0"}
+            return OrtSession(graph, config=config, disabled_optimizers=_SLOWER_THAN_THEIR_PARTS)
+        session = MappedSession(graph, config=_NO_PREPACKING, disabled_optimizers=_SLOWER_THAN_THEIR_PARTS)
+        # Without `groups`, each length of row needs a batch of its own. Those are many, and repay prepacking.
+        if "picks" in session.input_names and "groups" not in session.input_names:
+            return OrtSession(graph, disabled_optimizers=_SLOWER_THAN_THEIR_PARTS)
+        return session
 
 
 class SingleBatchCpu(Cpu):
     """The CPU for a single fp32 batch: all threads work on it, and the weights are read in place from their file."""
 
     def _open(self, graph: Path) -> Session:
-        return OrtSession(graph, config={"session.disable_prepacking": "1"}, threads=self.workers_per_unit)
+        return OrtSession(graph, config=_NO_PREPACKING, threads=self.workers_per_unit)
+
+
+def cpu_identity() -> list[str]:
+    """Describe what decides the CPU's kernels: ONNX Runtime's build, and the processor's model and features."""
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as lines:
+            processor = [line for line in takewhile(str.strip, lines) if line.startswith(_PROCESSOR_KEYS)]
+    except OSError:
+        processor = []
+    return [ort.__version__, ort.get_build_info(), *(processor or [platform.node(), platform.processor()])]
 
 
 def _int8_saturates(probe: Path) -> bool:

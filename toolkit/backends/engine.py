@@ -4,9 +4,11 @@ import heapq
 import itertools
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -34,6 +36,7 @@ from toolkit.backends.export import (
     tolerance_for,
 )
 from toolkit.errors import UsageError
+from toolkit.storage import cache_folder, digest
 from toolkit.tokens import Array, GpuLimits, Layout, Sequences, batches, concatenated_ranges, graph_inputs
 
 log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ Prefix = tuple[int, ...]
 
 _CHECK_BATCH_TOKENS = 4096
 _MOST_CHECK_THREADS = 8
+_NOTED_FROM_WEIGHTS = 16_000_000  # A smaller model is checked in a few hundredths of a second.
 
 
 class TokenBudget:
@@ -147,9 +151,11 @@ class LoadedGraph:
         self._output_head = output_head
         graph = folder / graph_name(device.kind, precision, output_head)
         self.sessions = {unit: device.open(graph, unit) for unit in device.units}
-        self.budgets = {unit: TokenBudget(device.batch_tokens) for unit in device.units}
         self.input_names = self.sessions[device.units[0]].input_names
         self._packs_on_cpu = "groups" in self.input_names
+        # Weights that are read in place cost a little for each batch, so fewer and larger batches are faster.
+        is_mapped = isinstance(self.sessions[device.units[0]], devices.MappedSession)
+        self.budgets = {unit: TokenBudget(device.batch_tokens * (2 if is_mapped else 1)) for unit in device.units}
         self.layout: Layout = "packed" if self._packs_on_cpu else device.layout(manifest)
         # Only the fp16 kernel skips padding. Packed fp32 attention pads inside, so its rows must be of similar length.
         pads_inside = (self.layout, precision) == ("packed", "fp32") and not self._packs_on_cpu
@@ -341,10 +347,24 @@ class Engine:
             raise DeviceError(f"The export has no {precision} graph: this model's values do not fit in {precision}.")
         parity_cases = self.export.manifest.parity_cases
         graph = LoadedGraph(self.export.folder, self.export.manifest, self.device, precision, self._output_head)
+        note = self._note_of_check(precision)
+        if note and os.path.exists(note):  # noqa: PTH110 (Before Python 3.14, `Path.exists` can raise.)
+            return graph
         self._check(graph, precision, parity_cases.rows)
         if self.device.kind == "cuda":  # A GPU runs a batch that holds a long row on other attention kernels.
             self._check(graph, precision, [self._long_reference, *parity_cases.rows])
+        if note:
+            with suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
         return graph
+
+    def _note_of_check(self, precision: Precision) -> Path | None:
+        """The file in the cache which says that a large model's graph has passed its check on this kind of CPU."""
+        if self.device.kind != "cpu" or self.export.weights < _NOTED_FROM_WEIGHTS:
+            return None
+        key = digest([self.export.digest, precision, self._output_head, devices.cpu_identity()])
+        return cache_folder("checks", key)
 
     def _check(self, graph: LoadedGraph, precision: Precision, rows: list[ParityRow]) -> None:
         try:

@@ -115,6 +115,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     past_shape: list[int]  # of one token's keys and values, in a causal model
     special_tokens: SpecialTokens = msgspec.field(name="framing")
     chat: ChatFormat | None = None  # of a causal model that has a chat template
+    # A bound on int8's error, from the built-in prompts: in the gap between two outputs, or in a sentence vector's
+    # part along a unit direction. Exports of release 0.3 and of tiny models have none.
+    int8_errors: dict[OutputHead, float] = {}
 
 
 class ModelDescription(Protocol):

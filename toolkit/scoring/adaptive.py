@@ -19,7 +19,7 @@ from toolkit.scoring.embedding import Embedder, EncoderInputs
 from toolkit.scoring.entailment import DEFAULT_TEMPLATE, Entailment
 from toolkit.scoring.head import AdaptiveHead, Checked, MultiLabelHead, SingleLabelHead, shortlist_weights
 from toolkit.scoring.learned import CheckedRows, fingerprint
-from toolkit.scoring.scorer import Logits, RunModel, Scorer, Windowed, mean_of
+from toolkit.scoring.scorer import FEW_ROWS, Logits, RunModel, Scorer, Windowed, mean_of
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
 from toolkit.task.template import Values, row_key
@@ -194,6 +194,7 @@ class Adaptive(Scorer):
         self._log_prior = np.log([(task.prior or {}).get(name, 1.0) for name in self.names])
         self._label_vectors: tuple[Array, float] | None = None  # with the encoder's scale for cosines
         self._head: AdaptiveHead | None = None
+        self._head_for_few: tuple[tuple[bool, CheckedRows | None], AdaptiveHead] | None = None  # with its arguments
 
     @property
     def cost(self) -> float:
@@ -227,10 +228,23 @@ class Adaptive(Scorer):
             examples: Rows with their right answers, if there are any.
             show_step: Hears which model is at work, and how far it has come.
         """
+        rows = self._affordable(list(dict.fromkeys(sample)))
+        if len(rows) > FEW_ROWS:
+            return self._fit_to_rows(rows, backend, is_random, examples, show_step)
+        # So few rows teach nothing, and all such calls share one head.
+        if self._head_for_few is None or self._head_for_few[0] != (is_random, examples):
+            self._head_for_few = (is_random, examples), self._fit_to_rows([], backend, is_random, examples, show_step)
+        return self._head_for_few[1]
+
+    def _fit_to_rows(
+        self, rows: list[Values], backend: Backend, is_random: bool, examples: CheckedRows | None, show_step: ShowStep
+    ) -> AdaptiveHead:
         from toolkit.scoring import head_fitting
 
-        rows = self._affordable(list(dict.fromkeys(sample)))
         precision = fitting_precision(len(rows) + len(examples.rows if examples else ()), backend, self.roles)
+        # Under the exports' bounds a small job too is answered in int8, from the outputs that fitting leaves.
+        if rows and backend.device.fast == "int8" and max(super().int8_error, self._embedder.int8_error) < np.inf:
+            precision = fitting_precision(_FAST_FROM_ROWS, backend, self.roles)
         embed = partial(self._embed, backend=backend, precision=precision, show_step=show_step)
         embedded = embed(rows)
         vectors_of = head_fitting.Sample(embedded.vectors, *self.embed_labels(backend, show_step), is_random)
@@ -327,6 +341,11 @@ class Adaptive(Scorer):
             vectors = similarity.embed_labels(self._embedder, texts, encode_and_report)
             self._label_vectors = vectors, similarity.logit_scale(self._embedder, encode)
         return self._label_vectors
+
+    @property
+    def int8_error(self) -> float:
+        assert self._head is not None
+        return self._head.margin_error(self._embedder.int8_error, super().int8_error)
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         inputs = self._embedder.render(list(map(" ".join, rows)))

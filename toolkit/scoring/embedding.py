@@ -32,6 +32,11 @@ def on_grid(vectors: Array) -> Array:
     return np.rint(np.multiply(vectors, _GRID, dtype=np.float64)) / _GRID
 
 
+def diameter(vectors: Array) -> float:
+    """Return about the greatest distance between two of these vectors: twice the farthest from their mean."""
+    return 2 * float(np.linalg.norm(vectors - vectors.mean(axis=0), axis=1).max())
+
+
 def cosines(vectors: Array, others: Array) -> Array:
     """Multiply vectors so that a product does not depend on the rest of the batch, as it does in plain BLAS.
 
@@ -81,6 +86,7 @@ class Embedder:
 
     Attributes:
         dimensions: The length of a vector.
+        int8_error: The export's bound on int8's error in a vector's part along a unit direction, or infinity.
     """
 
     def __init__(
@@ -90,6 +96,7 @@ class Embedder:
         self._role = role
         self._reads_windows = windows
         self.dimensions = len(export.manifest.parity_cases.rows[0].logits)
+        self.int8_error = export.manifest.int8_errors.get("words", np.inf)
         limit = min(export.manifest.max_tokens, max_tokens or export.manifest.max_tokens)
         special_tokens = export.manifest.special_tokens
         prompt = (export.manifest.prompt, Field("text")) if export.manifest.prompt else (Field("text"),)

@@ -115,6 +115,11 @@ class Fill(Scorer):
         self.steps = self.longest
         self.names = [""] * (self.kept * (1 + self.longest))
 
+    @property
+    def int8_error(self) -> float:
+        # An answer's score adds up the errors of its tokens.
+        return super().int8_error * self.longest**0.5
+
     def _allow_only(self, words: Sequence[str]) -> None:
         """Tokenise the words for each choice. Their tokens differ where a template has no space before its slot."""
         by_choice = [word_ids(group[0].parts, words, self.prompts.tokenizer) for group in self.prompts.patterns]

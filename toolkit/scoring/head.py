@@ -1,12 +1,13 @@
 """What the adaptive method fits to a corpus: a linear head on sentence vectors, and how entailment corrects it."""
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import msgspec
 import numpy as np
 
-from toolkit.scoring.embedding import on_grid
+from toolkit.scoring.embedding import diameter, on_grid
 from toolkit.scoring.learned import Answer
 from toolkit.scoring.scorer import log_softmax
 from toolkit.storage import digest
@@ -165,6 +166,18 @@ class SingleLabelHead(BaseHead, frozen=True, kw_only=True):
         """Mark the labels that the NLI model must score, from their shortlist weights: [rows, labels]."""
         return weights > 0 if self.scope else contested(weights)
 
+    def margin_error(self, vector_error: float, entailment_error: float) -> float:
+        """Bound a margin's error, from bounds on the errors of a vector in one direction and of one log-odds.
+
+        The head's error counts in full, though only `kept` of it stays, since it also moves the shortlist's weights.
+        """
+        of_head = vector_error * diameter(self.linear.matrix)
+        errors = [of_head, *[self.entailment_weight * entailment_error] * 2]  # A margin lies between two labels.
+        if self.scope:
+            of_names = vector_error * diameter(self.scope.names.matrix)
+            errors += [of_names, self.scope.head_weight * of_head, self.scope.entailment_weight * entailment_error]
+        return math.hypot(*errors)
+
     def combine(self, vectors: Array, logits: Array, weights: Array, log_odds: Array) -> Array:
         """Correct the head's logits by entailment.
 
@@ -200,6 +213,10 @@ class MultiLabelHead(BaseHead, frozen=True, kw_only=True):
     longest: int
     entailment_weight: float = 1.0
     correction: LinearMap | None = None  # what examples add to the weighted log-odds of entailment
+
+    def margin_error(self, vector_error: float, entailment_error: float) -> float:
+        """See `SingleLabelHead.margin_error`. The vectors are in fp32 in every tier."""
+        return abs(self.entailment_weight) * entailment_error
 
     def corrected(self, vectors: Array, log_odds: Array) -> Array:
         """Apply what examples have taught to the log-odds of rows with these vectors: [rows, labels]."""

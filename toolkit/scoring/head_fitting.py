@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
-from scipy import optimize, special
 
 from toolkit.scoring.embedding import normalise
 from toolkit.scoring.head import (
@@ -28,6 +27,7 @@ from toolkit.scoring.head import (
     highest,
     shortlist_weights,
 )
+from toolkit.scoring.scorer import FEW_ROWS
 from toolkit.tokens import Array
 
 # Takes marks for the sample's first rows, [rows, labels], and gives the log-odds of entailment where they are set.
@@ -56,7 +56,7 @@ _OUTVOTED_SHARES = 0.16, 0.11  # of the taught rows, to which the teacher and th
 _JUDGES_AGREEMENTS = 0.3, 0.6  # the share of the taught rows to which those two give the same label
 _COHESIONS = 0.2, 0.6  # a row's mean cosine with its cluster
 _ROWS_PER_LABEL = 1.5, 5.0
-_SAMPLE_ROWS = 20, 80
+_SAMPLE_ROWS = FEW_ROWS, 80
 _LABEL_COUNTS = 6, 30
 _LEAST_SEEN_LABELS = 0.9  # Where the start of a stream shows a smaller share of the labels, it may be sorted.
 
@@ -103,6 +103,8 @@ def no_label_fits(best_log_odds: Array) -> Array:
 
 
 def _softmax(logits: Array) -> Array:
+    from scipy import special  # A job of a few rows does not wait for this import.
+
     return special.softmax(logits, axis=1).astype(np.float32)
 
 
@@ -216,6 +218,8 @@ class _Taught:
         Returns:
             The scale in tens, and then each label's bias.
         """
+        from scipy import optimize, special
+
         features = 10 * similarities[: self.count].astype(np.float64)
         precisions = np.array([1, *[_BIAS_DEVIATION**-2] * features.shape[1]])
         prior_means = np.eye(1, len(start))[0]

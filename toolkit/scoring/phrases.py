@@ -1,5 +1,6 @@
 """Scoring by a language model where label words have several tokens, or come from the row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from toolkit.task.template import Values
 from toolkit.tokens import Array
 
 _MOST_BRANCH_TOKENS = 1024  # All branches share one pass, whose memory grows with the square of its length.
+_ROW_WORD_TOKENS = 8.0  # of a typical label word that comes from the row, which is often a whole clause
 _TOKENS_PER_PASS = 32  # of a typical prompt, for estimating what the branches cost
 # Each step by which a shortlist grows reads the prompt again, so the branches must be so many times as long as that.
 _BRANCH_TOKENS_PER_PROMPT_TOKEN = 4
@@ -44,6 +46,7 @@ class Phrases(Scorer):
         # Content-free calibration takes out each label's rarity, and with it the cost of being long.
         self.default_calibration = "none" if verbalizer.per_row else "content-free"
         word_lengths = (verbalizer.constant_tokens[0][0] >= 0).sum(axis=1)
+        self._typical_tokens = _ROW_WORD_TOKENS if verbalizer.per_row else float(word_lengths.mean())
         self._branch_tokens = self._count_branch_tokens() if prompts.causal else 0
         if prompts.causal:
             self.runs_per_pass = 1 + self._branch_tokens / _TOKENS_PER_PASS
@@ -62,6 +65,11 @@ class Phrases(Scorer):
                 f"{_MOST_BRANCH_TOKENS:,}. Give the labels shorter words, or use an NLI model."
             )
         return count
+
+    @property
+    def int8_error(self) -> float:
+        # A word's score adds up the errors of its tokens.
+        return super().int8_error * math.sqrt(self._typical_tokens)
 
     @property
     def takes_shortlists(self) -> bool:

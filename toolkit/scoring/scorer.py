@@ -35,6 +35,7 @@ _CHARACTERS_PER_TOKEN = 4  # for estimating work
 _SPLIT_TOKENS = 8
 _SEQUENCES_AT_ONCE = 1024  # of long rows' windows
 _MOST_FOLDED_TERMS = 256  # `logaddexp` takes a logarithm for each term, which is slow among thousands of labels.
+FEW_ROWS = 20  # A job of no more rows than this fits nothing to them.
 NO_DEMONSTRATIONS: Values = ()  # As the `like` of `render`, it leaves the demonstrations out.
 
 PromptsOf = Callable[[Pattern], list[tuple[Part, ...]]]
@@ -85,6 +86,7 @@ class Prompts:
         passes: The number of prompts for each row.
         prefixes: The token ids that a causal model's prompts begin with, whatever the row.
         template_tokens: The length of the longest prompt when the fields are empty, without demonstrations.
+        int8_errors: The export's bounds on int8's error, for each output head.
 
     Raises:
         ToolkitError: If `max_tokens` is beyond the model, or leaves no room for text.
@@ -103,6 +105,7 @@ class Prompts:
         self.limit = token_limit(task, export.manifest.max_tokens)
         self.special_tokens = _framing_with_instruction(task, export)
         self.causal = export.manifest.head == "causal-lm"
+        self.int8_errors = export.manifest.int8_errors
         self.patterns = patterns
         self.fields = task.fields
         self.reader = task.reader
@@ -352,11 +355,17 @@ class Scorer:
     steps = 1
     runs_per_pass = 1.0
     _demonstration_bias: Array | None = None
+    _content_free_bias: Array | None = None
 
     @property
     def cost(self) -> float:
         """About how many sequences a row needs."""
         return self.prompts.passes * self.runs_per_pass
+
+    @property
+    def int8_error(self) -> float:
+        """A bound on how far int8 moves a margin, from the export's, or infinity. It is read after `prepare`."""
+        return self.prompts.int8_errors.get(self.output_head, np.inf)
 
     @property
     def takes_shortlists(self) -> bool:
@@ -439,6 +448,12 @@ class Scorer:
         logs = np.concatenate([self._log_probabilities(self.render(rows, like), run) for like in stand_ins])
         by_text = logs.reshape(len(logs), -1, len(texts), len(self.names))  # [prompts, choices, texts, labels]
         return log_softmax(log_sum_exp(by_text, axis=2)).mean(axis=0)
+
+    def content_free_bias(self, run: RunModel) -> Array:
+        """Return `content_free`, which is measured once, for a model whose weights do not change."""
+        if self._content_free_bias is None:
+            self._content_free_bias = self.content_free(run)
+        return self._content_free_bias
 
     def demonstration_bias(self, run: RunModel) -> Array:
         """Return the part of the content-free bias that demonstrations bring, as [labels]. It is measured once."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from itertools import chain
 
 import numpy as np
 from msgspec import structs
@@ -10,7 +11,7 @@ from toolkit.backends.base import MAIN
 from toolkit.backends.export import Export, ModelDescription
 from toolkit.errors import ToolkitError
 from toolkit.scoring.cloze import check_label_words
-from toolkit.scoring.embedding import Embedder, cosines, normalise
+from toolkit.scoring.embedding import Embedder, cosines, diameter, normalise
 from toolkit.scoring.scorer import Logits, Prompts, RunModel, Scorer, mean_of, rows_by_choice
 from toolkit.task.render import Rendered
 from toolkit.task.spec import Pattern, Task
@@ -136,6 +137,10 @@ class Similarity(Scorer):
 
     def use_label_vectors(self, vectors: Mapping[str, list[float]]) -> None:
         self._trained_vectors = vectors
+
+    @property
+    def int8_error(self) -> float:
+        return super().int8_error * self._scale * max(map(diameter, chain.from_iterable(self._label_vectors)))
 
     def prepare(self, run: RunModel) -> None:
         with self._preparing:

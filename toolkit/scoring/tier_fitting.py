@@ -12,6 +12,7 @@ from toolkit.backends.base import Backend
 from toolkit.backends.devices import Device
 from toolkit.backends.export import Precision
 from toolkit.errors import ToolkitError
+from toolkit.scoring.decisions import Regression
 from toolkit.scoring.method import Method
 from toolkit.scoring.scorer import batch_bias
 from toolkit.scoring.tiers import LogitCache, Plan, close_calls
@@ -24,6 +25,7 @@ _PAYBACK = 2  # The fast tier must save this many times the work of comparing it
 USUAL_ROWS, _MOST_ROWS, _SAMPLE_TOKENS = 512, 2048, 32_768
 _TARGETS = 0.4, 0.6  # the share of the allowance that plans from those samples expect to use; the rest absorbs luck
 _SCORE_ERROR = 0.025
+_LARGEST_BOUND = 1.5  # in logits. With a larger error, most rows would be rerun, and the others' scores would be rough.
 _MOST_WORK = 0.88  # The fast tier and its reruns may cost this share of running every row in fp32.
 
 
@@ -60,8 +62,11 @@ def fit_plan(
     scorer, calibration = method.scorer, method.calibration if known_offsets is None else "none"
     offsets = np.array(known_offsets or np.tile(method.log_prior, len(scorer.prompts.patterns)))
     if calibration == "content-free":
-        offsets = offsets - scorer.content_free(partial(backend.run, precision="fp32")).ravel()
+        offsets = offsets - scorer.content_free_bias(partial(backend.run, precision="fp32")).ravel()
     distinct = {row_key(values): values for values in sample}
+    is_small = not large or len(distinct) < _FEWEST_ROWS
+    if is_small and not why_exact and calibration != "batch" and (plan := _plan_from_bounds(method, offsets, backend)):
+        return plan, None
     rows = np.inf if large else len(sample)
     reason = why_exact or _why_not_fast(method, rows, len(distinct), backend)
     if not sample or (reason and calibration != "batch"):
@@ -75,6 +80,25 @@ def fit_plan(
     if reason:
         return Plan(offsets.tolist(), reason=reason), logit_cache
     return _fast_plan(method, logit_cache, offsets, backend.device), logit_cache
+
+
+def _plan_from_bounds(method: Method, offsets: Array, backend: Backend) -> Plan | None:
+    """Return a plan whose threshold is the exports' bound on int8's error, if they have one that suits the task.
+
+    It depends on no row, so it costs nothing and holds for a job of any size. A fitted threshold reruns fewer rows.
+    """
+    scorer, decision = method.scorer, method.decision
+    if backend.device.fast != "int8" or not scorer.prompts.int8_errors or not decision.tolerates_tiers:
+        return None
+    scorer.prepare(partial(backend.run, precision="fp32"))
+    error = scorer.int8_error
+    if not error <= _LARGEST_BOUND:
+        return None
+    if isinstance(decision, Regression):  # A number has no margins, so even the bound must be within the allowance.
+        even = np.zeros((1, len(scorer.names)))
+        if decision.difference(even + error * np.eye(*even.shape), even)[0] > decision.error_budget:
+            return None
+    return Plan(offsets.tolist(), "int8", error) if supports(method, "int8", backend) else None
 
 
 def _batch_bias(logits: Array) -> Array:

@@ -1,0 +1,176 @@
+"""Small jobs: how well the export's error bounds keep fp32's labels, start-up, and calls to a loaded labeler.
+
+python -m bench.small_jobs agreement DATA
+python -m bench.small_jobs start-up mr/test.jsonl CHECKOUT
+python -m bench.small_jobs calls bench/tasks/roberta-sst2.toml mr/test.jsonl
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from bench.common import (
+    ROBERTA,
+    Rows,
+    label_names,
+    lama_templates,
+    print_table,
+    read_rows,
+    task_named,
+    timed,
+    write_rows,
+)
+from toolkit import Filler, Labeler, Task, export
+from toolkit.scoring.embedding import ENGLISH_ENCODER
+from toolkit.scoring.scorer import FEW_ROWS
+from toolkit.scoring.tiers import Outcome
+from toolkit.task.spec import DEFAULT_MODEL, read_task
+from toolkit.task.template import row_key
+
+app = typer.Typer(help=__doc__)
+SENTIMENT = {"negative": "terrible", "positive": "great"}
+PEER_BATCH_TOKENS = 1024
+
+
+def cases(data: Path) -> dict[str, tuple[Task, str, int]]:
+    """Each case's task, its set, and how many test rows take about as long as another case's."""
+
+    def names(name: str) -> list[str]:
+        return [label.replace("_", " ") for label in label_names(data / name / "test.jsonl")]
+
+    def adaptive(name: str, **keys: str) -> Task:
+        labels = [label for label in names(name) if label != keys.get("none_label")]
+        return Task(model=DEFAULT_MODEL, encoder=ENGLISH_ENCODER, labels=labels, **keys)
+
+    phrases = Task(model=ROBERTA, template="{text}. This is about {label}.", labels=names("banking77")[:6])
+    filling = Task(model=ROBERTA, template=lama_templates(data / "lama_trex"), template_by="relation")
+    return {
+        "cloze": (Task(model=ROBERTA, template="{text} It was {label}.", labels=SENTIMENT), "mr", 250),
+        "cloze, pairs": (task_named("roberta-snli"), "snli", 250),
+        "cloze, long texts": (task_named("roberta-sst2"), "imdb", 25),
+        "cloze, phrases": (phrases, "banking77", 25),
+        "fill": (filling, "lama_trex", 400),
+        "entailment": (Task(model=DEFAULT_MODEL, labels=names("sst5")), "sst5", 40),
+        "entailment, multi-label": (
+            Task(model=DEFAULT_MODEL, labels=names("emotion"), multi_label=True),
+            "emotion",
+            40,
+        ),
+        "similarity": (Task(model=ENGLISH_ENCODER, labels=names("banking77")), "banking77", 300),
+        "adaptive": (adaptive("hwu64"), "hwu64", 70),
+        "adaptive, none label": (adaptive("atis", none_label="other"), "atis", 50),
+    }
+
+
+def compare(task: Task, rows: Rows) -> list[object]:
+    """Answer rows under a small job's plan, and in each precision alone. No row is run twice in one precision."""
+    values = list(map(task.reader(None), rows))
+    with (Labeler if task.labels else Filler).from_task(task, device="cpu").predictor.running() as predictor:
+        plan = predictor.fit(values[:FEW_ROWS], False)
+        if plan.precision == "fp32":
+            raise typer.BadParameter(f"The export of {task.model} has no error bounds. Export it again.")
+        cascade = predictor.cascade(plan)
+        cache = cascade.logit_cache({row_key(row): row for row in values if isinstance(row, tuple)})
+        records = cascade.resolve(cache, None)
+        offsets = cache.offsets(plan.offsets)
+        fast, exact = (cache.logits(precision, cache.everything) + offsets for precision in ("int8", "fp32"))
+    decision = cascade.method.decision
+    margins = decision.margins(fast, fast)
+    nearest = np.arange(len(margins)), margins.argmin(axis=1)
+    errors = np.abs(decision.margins(exact, fast)[nearest] - margins[nearest])
+    # Changed labels are too rare to count well, so each margin that is not rerun also meets every row's error.
+    unchecked = margins[nearest][records["outcome"] == Outcome.FAST]
+    expected = (errors > unchecked[:, None]).mean(axis=1).sum() / 2 / len(margins)
+    return [
+        len(margins),
+        f"{plan.threshold:.2f}",
+        f"{np.sqrt(np.square(errors).mean()):.2f}",
+        f"{np.mean(records['outcome'] == Outcome.EXACT):.0%}",
+        int(decision.difference(fast, exact).sum()),
+        int(decision.difference(records["logits"], exact).sum()),
+        f"{expected:.2%}",
+    ]
+
+
+@app.command()
+def agreement(data: Path, only: Annotated[list[str] | None, typer.Argument()] = None, scale: float = 1) -> None:
+    """Count the labels that differ from fp32's, on random test rows. `scale` multiplies their number."""
+
+    def lines() -> Iterator[list[object]]:
+        for name, (task, source, count) in cases(data).items():
+            if not only or name in only:
+                rows = read_rows(data / source / "test.jsonl")
+                chosen = random.Random(0).sample(rows, min(round(scale * count), len(rows)))
+                yield [name, source, *compare(task, chosen)]
+
+    changed = ["changed by int8 alone", "changed", "expected to change"]
+    print_table(["method", "set", "rows", "threshold", "RMS error", "rows rerun", *changed], lines())
+
+
+def command_seconds(checkout: Path, *arguments: object) -> tuple[float, float]:
+    """Run a checkout's command, and return its wall time and its CPU time."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [checkout, checkout / "export"]))}
+    command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
+    before = os.times()
+    seconds = timed(partial(subprocess.run, command, cwd=checkout, env=environment, check=True, capture_output=True))
+    return seconds, sum(os.times()[2:4]) - sum(before[2:4])
+
+
+@app.command()
+def start_up(corpus: Path, against: Path, rounds: int = 5) -> None:
+    """Time ten rows from a bundle, start to exit, in turn with another checkout. The first round is not counted."""
+    tasks = {
+        "roberta-base": Task(model=ROBERTA, template="{text} It was {label}.", labels=SENTIMENT),
+        "NLI model": Task(model=DEFAULT_MODEL, labels=list(SENTIMENT)),
+        "adaptive": Task(labels=list(SENTIMENT)),
+    }
+    checkouts = [against.resolve(), Path(__file__).resolve().parents[1]]
+
+    def line(name: str) -> list[object]:
+        with tempfile.TemporaryDirectory() as folder:
+            bundle = export(tasks[name], Path(folder, "bundle"))
+            ten = write_rows(Path(folder, "ten.jsonl"), read_rows(corpus, 10))
+            os.sync()  # The disk's writing would slow the first rounds.
+            arguments = "label", ten, "--bundle", bundle, "--overwrite"
+            times = [[command_seconds(checkout, *arguments) for checkout in checkouts] for _ in range(rounds + 1)]
+        (other, other_cpu), (own, own_cpu) = np.median(times[1:], axis=0)
+        return [name, *(f"{value:.2f}" for value in (other, own, own / other, other_cpu, own_cpu))]
+
+    print_table(["", "the other, s", "this, s", "ratio", "the other, CPU s", "this, CPU s"], map(line, tasks))
+
+
+@app.command()
+def calls(task: Path, corpus: Path, sizes: Annotated[list[int] | None, typer.Option()] = None, rows: int = 200) -> None:
+    """Time calls of 10, 30 and 100 rows to a loaded labeler, beside torch in bf16 and in fp32 on sorted batches."""
+    import torch
+
+    from bench.references import torch_peer
+
+    settings = read_task(task)
+    texts = [{"text": row["text"]} for row in read_rows(corpus, rows)]
+    labeler = Labeler.from_task(settings, device="cpu")
+    runners: dict[str, Callable[[Rows], object]] = {"toolkit": lambda some: list(labeler.label(some))}
+    for dtype in (torch.bfloat16, torch.float32):
+        runners[str(dtype)] = partial(lambda peer, some: peer(some, PEER_BATCH_TOKENS), torch_peer(settings, dtype))
+    for runner in runners.values():
+        runner(texts[:2])
+
+    def line(size: int) -> list[object]:
+        groups = [texts[start : start + size] for start in range(0, len(texts) - size + 1, size)]
+        own, *others = np.mean([[timed(runner, group) for runner in runners.values()] for group in groups], axis=0)
+        return [size, *(f"{seconds:.3f}" for seconds in (own, *others)), f"{min(others) / own:.2f}x"]
+
+    print_table(["rows", *(f"{name}, s" for name in runners), "against the faster"], map(line, sizes or [10, 30, 100]))
+
+
+if __name__ == "__main__":
+    app()
