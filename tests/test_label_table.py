@@ -164,3 +164,12 @@ def test_training_reads_a_dataset_with_its_class_names(tmp_path):
     assert labelled["pred_label"].tolist() == ["rain", "goal"] * 10
     assert labelled["pred_trained_on"].all()
     assert json.loads(labelled["pred_scores"][0]).keys() == {"rain", "goal"}
+
+
+@pytest.mark.usefixtures("default_stand_ins")
+def test_discovering_and_examples_take_tables(tmp_path):
+    table = pa.table({"review": texts(60, longest=5), "label": TOPICS * 20})
+    file = write_corpus(tmp_path / "corpus.jsonl", table.to_pylist())
+    assert toolkit.discover(pl.from_arrow(table), groups=2, threads=1) == toolkit.discover(file, groups=2, threads=1)
+    taught = (Labeler.from_labels(TOPICS, examples=rows, threads=1) for rows in (file, table.to_pandas()))
+    assert next(taught).predictor.assets.examples == next(taught).predictor.assets.examples
