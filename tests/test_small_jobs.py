@@ -12,7 +12,7 @@ from tests import tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from tests.oracle import scores
 from tests.sessions import watch
-from toolkit import Labeler, Task, ToolkitError
+from toolkit import Labeler, Task, ToolkitError, export
 from toolkit.backends import devices, engine
 from toolkit.config import ModelAssets
 from toolkit_export import probe
@@ -27,10 +27,10 @@ PHRASES = {"template": "{text} It was {label}.", "labels": ["good", "a slow film
 @cache
 def with_bounds(model, encoder=False):
     """A tiny model's export, with the bounds that only a larger one is given."""
-    export = cached_export(model, encoder)
-    load = partial(engine.LoadedGraph, export.folder, export.manifest, devices.Cpu(1))
+    model_export = cached_export(model, encoder)
+    load = partial(engine.LoadedGraph, model_export.folder, model_export.manifest, devices.Cpu(1))
     errors = probe.int8_errors(Samples(load_checkpoint(Path(model), encoder)), 10**9, load)
-    return replace(export, manifest=structs.replace(export.manifest, int8_errors=errors))
+    return replace(model_export, manifest=structs.replace(model_export.manifest, int8_errors=errors))
 
 
 @pytest.fixture
@@ -75,9 +75,9 @@ def test_a_small_call_uses_int8_and_keeps_fp32s_answers(assets, kind, keys):
 
 def test_a_bound_that_is_too_wide_leaves_a_small_job_in_fp32(mlm):
     def precision(bound, **keys):
-        export = with_bounds(mlm)
-        export = replace(export, manifest=structs.replace(export.manifest, int8_errors={"words": bound}))
-        return Labeler(ModelAssets(Task(model=mlm, **SENTIMENT, **keys), export)).fit(ROWS[:5]).precision
+        own = with_bounds(mlm)
+        own = replace(own, manifest=structs.replace(own.manifest, int8_errors={"words": bound}))
+        return Labeler(ModelAssets(Task(model=mlm, **SENTIMENT, **keys), own)).fit(ROWS[:5]).precision
 
     assert [precision(0.1), precision(2.0)] == ["int8", "fp32"]
     assert [precision(0.01, range=(0, 5)), precision(0.1, range=(0, 5))] == ["int8", "fp32"]
@@ -117,3 +117,24 @@ def test_a_graph_is_checked_once_on_each_kind_of_processor(bundle, monkeypatch, 
     for _ in range(2):
         with pytest.raises(ToolkitError, match="does not reproduce"):
             Labeler.from_bundle(bundle)
+
+
+def test_fp32_is_loaded_and_checked_only_if_a_row_needs_it(assets, monkeypatch):
+    watch(monkeypatch, lambda precision, ids, logits: logits + (precision == "fp32"))
+    labeler = Labeler(assets("mlm", **SENTIMENT, calibration="none"))
+    plan = labeler.fit(ROWS[:3])
+    assert len(list(labeler.label(ROWS[:3], plan=structs.replace(plan, threshold=0.0, audit_share=0.0)))) == 3
+    with pytest.raises(ToolkitError, match="fp32 does not reproduce"):
+        list(labeler.label(ROWS[:3], plan=structs.replace(plan, threshold=100.0)))
+
+
+def test_a_bundle_holds_the_calibration_of_its_own_task(mlm, tmp_path, monkeypatch):
+    task, other = Task(model=mlm, **SENTIMENT), Task(model=mlm, labels=["good", "bad"])
+    stored = ModelAssets.from_bundle(export(task, tmp_path / "bundle"))
+    assert Labeler(stored._replace(task=other)).fit([]) == Labeler.from_task(other).fit([])
+    expected = Labeler.from_task(task).fit([])
+    batches = watch(monkeypatch)
+    labeler = Labeler(stored)
+    batches.clear()
+    assert labeler.fit([]) == expected
+    assert not batches

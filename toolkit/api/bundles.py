@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from msgspec import structs
 
 from toolkit.api import examples as reading
 from toolkit.api.rebuild import rebuild_bundle
-from toolkit.backends.export import check_replaceable, write_bundle
+from toolkit.backends.export import StoredCalibration, check_replaceable, write_bundle
 from toolkit.config import ModelAssets, OpenModels, RunConfig
 from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
@@ -213,6 +214,12 @@ def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, as
     return assets
 
 
+def _measured_calibration(assets: ModelAssets) -> StoredCalibration:
+    with Predictor(RunConfig.of(assets, device="cpu"), assets).running() as predictor:
+        bias = predictor.method.scorer.content_free(partial(predictor.backend.run, precision="fp32"))
+    return StoredCalibration(assets.prompts_digest, bias.tolist())
+
+
 def export(
     task: Task | StrPath = "task.toml",
     output: StrPath | None = None,
@@ -266,8 +273,8 @@ def export(
         assets = _fitted_to(rows, text_field, assets)
     elif assets.fills:
         Method.filling(assets.task, assets.export, FillOptions())
-    else:
-        Method.of(assets.task, assets.export, pool=assets.pool, encoder=assets.encoder)
+    elif Method.of(assets.task, assets.export, pool=assets.pool, encoder=assets.encoder).calibration == "content-free":
+        assets = assets._replace(calibration=_measured_calibration(assets))
     pool_index = assets.pool.folder / INDEX if assets.pool else None
     write_bundle(
         folder,
@@ -278,5 +285,6 @@ def export(
         overwrite=overwrite,
         encoder=assets.encoder,
         head=assets.head,
+        calibration=assets.calibration,
     )
     return folder

@@ -258,7 +258,10 @@ def long_reference(export: Export, output_head: OutputHead) -> ParityRow:
 
 
 class Engine:
-    """An export's graphs on one device. The fp32 graph is loaded at once, and a faster one when it is asked for.
+    """An export's graphs on one device, each loaded when it is first asked for.
+
+    The fp32 graph is loaded at once where it is sure to be needed: on a GPU, which it tests, and for an export with no
+    error bounds.
 
     Args:
         export: The model.
@@ -275,8 +278,10 @@ class Engine:
         self._output_head = output_head
         self.pasts = prefix_cache(export.folder, export.manifest, ())
         self._loading = threading.Lock()
+        self._graphs: dict[Precision, LoadedGraph | None] = {}
         try:
-            self._graphs: dict[Precision, LoadedGraph | None] = {"fp32": self._load("fp32")}
+            if device.kind == "cuda" or not export.manifest.int8_errors:
+                self.graph("fp32")
         except DeviceError as error:
             if device.kind == "cuda" and (reason := devices.why_unsupported(device.units)):
                 raise DeviceError(reason) from error
@@ -302,7 +307,7 @@ class Engine:
             ending: Which output the graphs have.
 
         Returns:
-            The engine, with its fp32 graph loaded and checked.
+            The engine.
 
         Raises:
             UsageError: The device's name or the number of threads is not valid.
@@ -327,12 +332,18 @@ class Engine:
         return load(devices.Cpu(threads or devices.allowed_cores()))
 
     def graph(self, precision: Precision) -> LoadedGraph | None:
-        """Return a precision's graph, loading it on first use, or None where it cannot be trusted on this device."""
+        """Return a precision's graph, loading it on first use, or None where a fast one cannot be trusted here.
+
+        Raises:
+            DeviceError: The device cannot run the fp32 graph, or computes it wrongly.
+        """
         with self._loading:
             if precision not in self._graphs:
                 try:
                     self._graphs[precision] = self._load(precision)
                 except DeviceError as error:
+                    if precision == "fp32":
+                        raise
                     self._graphs[precision] = None
                     log.warning("Using fp32 alone. %s", error)
             return self._graphs[precision]

@@ -53,6 +53,7 @@ LEARNED = "training.json"
 CHECKPOINT = "checkpoint"  # the folder of the tuned weights, beside LEARNED
 _INDEX, _TASK, _MODEL, _POOL = "bundle.json", "task.json", "model", "demonstrations"
 _ENCODER, _HEAD = "encoder", "head.json"
+_CALIBRATION = "calibration.json"
 _TRAINING = "training"
 _LEARNED_PATH = f"{_TRAINING}/{LEARNED}"
 
@@ -202,6 +203,13 @@ def long_row(manifest: Manifest) -> ParityRow:
     return ParityRow(ids, first.segment_start + len(added), pick, [])
 
 
+class StoredCalibration(msgspec.Struct, frozen=True):
+    """A task's content-free bias, which `toolkit export` measures so that no run has to."""
+
+    made_for: str  # a digest of the model, the task and any demonstrations
+    bias: list[list[float]]  # log-probabilities: [choices, labels]
+
+
 class _Index(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     task_file: str | None  # relative to the bundle
@@ -252,6 +260,7 @@ class Bundle:
     learned: Path | None  # the record of training, if there was any
     encoder: Export | None  # of the adaptive method
     head: bytes | None  # what that method learned from a corpus, as JSON
+    calibration: StoredCalibration | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -271,7 +280,10 @@ class Bundle:
         encoder = Export.open(folder / _ENCODER, remedy) if f"{_ENCODER}/{MANIFEST}" in index.checksums else None
         head = (folder / _HEAD).read_bytes() if _HEAD in index.checksums else None
         task = (folder / _TASK).read_bytes()
-        return cls(export, task, index.task_path(folder), folder / _POOL, learned, encoder, head)
+        calibration = None
+        if _CALIBRATION in index.checksums:
+            calibration = msgspec.json.decode((folder / _CALIBRATION).read_bytes(), type=StoredCalibration)
+        return cls(export, task, index.task_path(folder), folder / _POOL, learned, encoder, head, calibration)
 
 
 def _verify_records(folder: Path, index: _Index) -> None:
@@ -356,7 +368,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
         return
     if not any((folder / name).is_file() for name in (_INDEX, _LEARNED_PATH, INCOMPLETE)):
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    known = {_INDEX, _TASK, _MODEL, _POOL, _ENCODER, _HEAD, _TRAINING, INCOMPLETE, ".DS_Store"}
+    known = {_INDEX, _TASK, _MODEL, _POOL, _ENCODER, _HEAD, _CALIBRATION, _TRAINING, INCOMPLETE, ".DS_Store"}
     if foreign := sorted({path.name for path in folder.iterdir()} - known):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
     if overwrite:
@@ -382,6 +394,7 @@ def write_bundle(
     overwrite: bool,
     encoder: Export | None = None,
     head: object = None,
+    calibration: StoredCalibration | None = None,
 ) -> None:
     """Copy the parts into a bundle, which takes the folder's name only when it is whole.
 
@@ -397,6 +410,7 @@ def write_bundle(
         overwrite: As for `check_replaceable`.
         encoder: The adaptive method's sentence encoder.
         head: What that method learned from a corpus, which is stored as JSON.
+        calibration: The task's content-free bias.
     """
     parts = {_MODEL: export.folder / MANIFEST, _POOL: pool_index, _TRAINING: learned}
     parts[_ENCODER] = encoder.folder / MANIFEST if encoder else None
@@ -411,11 +425,11 @@ def write_bundle(
         check_replaceable(folder, overwrite)  # Making the parts took a while, so the folder may have changed.
         for name, index in indexes.items():
             shutil.copytree(index.parent, scratch / name)
-        write_record(scratch / _TASK, task)
-        indexed = [_TASK, *(f"{name}/{index.name}" for name, index in indexes.items())]
-        if head is not None:
-            write_record(scratch / _HEAD, head)
-            indexed.append(_HEAD)
+        indexed = [f"{name}/{index.name}" for name, index in indexes.items()]
+        for name, record in {_TASK: task, _HEAD: head, _CALIBRATION: calibration}.items():
+            if record is not None:
+                write_record(scratch / name, record)
+                indexed.append(name)
         checkpoint = scratch / _TRAINING / CHECKPOINT
         weights = checksums(checkpoint, [path.name for path in checkpoint.glob("[!.]*") if path.is_file()])
         version = ADAPTIVE_FORMAT if encoder else FORMAT

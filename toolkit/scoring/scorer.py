@@ -337,6 +337,7 @@ class Scorer:
         sample_rows: How many rows of a corpus it wants for `fit_head`, if it has a head.
         steps: About how many times `logits` calls `run`.
         runs_per_pass: About how many sequences it runs for each prompt.
+        known_bias: The result of `content_free`, once a run has measured it or a bundle has given it.
     """
 
     names: list[str]
@@ -354,8 +355,8 @@ class Scorer:
     sample_rows = 0
     steps = 1
     runs_per_pass = 1.0
+    known_bias: Array | None = None
     _demonstration_bias: Array | None = None
-    _content_free_bias: Array | None = None
 
     @property
     def cost(self) -> float:
@@ -451,9 +452,9 @@ class Scorer:
 
     def content_free_bias(self, run: RunModel) -> Array:
         """Return `content_free`, which is measured once, for a model whose weights do not change."""
-        if self._content_free_bias is None:
-            self._content_free_bias = self.content_free(run)
-        return self._content_free_bias
+        if self.known_bias is None:
+            self.known_bias = self.content_free(run)
+        return self.known_bias
 
     def demonstration_bias(self, run: RunModel) -> Array:
         """Return the part of the content-free bias that demonstrations bring, as [labels]. It is measured once."""
