@@ -71,13 +71,23 @@ def test_int8_follows_fp32_on_short_and_long_rows(checkpoint, family):
     assert 0 < np.abs(fast - exact).max() < 0.25 * np.ptp(exact)
 
 
-@pytest.mark.parametrize("family", ["bert", "albert"])
-def test_the_last_layer_at_the_picks_alone_is_exact(checkpoint, family, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("family", "classes"), [("bert", None), ("albert", None), ("deberta-unshared", tiny.NLI)])
+def test_the_last_layer_at_the_picks_alone_is_exact(checkpoint, family, classes, tmp_path, monkeypatch):
     monkeypatch.setattr(build.int8, "quantise", lambda model, *_: model)
-    build.build_export(Path(checkpoint(family)), tmp_path)
+    build.build_export(Path(checkpoint(family, classes)), tmp_path)
     export = Export.open(tmp_path)
     assert any(node.name.startswith("last/") for node in onnx.load(tmp_path / "cpu-int8.onnx", None, False).graph.node)
     assert Engine.open(export, "cpu").graph("int8").error(export.manifest.parity_cases.rows) < 1e-4
+
+
+def test_debertas_int8_gives_a_row_the_same_bits_in_any_batch(nli):
+    engine, chance = Engine.open(cached_export(nli), "cpu", threads=1), np.random.default_rng(0)
+    lengths = [1, 1, *[17] * 13, 256]
+    rows = parity_sequences([ParityRow(chance.integers(5, 50, own).tolist(), own, 0, []) for own in lengths])
+    with OnnxBackend(engine) as workers:
+        run = partial(workers.run, precision="int8")
+        assert run(rows).tolist() == [run(rows.take(np.array([at])))[0].tolist() for at in range(len(lengths))]
+        assert np.abs(run(rows) - workers.run(rows, precision="fp32")).max() < 0.1
 
 
 @pytest.mark.parametrize("family", ["bert", "deberta-v3"])

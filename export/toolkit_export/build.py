@@ -120,9 +120,8 @@ def _write_graphs(checkpoint: Checkpoint, samples: Samples, folder: Path) -> Lay
     def save(graph: onnx.ModelProto, name: str) -> None:
         onnx.save(untagged(graph, folder), folder / name)
 
-    quantised = int8.quantise(
-        last_layer.attend_at_output_positions(exact, folder), measured, folder / "weights-int8.bin"
-    )
+    trimmed = last_layer.attend_at_output_positions(exact, folder, at_first_tokens=not samples.words)
+    quantised = int8.quantise(trimmed, measured, folder / "weights-int8.bin")
     fused = cuda.fuse(exact, folder)
     graphs: dict[tuple[str, Precision], onnx.ModelProto] = {
         ("cpu", "fp32"): attention.for_packed_rows(exact, folder),

@@ -17,7 +17,8 @@ class Tag(StrEnum):
     # This tag stands for a step that is not traced, so each graph must replace it by its device's operators.
     ATTENTION = "Attention"
     # The result of the last layer's attention at the output positions, the layer's input, the queries' weights and
-    # bias, and the weights of the keys and of the values. The attributes are `heads` and `scale`.
+    # bias, and the weights of the keys and of the values. For DeBERTa the keys' bias and its two tables follow.
+    # The attributes are those of that attention.
     LAST_ATTENTION = "LastAttention"
     # The result of a causal model's attention, its queries, keys and values, and the prefix's keys and values.
     # The attributes are `heads`, `key_heads` and `head_size`.

@@ -123,14 +123,14 @@ class SelfAttention(nn.Module):
         self.relative = relative
         self.window = window
         self.scale = relative.scale if relative else self.head_size**-0.5
-        self.has_positions = bool(rotary or relative)
 
     def precompute(self) -> None:
         """Leave out two of the biases, with the same result."""
         if self.value.bias is not None:  # Attention weights sum to one, so the values' bias passes straight through.
             self.out = fixed_linear(self.out.weight, self.out(self.value.bias))
             self.value = fixed_linear(self.value.weight, None)
-        if not self.has_positions:  # The keys' bias then shifts all of a query's scores alike, which softmax ignores.
+        # Without such positions, the keys' bias shifts all of a query's scores alike, which softmax ignores.
+        if not (self.rotary or self.relative):
             self.key = fixed_linear(self.key.weight, None)
 
     def forward(self, hidden: Tensor, batch: Batch, output_positions: Tensor | None) -> Tensor:
@@ -142,18 +142,18 @@ class SelfAttention(nn.Module):
             key = self.rotary(key, batch.places)
         if not torch.jit.is_tracing():
             return self.out(gather_positions(self._attend_packed(query, key, value, batch.pooled), output_positions))
-        context = gather_positions(self._tagged(query, key, value), output_positions)
-        if output_positions is not None and not self.has_positions:
-            weights = self.query.weight.T, self.query.bias, self.key.weight.T, self.value.weight.T
-            context = tag(Tag.LAST_ATTENTION, context, hidden, *weights, heads=self.heads, scale=self.scale)
-        return self.out(context)
 
-    def _tagged(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         settings = {name: getattr(self, name) for name in ("heads", "head_size", "scale", "window", "limit")}
-        if not self.relative:
-            return tag(Tag.ATTENTION, query, key, value, **settings)
-        scores = self.relative(query, key)
-        return tag(Tag.ATTENTION, query, key, value, scores, self.relative.keys, self.relative.queries, **settings)
+        tables = [self.relative.keys, self.relative.queries] if self.relative else []
+        scores = [self.relative(query, key)] if self.relative else []
+        context = gather_positions(
+            tag(Tag.ATTENTION, query, key, value, *scores, *tables, **settings), output_positions
+        )
+        if output_positions is not None and not self.rotary:
+            weights = [self.query.weight.T, self.query.bias, self.key.weight.T, self.value.weight.T]
+            weights += [self.key.bias, *tables] if self.relative else []
+            context = tag(Tag.LAST_ATTENTION, context, hidden, *weights, **settings)
+        return self.out(context)
 
     def _attend_packed(self, query: Tensor, key: Tensor, value: Tensor, flat_positions: Tensor) -> Tensor:
         """Attend within each sequence of a packed batch. Only this step is padded."""
