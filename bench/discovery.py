@@ -16,16 +16,19 @@ from unittest.mock import patch
 import typer
 
 from bench.common import print_table, read_rows
-from toolkit import Labeler
+from toolkit import Labeler, Task
+from toolkit.api.bundles import load_task
 from toolkit.api.discovery import DiscoveryJob
 from toolkit.discovery.discoverer import Discoverer
 from toolkit.pipeline.predictor import Predictor
 
 NONE = "out_of_scope"  # Such rows stay in the corpus, and never have a label.
+ENGINES: dict = {}  # The runs share their loaded models.
 
 
 def run(texts: list[str], classes: dict[str, str], names: list[str], limit: int | None) -> tuple[list, list, float]:
     """Return the groups, each one's class or None, and the share that `label` would report as unfit."""
+    assets = load_task(Task(labels=names))._replace(engines=ENGINES)
     majorities, heads = [], []
     describe, fit_head = Discoverer._describe, Predictor.fit_head
 
@@ -40,7 +43,7 @@ def run(texts: list[str], classes: dict[str, str], names: list[str], limit: int 
         return heads[-1]
 
     with patch.object(Discoverer, "_describe", describing), patch.object(Predictor, "fit_head", fitting):
-        found = DiscoveryJob(corpus=texts, limit=limit).with_labels(Labeler.from_labels(names).predictor)
+        found = DiscoveryJob(corpus=texts, limit=limit).with_labels(Labeler(assets).predictor)
     return found.groups, majorities, heads[0].unfit_share
 
 

@@ -25,7 +25,8 @@ from toolkit.tokens import Array
 
 _GROUPS_PER_LABEL, _SPARE_GROUPS = 1.2, 4  # With labels, there is room for subjects that have none.
 _FEWEST_GROUPS = 10
-_CONFUSION_PASSES = 1500  # of the NLI model, for the rows among which confusions are counted
+# Confusions are counted among the sample's first rows, as far as so many passes of the NLI model reach.
+_FEWEST_CONFUSION_ROWS, _CONFUSION_ROWS_PER_LABEL, _CONFUSION_PASSES = 300, 40, 1500
 
 
 class Discoverer:
@@ -103,11 +104,13 @@ class Discoverer:
         return self._discovery(judged, confusions, labels, task.models)
 
     def _confusions(self, predictor: Predictor, plan: Plan, head: AdaptiveHead, indices: Array) -> list[Confusion]:
-        indices = indices[: int(_CONFUSION_PASSES / max(head.passes, 0.1))]
+        names = predictor.method.scorer.names
+        wanted = max(_FEWEST_CONFUSION_ROWS, _CONFUSION_ROWS_PER_LABEL * len(names))
+        indices = indices[indices < min(wanted, _CONFUSION_PASSES / max(head.passes, 0.1))]
         if not len(indices):
             return []
         predictions = predictor.predict([self._sample.rows[index] for index in indices], plan).predictions
-        return find_confusions([self._texts[index] for index in indices], predictions, predictor.method.scorer.names)
+        return find_confusions([self._texts[index] for index in indices], predictions, names)
 
     def _describe(self, groups: list[Array], taken_names: set[str]) -> list[Group]:
         counts = self._sample.counts

@@ -16,23 +16,26 @@ _KEYWORDS = 6
 _LONGEST_WORD = 30
 _STOP_WORD_WEIGHT = 0.25  # The list holds words such as "bill" and "call", which can still describe a group.
 _PHRASE_WEIGHT = 1.3  # A phrase takes the place of its word where most uses of the word are in the phrase.
+_TRIGRAM_WEIGHT = 1.05  # Likewise for three characters in place of two.
 _CANDIDATES = 60
 
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+_PARTICLES = "的了吗呢"  # These Chinese characters stand between words.
 _MARKUP = re.compile(r"https?://\S+|</?\w+[^<>]{0,200}>|&?#\d+;|&\w+;|(?<=\w)['\u2019](?:s|t|d|m|ll|re|ve)\b")
 
 
 @cache
 def _kind(character: str) -> str:
     category = unicodedata.category(character)
-    if category[0] not in "LMN":  # Letters, marks and numbers. The vowels of Indic scripts are marks.
+    # A word has letters, marks and numbers. The vowels of Indic scripts are marks.
+    if category[0] not in "LMN" or character in _PARTICLES:
         return "space" if character.isspace() else "other"
     return "unspaced" if _UNSPACED.match(character) else "word"
 
 
 def terms(text: str) -> Iterator[str]:
-    """Yield a text's words and pairs of words. A script without spaces gives every run of two to four characters.
+    """Yield a text's words and pairs of words. A script without spaces gives every run of two or three characters.
 
     Example:
         >>> sorted(terms("Pay rent, 2024"))
@@ -48,13 +51,15 @@ def terms(text: str) -> Iterator[str]:
             yield from (" ".join(pair) for pair in pairwise(phrase) if ENGLISH_STOP_WORDS.isdisjoint(pair))
             phrase = []
         if kind == "unspaced":
-            yield from (run[at : at + size] for size in (2, 3, 4) for at in range(len(run) - size + 1))
+            yield from (run[at : at + size] for size in (2, 3) for at in range(len(run) - size + 1))
 
 
 def _weight(term: str) -> float:
     if term in ENGLISH_STOP_WORDS:
         return _STOP_WORD_WEIGHT
-    return _PHRASE_WEIGHT ** (len(term) - 2 if _UNSPACED.match(term) else term.count(" "))
+    if _UNSPACED.match(term):
+        return _TRIGRAM_WEIGHT ** (len(term) - 2)
+    return _PHRASE_WEIGHT ** term.count(" ")
 
 
 def _parts(term: str) -> set[str]:
