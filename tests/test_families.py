@@ -12,7 +12,7 @@ from tests import tiny
 from tests.lessons import network_of
 from tests.reference_gpu import ReferenceGpu
 from toolkit.backends import devices
-from toolkit.backends.engine import Engine, OnnxBackend
+from toolkit.backends.engine import Engine, OnnxBackend, prefix_cache
 from toolkit.backends.export import FORMAT, ParityRow, parity_sequences
 from toolkit.tokens import Ragged, Sequences
 from toolkit_export.cache import cached_export
@@ -110,6 +110,7 @@ def test_a_causal_model_packs_rows_with_branches_after_a_prefix(gpu, checkpoint,
     model = load_checkpoint(Path(checkpoint(family))).model
     paths = [trunk + branch for trunk in trunks for branch in (first, second)]
     expected = np.array([model(torch.tensor([path])).logits[0, -1, words].tolist() for path in paths])
-    with OnnxBackend(Engine(export, gpu).with_prefix_cache([tuple(prefix)])) as backend:
+    pasts = prefix_cache(export.folder, export.manifest, [tuple(prefix)])
+    with OnnxBackend(Engine(export, gpu).with_prefix_cache(pasts)) as backend:
         assert_allclose(backend.run(sequences, words, precision="fp32"), expected, atol=1e-4)
         assert 1e-6 < np.abs(backend.run(sequences, words, precision="fp16") - expected).max() < 0.05
