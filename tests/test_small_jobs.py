@@ -138,3 +138,9 @@ def test_a_bundle_holds_the_calibration_of_its_own_task(mlm, tmp_path, monkeypat
     batches.clear()
     assert labeler.fit([]) == expected
     assert not batches
+
+
+def test_a_commands_few_short_rows_do_not_load_int8(assets):
+    labeler = Labeler(assets("mlm", **SENTIMENT)._replace(is_for_one_job=True))
+    assert labeler.fit(ROWS[:10]).reason == "too few rows to repay loading int8"
+    assert labeler.fit(ROWS[:30]).precision == labeler.fit([row * 40 for row in ROWS[:10]]).precision == "int8"

@@ -44,6 +44,7 @@ class ModelAssets(NamedTuple):
     examples: CheckedRows | None = None  # that the adaptive method learns from
     is_yes_or_no: bool = False  # The task's labels are "true" and "false", and are given as booleans.
     calibration: StoredCalibration | None = None  # that a bundle holds
+    is_for_one_job: bool = False  # as in a command. That job alone must then repay the loading of a graph.
 
     @classmethod
     def from_bundle(cls, folder: Path) -> "ModelAssets":

@@ -3,6 +3,8 @@
 It imports almost nothing, so that it is in charge before the slow imports begin.
 """
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -88,6 +90,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, interrupt)
         sys.unraisablehook = _report_unraisable
         threading.excepthook = _report_thread_error
+        atexit.register(gc.freeze)  # The exit frees all memory anyway, and collecting it first is slow.
 
         from toolkit.cli.commands import app
 

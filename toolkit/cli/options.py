@@ -221,7 +221,7 @@ class StoredTask:
             raise UsageError(
                 f"There is no ./bundle or ./task.toml here. Say what to run: --task, --bundle, or {self.keys_needed}."
             )
-        return assets
+        return assets._replace(is_for_one_job=True)
 
 
 def _announced[Kind: (Labeler, Filler, EvaluatedModel)](loaded: Kind) -> Kind:

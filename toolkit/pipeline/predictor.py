@@ -284,6 +284,7 @@ class Predictor:
                 why_exact=EXACT if self.config.exact else exact_reason,
                 large=has_more or len(sample) >= sample_size(self.method),
                 known_offsets=earlier.offsets if earlier else None,
+                is_only_job=self.assets.is_for_one_job,
             )
         models = self.assets.task.models if self.assets.open_models else ()
         plan = structs.replace(plan, made_for=digest(self.identity), head=head, models=models)

@@ -14,7 +14,7 @@ from toolkit.backends.export import Precision
 from toolkit.errors import ToolkitError
 from toolkit.scoring.decisions import Regression
 from toolkit.scoring.method import Method
-from toolkit.scoring.scorer import batch_bias
+from toolkit.scoring.scorer import FEW_ROWS, batch_bias
 from toolkit.scoring.tiers import LogitCache, Plan, close_calls
 from toolkit.task.template import Values, row_key
 from toolkit.tokens import Array
@@ -25,6 +25,7 @@ _PAYBACK = 2  # The fast tier must save this many times the work of comparing it
 USUAL_ROWS, _MOST_ROWS, _SAMPLE_TOKENS = 512, 2048, 32_768
 _TARGETS = 0.4, 0.6  # the share of the allowance that plans from those samples expect to use; the rest absorbs luck
 _SCORE_ERROR = 0.025
+_TOKENS_TO_REPAY_LOADING = 1000  # one int8 graph. Both times grow alike with the model's size.
 _LARGEST_BOUND = 1.5  # in logits. With a larger error, most rows would be rerun, and the others' scores would be rough.
 _MOST_WORK = 0.88  # The fast tier and its reruns may cost this share of running every row in fp32.
 
@@ -54,16 +55,19 @@ def fit_plan(
     why_exact: str,
     large: bool,
     known_offsets: Sequence[float] | None = None,
+    is_only_job: bool = False,
 ) -> tuple[Plan, LogitCache | None]:
     """A plan for the corpus that the sample came from, and what was learned of the sampled rows on the way.
 
-    `large` says that the corpus has more rows than the sample.
+    `large` says that the corpus has more rows than the sample, and `is_only_job` that no other job will follow.
     """
     scorer, calibration = method.scorer, method.calibration if known_offsets is None else "none"
     offsets = np.array(known_offsets or np.tile(method.log_prior, len(scorer.prompts.patterns)))
     if calibration == "content-free":
         offsets = offsets - scorer.content_free_bias(partial(backend.run, precision="fp32")).ravel()
     distinct = {row_key(values): values for values in sample}
+    if is_only_job and not large and not why_exact and _is_quicker_in_fp32(method, sample, backend):
+        why_exact = "too few rows to repay loading int8"
     is_small = not large or len(distinct) < _FEWEST_ROWS
     if is_small and not why_exact and calibration != "batch" and (plan := _plan_from_bounds(method, offsets, backend)):
         return plan, None
@@ -80,6 +84,15 @@ def fit_plan(
     if reason:
         return Plan(offsets.tolist(), reason=reason), logit_cache
     return _fast_plan(method, logit_cache, offsets, backend.device), logit_cache
+
+
+def _is_quicker_in_fp32(method: Method, rows: Sequence[Values], backend: Backend) -> bool:
+    """Return whether int8 would save less on these rows than it takes to load, which fp32 does in almost no time."""
+    scorer = method.scorer
+    if backend.device.fast != "int8" or not scorer.prompts.int8_errors or len(rows) > FEW_ROWS:
+        return False
+    tokens = scorer.cost * sum(scorer.prompts.tokens(row, method.windows) for row in rows)
+    return tokens < _TOKENS_TO_REPAY_LOADING * len(scorer.roles)
 
 
 def _plan_from_bounds(method: Method, offsets: Array, backend: Backend) -> Plan | None:
