@@ -2,6 +2,13 @@
 
 Each product is taken in a `Basis` that flattens its activations. They are then quantised with a scale for each token,
 or with one static scale where a layer norm keeps all tokens alike. Either way, no row affects another.
+
+Weights are quantised by column. What runs only at the mask or the first token stays in fp32. A BERT-shaped model's keys
+and values are always quantised by token, since much attention rests on separators, whose states are small.
+
+x86 processors without VNNI add each two neighbouring products in 16 bits. The weights' steps keep those sums in range,
+so such a processor runs its fastest kernel with exact results. For an export of 0.3, whose sums saturate there, a probe
+switches to a slower kernel.
 """
 
 from collections import defaultdict

@@ -1,4 +1,18 @@
-"""Find a checkpoint's files, and vet its configuration before any library reads it."""
+"""Find a checkpoint's files, and vet its configuration before any library reads it.
+
+A model is a folder that `save_pretrained` wrote, `owner/name` on the Hub, or `owner/name@revision` with a tag, a branch
+or all 40 digits of a commit. A cached model costs no request, so it follows the Hub only once the new commit is named
+or `hf download` has fetched it.
+
+A LoRA adapter is merged with its base model, and the result is cached. PEFT does not save a classifier's class names,
+so they are `LABEL_0`, `LABEL_1` and so on, unless the base model has as many names or `model.config.save_pretrained`
+wrote them beside the adapter.
+
+A checkpoint gets the scores of the major release of transformers that saved it, or is refused with the release to
+install. Also refused are a checkpoint that lacks its head's weights or has a weight that is not finite, a configuration
+that names attention kernels to fetch or a quantisation method, and a tokenizer that exists only as Python code, as for
+BERTweet, PhoBERT and FlauBERT. `pytorch_model.bin` is read as plain tensors.
+"""
 
 import logging
 from pathlib import Path

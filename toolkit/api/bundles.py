@@ -233,6 +233,10 @@ def export(
 ) -> Path:
     """Write a task and its model as a self-contained bundle, which labels without torch or a network.
 
+    A folder that holds anything but a bundle is never replaced. A bundle into which examples were frozen holds their
+    answers and fingerprints and not their texts, so it takes no further examples. Any other bundle of the adaptive
+    method takes examples as a task does, and its head is then fitted anew.
+
     Args:
         task: A task or its file. Or else a trained bundle, whose graphs are then rebuilt from its tuned weights.
         output: The bundle's folder: by default `bundle`, or the trained bundle itself. An earlier bundle is replaced.

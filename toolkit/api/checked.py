@@ -1,4 +1,14 @@
-"""Read the checked rows that `--examples` names, for the adaptive method to learn from."""
+"""Read the checked rows that `--examples` names, for the adaptive method to learn from.
+
+There may be 10,000 rows, which need not be in the corpus. Where a text has several answers, the last one holds. A label
+that only the examples have is added, with a warning, and its name may be a code that means nothing to a model. With a
+`none_label`, rows that are answered with it or with `(none of these)` teach where the labels end. Without one, such
+rows get a null label and teach nothing.
+
+A row of the corpus whose text is an example's, whatever its letter case and spacing, comes out with the checked answer
+and scores of 1 and 0. The options for reading the corpus apply to the examples too, but a file that lacks the named
+text field is read as if none were named.
+"""
 
 import difflib
 import logging

@@ -1,4 +1,16 @@
-"""From examples to a bundle on a sentence encoder, which is tuned only where held-out examples show that it pays."""
+"""From examples to a bundle on a sentence encoder, which is tuned only where held-out examples show that it pays.
+
+1. The adaptive method's head is fitted to the examples and to a sample of the unlabelled rows, and cross-validated.
+2. Every fifth example of each label is set aside, up to 1,000. Dev examples take their place if there are any.
+3. With under ten examples a label, or under six mistakes on those, a comparison could hardly show a gain, and the head
+   is the bundle.
+4. Otherwise the encoder is tuned on the other examples, and gets a head of its own. It is kept if it leads by more than
+   a standard error, so the winner's figure flatters a little. The last head learns from the examples that were set
+   aside too, but never from dev.
+
+Tuning changes only the top quarter of the layers, so the others run once. It reads 128 tokens of a text, and 250,000 in
+all.
+"""
 
 import logging
 import tempfile

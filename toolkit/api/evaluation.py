@@ -43,6 +43,21 @@ def sample(
 ) -> Sample:
     """Draw rows of a labelled file for a person to check.
 
+    For measuring, each predicted class is a stratum: for multi-label the best label, and for regression the whole file.
+    Half the rows go to the strata evenly and half by size, and classes that would get less than one row share a
+    stratum. Rows with errors, and rows that the model was trained on, are not drawn. A value that a row already has in
+    `gold` is kept, and counts as checked.
+
+    The added fields must be kept. By `sample_stratum`, `sample_stratum_rows` and `sample_corpus_rows`, `evaluate`
+    weights each row. By `sample_order` it knows which rows were skipped, and by `sample_row` a row in two files counts
+    once. `sample_for` marks rows for learning, which `evaluate` and `diagnose` refuse. There may be up to 2,000 of
+    those, the most useful first, and no text is taken twice.
+
+    A spreadsheet begins with the text, the field to fill in, and `pred_likely`, which has the three best labels and
+    their scores. Its user may sort the rows, move the columns, change the headings' letter case, and save with any
+    separator, with decimal commas, thousands separators or percentages. Times become text, and in CSV a cell that a
+    spreadsheet would run as a formula gets a `'` before it.
+
     Args:
         labelled: A file or a folder that `label` or `fill` wrote, of a whole corpus or of a trial. Or a table
             from `label_table`, whose default output is named as if it were a file called `table`.
@@ -168,7 +183,25 @@ def evaluate(
     recall: float | None = None,
     **options: Unpack[EvaluateOptions],
 ) -> Evaluation | RecallEvaluation:
-    """Compare a model's answers, or those that rows hold, with gold labels.
+    r"""Compare a model's answers, or those that rows hold, with gold labels.
+
+    Rows with an empty gold field, rows with errors, and rows that the model was trained on are left out and counted.
+    Training, diagnosis and examples read a gold column as this does, and an unknown label stops them before any model
+    runs.
+
+        Lost Luggage         The label `lost_luggage`, since letter case, spaces and underscores do not count.
+        7, 7.0 or 7,0        The label `7` or `007` if there is one, and else a class number.
+        TRUE, WAHR, VRAI     The label `true`, `yes` or `1`, or a task's only label, and else class 1.
+        (none of these), []  No label fits. Only a null label or the task's none label is then right.
+        a, b or a; b or a|b  Several labels. So is a list, or its text in JSON, Python, numpy, R, Spark or PostgreSQL.
+                             For filling, a list gives all the right answers.
+        [1, 0, 1]            Classes 0 and 2, where there is an entry for each class.
+        2,5                  For regression, 2.5.
+        nan, NA, NULL, #N/A  Not labelled, like `<NA>`, `\N` and an empty cell, unless a label has that name.
+
+    Class numbers get their names from `class_names`, or else from a Parquet file's `ClassLabel` (where -1 is a row
+    without a label), or else from a tuned classifier's own order. The order of a task's labels is never taken for
+    theirs.
 
     Args:
         rows: A path, a table, or an iterable of mappings.
@@ -212,6 +245,22 @@ def evaluate(
 @with_keywords(DiagnosisJob, RunConfig, FillOptions)
 def diagnose(rows: Rows, task: Task | StrPath, **options: Unpack[DiagnoseOptions]) -> Diagnosis:
     """Measure how much the wording of a task decides its answers.
+
+    A random sample is answered under about 20 variants, each of which changes one factor and costs a pass over the
+    sample. A factor that does not apply is skipped, with the reason.
+
+        template  Six English paraphrases, and each template of a list alone. Pairs, words from the row and filling get
+                  changes of punctuation and quotes.
+        position  Each template with the text on the other side, for a masked LM and a single text.
+        words     Each of a label's words alone, the labels' names, and synonyms from a list of 36 common labels.
+        form      Letter case, a leading space, singular or plural, and adjective, noun, verb or adverb.
+        classes   Fewer classes, and one or three more. Two sentiments become three and five levels.
+
+    A row flips if its answer differs from the task's own, or for position from the unmoved template's. A number flips
+    if it moves by over a tenth of the range. Without `exact`, a few flips in a thousand can come from the fast tier.
+    "content-free" gives the labels' probabilities for an empty text before calibration, and "above chance" is 0 for
+    guessing and 100% for no mistakes. In JSON, each variant has its whole `task`. A bundle's frozen head is kept, so
+    the variants then change only what the NLI model reads.
 
     Args:
         rows: A path, a table, or an iterable of texts or mappings.

@@ -532,6 +532,39 @@ class Labeler(Runner):
     ) -> Summary:
         """Label a corpus from file to file as `toolkit label` does, resuming an unfinished run.
 
+        Each row comes back once, in order, with its own fields and the following. An input that has one of them already
+        is refused.
+
+            pred_label           A name, a list of names, a number, or null.
+            pred_score           The highest score. It is null for a number.
+            pred_scores          Each label's probability, to 8 decimals. In a table it is JSON text.
+            pred_by              With `agreement`, what answered: `student`, `int8`, `fp16`, `fp32` or `examples`.
+            pred_trained_on      With examples or a trained bundle, true where the row was an example.
+            pred_demonstrations  With `show_demonstrations`, each prompt's examples by their lines in their file.
+            pred_error           The line and the cause, where a row cannot be scored. A table always has this column.
+            pred_raw             The content of a line that is no JSON object, or has too many cells.
+
+        A row cannot be scored if its text is missing, null or blank, or if the tokenizer reads nothing of it, as with
+        emoji or Thai for an English BERT. Numbers are read as text, and a lone surrogate as U+FFFD.
+
+        The output's extension chooses its format: the input's own, JSON Lines, a JSON array or Parquet. CSV and TSV can
+        become each other. Plain text, piped input and standard output give JSON Lines, and so does a `.json` output of
+        JSON Lines. Several files give a folder that mirrors them, by default `NAME.labeled` beside a folder or
+        `labeled` in the files' common folder. An output that names a file joins their rows instead. A row's own fields
+        are kept like this:
+
+        - JSON stays the same byte for byte, less its line breaks.
+        - CSV keeps its cells and delimiter, in UTF-8 with standard quoting. A label or heading that a spreadsheet would
+          run as a formula gets a `'` before it, which is taken off again on reading. A list of labels is JSON text, as
+          in xlsx.
+        - xlsx keeps the sheet's stored values and number formats, without styles, formulas or other sheets. A cell is
+          cut at 32,767 characters, with a warning.
+        - Parquet keeps its types, values and metadata, less the copies of the schema that Spark, Avro and Iceberg add.
+          INTERVAL, VARIANT and BSON columns keep their bytes and lose their type, with a warning, and INT96 times
+          become INT64 in a file that has both kinds.
+        - From Parquet or xlsx to JSON, times become ISO text, bytes base64, and NaN null.
+        - From other formats to Parquet, each column gets a type that holds all its values exactly, or else is text.
+
         Args:
             corpus: A file, a folder, a pattern, or a list of those.
             output: A file or a folder. By default, `NAME.labeled.EXT` beside the input.
@@ -563,6 +596,11 @@ class Labeler(Runner):
 
         After an interruption, the same call goes on with the answers that the model has given.
 
+        The rows are chosen from a sample four times as large, which for a stream is its start. Up to 1,000 random ones
+        are held out, and the agreement on them is stored in `training/training.json`. A linear student runs on the CPU.
+        Its bundle holds no text, but its weights show which words the corpus had. It does not hold the teacher's
+        `min_score`, so give the student the same one, as the measured agreement assumes.
+
         Args:
             corpus: A path, a `Source`, a table, or an iterable of rows.
             output: The bundle's folder.
@@ -589,6 +627,11 @@ class Filler(Runner):
     """Fills the `{label}` slot of a task that has no labels, with a masked LM's likeliest words.
 
     Make one with `from_task` or `from_bundle`. A filler can be pickled.
+
+    Scores are the model's probabilities over its whole vocabulary, so they do not sum to one. There may be up to 100
+    answers of up to 10 tokens. Each length gets a beam of `top_k`, which fills its most confident mask first, and
+    lengths compete by total probability, which favours short answers. Of the allowed `words`, at most 1,000 may have
+    several tokens. In int8 the best few are scored again in fp32, so `top_k` can move a score a little.
 
     Example:
         >>> filler = Filler.from_task(Task(model="google-bert/bert-base-cased", template="{text} is in {label}."))

@@ -1,4 +1,33 @@
-"""From a labelled file of any size to a linear bundle, with no pretrained model."""
+"""From a labelled file of any size to a linear bundle, with no pretrained model.
+
+The labels are those in the file, up to 1,000, unless a task or class names fix them. The gold field may hold:
+
+    "sports", 3 or true     One label. A class number is its own name unless it is given another.
+    ["sports", "business"]  Any number of labels, so the bundle is multi-label.
+    "sports, business"      Two labels if both also occur alone, or with `multi_label`. Otherwise it is one name.
+    {"sports": 0.8}         Probabilities, such as `pred_scores`. A label that is left out has 0.
+    [0.8, 0.2]              A probability for each class number.
+    0.8                     The probability of class 1, against class 0.
+
+Probabilities are scaled to add up to 1. They are multi-label, and left as they are, if a row's add up to over 1.5, if a
+tenth of the rows' add up to over 1.05, or with `multi_label`. Rows with no text or no answer are passed over with a
+warning, and so is `(none of these)` in a single-label file without a `none_label`.
+
+The tokenizer is learned from the file: up to 60,000 words in lower case, and suffixes and characters for other words.
+In scripts without spaces, each character is a word. The features are tokens, pairs of tokens, and character 3- to
+5-grams, of a text's first 2,048 tokens. Label names count as examples.
+
+Cross-validation has five folds up to 60,000 rows, and two above 100,000. The bundle's model is then fitted to all rows,
+so it is usually a little more accurate than the printed figure. The labels likeliest to be wrong are those whose loss
+most exceeds that of the held-out prediction. `training/training.json` has the lines of up to 1,000.
+
+The file is read once, so it may be a pipe. Its rows wait in temporary files beside the output, which take about three
+times the size of the texts. Memory holds the model, which grows to two million weights, one batch, and about 100 bytes
+a row. Each process that labels with the bundle takes as much a row for the fingerprints.
+
+A task is read only if it is named. It may set `labels`, `multi_label`, `none_label`, `max_tokens`, `long_text`, and a
+`template` such as `{title}{sep}{text}`. Other keys are refused, as are the other methods' options.
+"""
 
 import logging
 import tempfile

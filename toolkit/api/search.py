@@ -152,6 +152,23 @@ def search_prompts(
 ) -> Search:
     """Find better label words or a better template for a task, as LM-BFF does.
 
+    The task must give one label or a number, with fixed words. At most 64 examples of a class are used unless `shots`
+    says otherwise. By default 12 candidates are ranked, and templates have a beam of 30. The preset "paper" ranks 100,
+    tunes each for 1,000 steps, and has a beam of 100 and 16 examples of a class.
+
+    For label words, the untuned model scores its vocabulary once for each example, and each class keeps the whole words
+    with the highest summed log-probability. Assignments of distinct words are ranked by accuracy (for a number,
+    Pearson's correlation) and then by likelihood. That is exhaustive for two or three classes of 16 examples, and
+    beyond that a beam adds one class at a time.
+
+    For templates, T5 fills the gaps on both sides of each example's own label word, with at most 18 tokens. One beam
+    search is shared by 48 examples, or under "paper" by up to 10,000 divided by the beam.
+
+    To rerank, each candidate is fine-tuned for a quarter of the usual steps and scored on dev. The best third are tuned
+    for half the steps, and the best two for all of them. The winner was chosen by its dev score, which therefore
+    flatters. Zero-shot scores are uncalibrated, so the written task has `calibration = "none"` unless the given one set
+    another.
+
     Args:
         target: "verbalizer" for label words, or "template".
         task: A task for a masked LM, or its file.

@@ -42,7 +42,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Training(Printed):
-    """What a training run did. `measure` names the metric that `dev_score` is."""
+    """What a training run did. It prints as the command's closing summary.
+
+    Attributes:
+        bundle: The bundle's folder.
+        examples: The number of examples.
+        steps: The number of updates, or 0 where only a head was fitted.
+        seconds: The time of training, without loading and export.
+        dev_examples: The number of dev rows.
+        dev_score: The score on those. The weights were chosen by it, so it flatters.
+        measure: The name of the metric that `dev_score` is.
+        held_out: For the method "linear", what cross-validation showed: `accuracy`, `micro_f1`, each label's `recall`,
+            and `suspects`, the rows likeliest to be mislabelled, each with its `line`, `given`, `predicted` and `text`.
+        selection: For a sentence encoder, the accuracies that were measured, and the `method` that was chosen.
+    """
 
     bundle: Path
     examples: int
@@ -172,6 +185,33 @@ def train_bundle(
 
     With no model and no method named, this fits a head to a sentence encoder's vectors, and tunes the encoder too if
     held-out examples show that it helps. A named model is tuned.
+
+    The methods are these. `toolkit.train.options` has their schedules, and the reference of methods their details.
+
+        auto         The default. It chooses between the next two. With a sentence encoder as the model it is
+                     contrastive. With any other model, a template, `range`, `demonstrations` or the paper preset it is
+                     finetune. `steps`, `batch_size` and `rate` also mean finetune, or with an encoder contrastive.
+        adaptive     Fits the adaptive method's head to the examples and a sample of `unlabeled`.
+        contrastive  Tunes the sentence encoder too. If the encoder is the task's model, the bundle is that encoder with
+                     each label's mean vector, and takes no `unlabeled`, `multi_label` or `none_label`.
+        finetune     Tunes a masked LM, an NLI model or a classifier through the task's prompt.
+        soft         Learns vectors in place of the template's words, with the model frozen.
+        pet, ipet    Tune a model for each template, and teach a plain classifier on `unlabeled`.
+        knowprompt   Tunes a masked LM for the relation between two entities.
+        linear       Fits a linear model to a file of any size, on the base install.
+
+    Rows with an empty answer are passed over, and a repeated example counts once, except for "linear". `(none of
+    these)` teaches the none label, or for multi-label that no label applies; any other task passes over such rows. A
+    label with no example gets a notice. A sentence encoder learns it from its name, a yes-or-no label learns to say no,
+    and otherwise it takes no part in the loss. Training reads only the start of a text that is too long.
+
+    `shots` draws so many examples of each class and as many for dev, where a number counts for the nearer end of its
+    range and filling draws for each template. `total` draws so many in all, evenly over the classes, and none for dev.
+    Late in training the model is scored on up to 1,000 dev rows, and the best is kept.
+
+    Training uses one GPU if torch has one, and bf16 where the processor has it. The same seed gives the same model on
+    the same device, threads and library versions. If the tuning of a prompt is interrupted while it exports, the same
+    call goes on without training again. A tuned model is not calibrated unless the task asks for it.
 
     Args:
         task: A task, or its file. The default is task.toml, and where there is none, the examples' own labels. The

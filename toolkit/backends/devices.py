@@ -1,4 +1,21 @@
-"""The processors that can run a graph: finding them, and opening an ONNX Runtime session on each."""
+"""The processors that can run a graph: finding them, and opening an ONNX Runtime session on each.
+
+On a GPU, BERT-shaped models, ModernBERT and causal models run packed, with no padding. DeBERTa and the rest run in
+buckets whose rows are within 15% of their width, except where a bucket would be under 4,096 tokens. DeBERTa uses
+memory-efficient attention, since cuDNN's plans anew for every batch shape. CUDA graphs are not used, since they need
+fixed shapes. Embeddings and the head stay in fp32, and the fp32 tier has TF32 off. A model that overflows on the
+export's sample text gets no fp16 graph. What fp32 costs beside fp16 is estimated from each card's peak rates.
+
+A GPU's batch holds at most 32,768 tokens, which is enough to fill it. Its rows times its longest row are at most
+65,536, the size of the packed kernel's workspace. It has at most 2^30 attention scores and 2^28 logits, since CUDA
+kernels index in 32 bits. A single row with 2^31 attention scores stops the run, with the `max_tokens` that fits. When
+memory runs out, every graph on that GPU frees what it is not using. If the batch still does not fit, that GPU goes on
+with half as many tokens, and tries more again as batches succeed.
+
+At load, each GPU graph runs the export's reference rows, alone and beside a row of up to 512 tokens. An fp32 logit may
+be off by 0.002 plus 0.02% of the largest, or else the GPU is not used. An fp16 logit may be off by 20 times that, or
+else fp32 alone is used, with a warning.
+"""
 
 import contextlib
 import ctypes

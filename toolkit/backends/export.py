@@ -1,4 +1,42 @@
-"""The stored forms of a model. An export is its graphs and tokenizer, and a bundle is an export with a task."""
+"""The stored forms of a model. An export is its graphs and tokenizer, and a bundle is an export with a task.
+
+Each index file has a `format` number. Older numbers are read, and a newer one is refused with a message to upgrade. A
+bundle's folder holds:
+
+    bundle.json               Checksums of task.json and the other indexes, the task file's path, and the model's
+                              commit.
+    task.json                 The task's keys.
+    model/                    An export.
+    encoder/                  For the adaptive method, the export of its sentence encoder.
+    head.json                 A frozen head, with its weights as base64 of little-endian float16, and each example's
+                              answer under a fingerprint of its text.
+    calibration.json          The labels' content-free bias.
+    demonstrations/           The examples in pool.json, their unit vectors times 2048 as little-endian int16 in
+                              vectors.bin, an index N.hnsw for each label number N with enough examples, and encoder/.
+    training/training.json    The method and settings, the logits' offsets or the labels' vectors, the examples'
+                              fingerprints, and held-out figures.
+    training/checkpoint/      The tuned model, for transformers. Only `toolkit export BUNDLE` reads and verifies it.
+
+A bundle holds the text of its demonstrations, and a linear one its examples' words. Of other examples it holds only
+hashes, which let anyone test whether a given text was an example. Checksums are SHA-256. They detect damage, and are
+not a signature. The check of a file over 16 MB is noted in the cache until its size, times or place change.
+
+An export knows no task, so one serves every template and set of labels:
+
+    export.json                       The model's facts and chat format, reference rows, and checksums.
+    tokenizer.json                    The tokenizer.
+    weights-fp32.bin                  The weights that the graphs share, as is weights-int8.bin.
+    DEVICE-PRECISION.onnx             cpu-fp32, cpu-int8, cuda-fp32 and cuda-fp16 give logits, or a text's vector.
+    DEVICE-PRECISION-vocabulary.onnx  A language model's log-probabilities of chosen tokens, and its top k.
+    weights-int8-head.bin             A language model's weights for the vocabulary.
+    cpu-fp32-prefix.onnx              A causal model's keys and values for a prefix.
+    token-vectors.onnx                Looks up the model's input vectors, for students.
+    int8-probe.onnx                   Shows whether a processor's int8 product saturates.
+
+A linear model has linear.npz in place of graphs and weights. Its `slots` give a line of `lines` for each of 2^20 hashed
+pairs of tokens, and then for each token. A row's lines are added up, divided by the root of the sum's last number, and
+added to `bias`.
+"""
 
 import os
 import shlex

@@ -1,4 +1,10 @@
-"""Keep a model's outputs on disk, so that neither interrupted teaching nor a later round pays for them twice."""
+"""Keep a model's outputs on disk, so that neither interrupted teaching nor a later round pays for them twice.
+
+The outputs for the adaptive method's sample and examples are in `samples/outputs.sqlite` in the cache folder, which
+only its owner can open. The file holds about 250 MB at most, and what has gone unused for longest gives way. It has
+hashes in place of texts, but a vector still says much about its text. A labelling run without examples writes there if
+its sample has 512 rows or more, and never reads there.
+"""
 
 import hashlib
 import logging

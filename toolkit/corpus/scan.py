@@ -3,6 +3,15 @@
 The corpus is cut into splits that can be scanned at once: byte ranges of JSON Lines, row groups of Parquet, and whole
 files otherwise. Each split is indexed as small blocks that can be read again on their own. A block of plain JSON Lines
 is a byte range of the input. Other formats are parsed only once, and their blocks go to a temporary file.
+
+So a run reads its input twice, apart from a look at a file's start or footer, and a resumed run repeats the first pass.
+These cases read more:
+
+- `--agreement` on plain JSON Lines reads the blocks of its samples, for each round of teaching and each test.
+- `--limit` with over 24 MB of sampled rows reads all a third time, to CSV, TSV or xlsx, or from Parquet to Parquet.
+- xlsx to xlsx or Parquet reads the sheet a third time, to find its width or its columns' types.
+- `--keep` with a field that no sampled row has reads plain JSON Lines as far as the first row that has it.
+- A change of plan after an audit, or a lost worker, reads the shards that were under way again.
 """
 
 import hashlib

@@ -178,6 +178,54 @@ def rows_of(file: Input) -> Iterator[Row]:
 class Source:
     """A corpus, with how to read it.
 
+    Every command and function that reads rows follows these rules.
+
+    Formats:
+        jsonl    `.jsonl`, `.ndjson`, any unknown extension, or a pipe. A line that is no object is an error row.
+        json     `.json`: an array of objects or strings, or objects that span lines.
+        csv tsv  `.csv`, `.tsv`. Every cell is text, so `007` and `NA` stay as they are.
+        parquet  `.parquet`, `.pq`.
+        xlsx     `.xlsx`, `.xlsm`. A formula gives its saved value, or its own text where none was saved. Of several
+                 visible sheets with content, one must be named, unless just one has a `text` column.
+        txt      `.txt`: one row a line, in the field `text`. A file with tabs in every line needs `format`.
+
+    The text formats may end in `.gz` or `.zst`. A `.json` or `.txt` file that holds JSON Lines is read as that, and so
+    is a `.txt` table with a `text` column. Byte-order marks, CRLF and blank lines are fine. An encoding other than
+    UTF-8 is never guessed.
+
+    The text is the field `text` in any letter case, or else the only column of prose, in which a third of the sampled
+    values have several words. Where that is in doubt, or the heading could itself be a text, the run stops and lists
+    the columns. A field may also be a path, though a key that itself holds a dot is tried first:
+
+        data.text           A key of an object.
+        messages.0.content  A list's first item, also written `messages[0].content`. The last item is -1.
+        reviews.body        That key in every item of a list, joined by line breaks.
+        messages            A list of texts or chat messages, joined likewise. A message's text is its `content`,
+                            `parts`, `text`, `value` or `message`. Roles, images and tool calls are left out.
+
+    Tables:
+        - The delimiter (comma, semicolon, bar or tab) and the quote are those that give the first 64 kB an even width.
+          A tie is refused, and so are quotes that join lines which could each be a row, until `quote` settles them.
+        - The header is the first line. Up to five titles of one cell each, above a header with a `text` column, are
+          left out with a warning. Other titles need `header_line`.
+        - A header without a `text` column is refused if it looks like the rows below it, until `no_header` or
+          `header_line` settles it.
+        - A column without a name is `columnN`, and the second of two with one name is `NAME_N`, where N is its place.
+        - An empty row keeps its place as an error row, so that a join by position holds. Blank lines, and empty rows
+          after the last, are no rows. A short row is filled with nulls, and one with too many cells is an error row.
+
+    A folder gives every file below it that has a known extension, except READMEs, licences, and names that start with
+    `.`, `_` or `~$`. A warning names what is passed over. Links are followed, and each file is read once. The files are
+    one corpus, with one sample and one plan, and they must lie in one bucket or on one host.
+
+    Limits:
+        - A row may take 16 MiB, also as JSON. A file with a larger one is refused, with the line.
+        - A row with over 500 levels of nesting, or over 1,000,000 lists and objects, is an error row.
+        - A CSV may have 16,384 columns.
+        - A workbook may take 1 GiB unpacked, one of its cells 4 MiB, and its styles 32 MiB.
+        - A Parquet row group may take 416 MiB uncompressed, or more if its columns' first pages total at most 128 MiB.
+        - Of a text that is cut to the model's length, only the first 500,000 characters are tokenised.
+
     Args:
         path: A file, a folder or a pattern, here or as a URL; several of those; or `-` for standard input.
         shares_options: Whether the options are for other corpora too, so that some need not apply to this one.

@@ -1,4 +1,30 @@
-"""From a target for agreement to a certified router, all before any output."""
+"""From a target for agreement to a certified router, all before any output.
+
+1. The model labels a seeded random sample, part of which is held out. In further rounds it labels the rows that the
+   student is least sure of, which it would have had to label anyway. With shortlists among 16 labels or more, any rows
+   in doubt are taken, and the hardest wait for a better student. All these answers go into the output.
+2. The held-out rows show what each threshold would save. That picks the student and the size of the certificate's
+   sample, since a larger one costs more and lets a bolder threshold pass.
+3. A fresh uniform sample of the whole corpus is run in fp32, and through the whole cascade at each threshold.
+   Thresholds are tested strictest first by the exact binomial test, up to the first that fails. 4.5% of risk is split
+   among the students tested.
+4. Only if every student failed, a second test has the last 0.5%. The sample is enlarged, the taught rows that had a
+   shortlist are opened again, and the strictest level is the run without a student.
+
+The target lies from 0.5 to 0.9999. It is about the rows that have a text, counting repeats. For multi-label the whole
+set must be equal, and abstaining counts as a label. The test is one-sided and the summary's interval two-sided, so the
+interval can begin just below the target. Where no student would save work, the fast tier gets a certificate of its own,
+or in a small corpus every row is run in fp32.
+
+A student takes at most 1,000 labels. The linear one has tokens, pairs of tokens and the model's own token vectors under
+a linear head. all-MiniLM-L6-v2 is tried too where torch is installed and enough work remains; with a bundle, only if it
+is downloaded already. `--student linear` forbids that, and `--student NAME` tries that model whatever it costs.
+
+Until the student is certified, the model's answers are kept in the cache, so an interrupted run gives the output and
+certificate of an unbroken one. If an unfinished run goes on with a target, its finished rows are kept without
+`pred_by`, and the certificate covers them too; the run stops if that cannot be shown. Once rows are written under a
+target, it cannot be changed or removed without `--restart`.
+"""
 
 import logging
 import time
@@ -74,7 +100,7 @@ class _TrainedStudent(NamedTuple):
 
 @dataclass
 class Certifier:
-    """Trains students, and certifies the one that saves the most work. docs/students.md gives the method.
+    """Trains students, and certifies the one that saves the most work. The module's docstring gives the method.
 
     Attributes:
         teacher: The teacher's tiers. Its plan may be made stricter.

@@ -2,6 +2,14 @@
 
 Both choices rest on an error probability: the chance that the teacher's answer lies across one of the decision's
 boundaries from the student's. One threshold on that probability is what gets certified.
+
+Labels off a row's shortlist are absent from its scores. With a minimum score among rival labels, all are scored.
+Shortlists serve an NLI model with three labels or more, and a masked LM that fills words step by step. They serve a
+causal model if its label words have 128 tokens beyond their first ones, for prompts at most a quarter as long as those.
+
+Two more rules keep a rare class out of the error budget, and are no part of the promise. A student gives only classes
+of which it was taught 20 rows. And the model scores a class wherever its chance is over twice its share of the corpus,
+and over 0.3%.
 """
 
 from collections.abc import Callable

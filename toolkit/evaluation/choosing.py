@@ -1,6 +1,9 @@
 """Choose the rows that teach most: typical ones among those that the model is least sure of (active learning).
 
 It needs no model. Two rows are alike as far as they have the same likely labels and the same words.
+
+Of up to 20,000 different texts that are drawn at random, the 2,000 to 5,000 with the smallest margins are candidates.
+Each next row is the one that is most like the candidates which no earlier one is like (facility location).
 """
 
 import heapq

@@ -6,6 +6,16 @@ themselves, and there is no finite-population correction.
 
 Intervals are Korn and Graubard's: Clopper and Pearson's exact interval, at the number of rows that a simple random
 sample would need for the same variance. For a share of rows that were not stratified, the two are the same.
+
+- The effective size is never taken to be above Kish's, because a stratum with no mistake in it shows no variance.
+- An empty or deleted row that was drawn before the last checked one was skipped. Estimates leave it out, and each
+  interval holds the results of all such rows being right, fitting no label, or having their next best label. Without
+  `sample_order`, the rows' present order is taken as the order of drawing.
+- For recall and F1, the lower end also allows for one missed row in the stratum of greatest weight.
+- Where most classes have under five rows, macro and weighted F1 are biased, so their intervals hold micro F1's too.
+- While a stratum has no checked row, the intervals allow for any result in it.
+- In a file that `sample` did not write, the rows with a gold label are taken as a simple random sample.
+- Correlations have Fisher's interval. Calibration error, a regression's errors and filling's macro F1 have none.
 """
 
 from collections.abc import Mapping, Sequence

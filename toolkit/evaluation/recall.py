@@ -5,6 +5,8 @@ those that it drops. The dropped ones count one row more, of the greatest weight
 bound assumes nothing about the scores. With equal weights it is Clopper and Pearson's exact bound.
 
 Thresholds are tested from the lowest upwards until one fails. Recall only falls on the way, so the search adds no risk.
+
+Skipped and deleted rows count as missed. Each further look at a growing sample adds a little risk.
 """
 
 import bisect

@@ -22,7 +22,7 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure, with its 95% interval where it has one."""
+    """A figure's `value`, with the `low` and `high` ends of its 95% interval where it has one."""
 
     value: float
     low: float | None = None
@@ -200,6 +200,22 @@ class LeftOut:
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Printed):
     """What `toolkit.evaluate` found. It prints as the command's tables.
+
+    A task with labels gets accuracy, macro, weighted and micro F1, and each class's precision, recall, F1 and share.
+    Regression gets Pearson's and Spearman's correlations, and the mean absolute and root mean squared errors. Filling
+    gets accuracy, P@k and macro F1. In JSON, `accuracy`, `macro_f1` and the other figures are fractions or null, and
+    `intervals` has their ends. Each entry of `classes` and `groups`, and `group_mean`, has the same form.
+
+    - A null label counts as wrong. The share that was answered, and the accuracy among those, are then added.
+    - For multi-label, accuracy needs the whole set right. In the confusion matrix, each label that a row lacks is
+      shared among those that it got wrongly.
+    - Macro F1 is over the classes that are gold or predicted in some row, as in scikit-learn.
+    - Calibration error is the mean gap between score and accuracy in ten bins of equal width. It is over each row's
+      best label, or for multi-label over every label above 0.5.
+    - A file does not say whether `fill` or `label --scores` wrote its ranked scores, so their names and sums decide,
+      and labels then get P@k too. With `--scores 0` or 1, a none label counts as an ordinary one.
+    - Of over 30 classes, a terminal shows the worst 15. Of over 500, the confusion matrix has the 500 that take part in
+      the most mistakes.
 
     Attributes:
         source: The name of the file that was evaluated.

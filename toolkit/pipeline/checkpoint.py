@@ -2,6 +2,23 @@
 
 `OUTPUT.parts/` holds a part for each finished shard. `OUTPUT.checkpoint` says how many of the first rows those parts
 hold for certain. At the end the output is written inside the parts' folder, and only then moved to its own name.
+
+    START-STOP-CRC.part  A line of JSON for each of these rows, with their CRC-32 in the name. For a compressed output
+                         it is .part.zst. It holds the answers alone where the rows' own values are taken from the input
+                         at the end: for CSV, TSV and xlsx, and for Parquet from Parquet or xlsx.
+    input/               A compressed copy of the rows, unless they can be read again from plain JSON Lines.
+    student/             Under `--agreement`: student.json with the plan, threshold and certificate, known.npy with the
+                         model's answers by a hash of each text, and the student as linear.npz or export/.
+    output/              At the end, the output's files, until they are moved to their names.
+
+The checkpoint is JSON, and is replaced about once a second. Its `identity` has digests of the input, task and model,
+and the options that decide the rows. `state` has the plan, its audit and the summary's counts. `split_bytes` is the
+size of the first pass's splits, and `finished` says that only the moves remain.
+
+A new local folder appears in one step. A folder that exists, or one in object storage, gets its files one by one, and
+meanwhile holds a file named `_INCOMPLETE`, for which it is refused as an input. In a bucket the move is a copy. A run
+stops before that if its input has changed. On another kind of device, a resumed run keeps its calibration and fits its
+tiers anew.
 """
 
 import time

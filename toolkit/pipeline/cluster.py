@@ -1,4 +1,18 @@
-"""Workers as Ray actors. Ray places them, gives each its GPU, and restarts one that is lost."""
+"""Workers as Ray actors. Ray places them, gives each its GPU, and restarts one that is lost.
+
+There is a worker for each GPU. Without GPUs there is one for up to 8 cores of a node, or for fewer if the model is
+small, and `--threads` sets that number. `--device auto` uses the GPUs if the cluster has any. In Python, a connection
+to Ray that the program has made already is used as it is.
+
+The workers are counted when the run starts, so nodes that join later are used once it is interrupted and resumed. A
+lost worker's shards go to the others, and the run stops if one shard is lost five times. The first pass is shared by 32
+MB of plain JSON Lines, by row groups of Parquet, and otherwise by files, and one worker writes each output file. Only a
+pipe's rows, a trial's and standard output pass through the driver. On one kind of processor, the rows equal a single
+machine's.
+
+`--ray local` listens on loopback alone, with no dashboard and no usage statistics. The head that `ray start` makes asks
+the clouds' metadata addresses which cloud it is in, even with those switched off.
+"""
 
 import itertools
 import logging

@@ -1,6 +1,10 @@
 """Keep the finished rows of a run whose checkpoint has format 1, as release 0.3 wrote it.
 
 Its rows are in one file, `OUTPUT.partial`, which for any output but a JSON Lines file holds the answers alone.
+
+They are rewritten as parts, and the old files are deleted once the new checkpoint is saved. A run that named no model
+goes on with entailment alone. If the model has been exported anew, the first 64 finished rows are scored again, and the
+run is refused unless their scores match.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,21 @@
-"""Files in object storage or on the web. This package is imported only when a URL is met."""
+"""Files in object storage or on the web. This package is imported only when a URL is met.
+
+The drivers' settings come from fsspec's configuration, as in `FSSPEC_S3='{"anon": true}'` for a public bucket. A run
+needs the right to list its input and output, and to read, write and delete beside the output. `file://` is a local
+path. A task file must be local.
+
+No credential is written to a checkpoint, an output, a log or a message. A URL is shown without its user, password and
+query, so a run also resumes under a URL that was signed anew. A password is not sent on after a redirect.
+
+Without `-o`, the output goes beside an input in a bucket, and to the current folder for one on the Hub or the web. For
+an output on the Hub, whose repository must exist, the checkpoint stays in the local cache, and each finished file is
+one commit. A resumed run aborts the multipart uploads that a killed one left in S3.
+
+Each output file is put together in the cache and then uploaded, so that disk needs room for the largest file, once for
+each worker. The first pass's copy of the rows goes through it too. A bundle is downloaded there and verified once, and
+its index is uploaded last, so an interrupted upload cannot be opened. A file on a web server that cannot send byte
+ranges is downloaded to the temporary folder.
+"""
 
 import re
 from pathlib import Path

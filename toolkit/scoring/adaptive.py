@@ -1,4 +1,29 @@
-"""The adaptive method: a head on a sentence encoder scores every label, and an NLI model the few that are in doubt."""
+"""The adaptive method: a head on a sentence encoder scores every label, and an NLI model the few that are in doubt.
+
+The head is fitted before the first output, on a random sample of 40 rows for each label, from 2,048 to 8,192. Repeats
+count once, and a sample of long texts ends at two million characters. It is fitted in the device's fast precision even
+with `--exact`, so that such a run has the head of a default run. A CPU and a GPU therefore fit slightly different
+heads, but a resumed run keeps its head.
+
+A row's shortlist holds the labels whose logits lie within a band below the best. Their log-odds of entailment are added
+to their logits, with weights that fade to zero at the band's edge. So a row's scores never jump, and the fast tier's
+promise holds against the same plan in fp32.
+
+With `none_label`, "none" competes with the labels. It wins where a row is far from its cluster and from its label's
+words, and is not entailed, so each row costs at least one NLI pass.
+
+With `multi_label`, ridge regression predicts the teacher's log-odds, and the NLI model judges each row's likeliest
+labels: about a seventh of them, and from 4 to 8. A label off the shortlist scores under 0.02, and the summary estimates
+how many entailed labels the shortlists hold. The encoder then runs in fp32.
+
+A task with no model gets entailment alone if it has a `template`, `calibration`, `template_by`, `spans`, `range`, label
+words from the row, only one label, or `multi_label` with up to eight labels and no examples.
+
+From 1,000 labels, their words are embedded in the fast precision. Above 4,096, the labels' own vectors make the head,
+since a sample would hold too few rows of each. From 5,000, if the `hnsw` extra is installed on every worker, an HNSW
+index finds each row's 80 nearest labels, and the others share one lower score that is estimated from 256 of them.
+Search stays exact with a `prior`, with examples among competing labels, and under a frozen head.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -35,7 +60,7 @@ _FEWEST_LONG_ROWS = 300
 _FAST_FROM_ROWS = 200  # A smaller sample does not repay loading the fast graphs.
 _FAST_FROM_LABELS = 1000  # Fewer labels are embedded in fp32.
 _MOST_CLUSTERED_LABELS = _SAMPLE_ROWS[1] // 2  # With more, even the largest sample teaches next to nothing.
-HNSW_FROM_LABELS = 5000  # docs/adaptive.md has the crossover
+HNSW_FROM_LABELS = 5000  # With fewer, exact search is as fast.
 _PAIRS_AT_ONCE = 2048
 _FEWEST_SHORTLISTED_LABELS = 9  # With fewer independent labels, the encoder would cost about what it saves.
 _WORD_FIELD = "adaptive_label_word"

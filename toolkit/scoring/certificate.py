@@ -64,7 +64,17 @@ def worst_classes(classes: dict[str, Share]) -> str:
 
 
 class Certificate(msgspec.Struct, frozen=True):
-    """The promise of a run under `--agreement`, and the measurements behind it."""
+    """The promise of a run under `--agreement`, and the measurements behind it.
+
+    Attributes:
+        agreement: With 95% confidence, at least this share of the output's labels equal fp32's.
+        student: "linear", a model's name, or None.
+        reason: Why there is no student.
+        taught: The number of rows that the model answered first.
+        measured: The agreement on the certificate's sample, or None where every row is run in fp32.
+        classes: The same, for each of fp32's labels.
+        row_seconds: What the model took for a row while teaching.
+    """
 
     agreement: float  # With 95% confidence, at least this share of the output's labels equal fp32's.
     student: str | None  # "linear", a model's name, or None

@@ -2,6 +2,23 @@
 
 The first message begins with the instruction and the list of labels. Each demonstration is an earlier turn, the row is
 the last message, and the label is the answer to it.
+
+    user:       Classify the text into one of these categories.
+                - sports
+                - business: companies, jobs or money
+
+                Text: {text}
+    assistant:  Category: {label}
+
+A label's words are its description, and only its name is scored. `instruction` replaces the first line. The opening is
+computed once and never cut, so it must fit `max_tokens`. Qwen's base models need `chat = true`.
+
+With `chat = true` and a `template`, no list is added and the labels' words are scored. The template is the user's
+message, except that the line with `{label}` begins the answer if it reads no field.
+
+The chat template runs once, at export, in Jinja's sandbox: for at most 2 seconds, 20,000 characters and, on Linux, 512
+MB. It is told a fixed date, and not to reason aloud. No row can spell the tokens that it writes, if the tokenizer has
+them as tokens of their own.
 """
 
 import json

@@ -1,4 +1,12 @@
-"""Scoring by a tuned sequence classifier, which brings its labels."""
+"""Scoring by a tuned sequence classifier, which brings its labels.
+
+Its `problem_type` says whether it gives one label, several or a number. Pairs need a template such as
+`{premise}{sep}{hypothesis}`. A regression model runs in fp32 unless the task gives its `range`.
+
+A classifier with one output gives that raw number, unless a probability is asked for, which a `problem_type` of
+`regression` refuses. The score is then the output's sigmoid. For a class named `spam`, a minimum score gives "spam" or
+null, `none_label = "ham"` gives "spam" above 0.5 and else "ham", and `multi_label` gives ["spam"] or [].
+"""
 
 from toolkit.backends.export import ModelDescription
 from toolkit.errors import ToolkitError

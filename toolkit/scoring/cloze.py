@@ -1,4 +1,9 @@
-"""Label words and their checks, and cloze scoring where every word is one token."""
+"""Label words and their checks, and cloze scoring where every word is one token.
+
+The default template is `{text} Category: {label}.` The scores are the softmax of the words' logits at the mask, in one
+pass. They only rank labels against each other, so `multi_label` and `none_label` need a model that was trained for
+them.
+"""
 
 import math
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,10 @@
-"""Entailment scoring: an NLI model judges the template with each label's words filled in."""
+"""Entailment scoring: an NLI model judges the template with each label's words filled in.
+
+Each label word costs a pass. The default template is `{text}{sep}This example is {label}.` The scores are the softmax
+of the entailment logits over the labels. With `multi_label` or `none_label`, each label's score is entailment against
+contradiction, and that of "none" is 1 less the highest. A multi-label row with no label above 0.5 gets `[]` or the none
+label. A minimum score takes the place of 0.5, and a row where nothing reaches it gets null.
+"""
 
 import re
 from typing import Any

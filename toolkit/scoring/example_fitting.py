@@ -7,7 +7,11 @@ their priors, which favour the earlier head.
 
 Independent labels, and whether any label applies, are corrected by logistic regression.
 
-docs/examples.md explains the method. Its constants were chosen on the training files of the sets named there.
+The vectors are first whitened by their spread within clusters, as in linear discriminant analysis. The earlier head is
+fitted without the teacher where there are 30 labels or more, nine tenths of them have three examples, and the task has
+neither `none_label` nor `multi_label`.
+
+The constants were chosen on the training files of hwu64, banking77, clinc150, agnews, trec, atis and sst2.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""What a run's summary says of its examples: the cross-validated accuracy, its bias, and whether more would pay."""
+"""What a run's summary says of its examples: the cross-validated accuracy, its bias, and whether more would pay.
+
+The accuracy is from five folds, with Wilson's 95% interval. It needs ten examples, and where labels compete it is of at
+most 1,000. More checking is said to pay while held-out accuracy is at least a point higher than with half the examples,
+and in any case below 100 examples or five for each label. That difference is itself uncertain by a few points.
+"""
 
 import math
 

@@ -14,7 +14,7 @@ import numpy as np
 from toolkit.errors import ToolkitError
 from toolkit.tokens import Array
 
-HNSW_FROM = 10_000  # vectors; docs/benchmarks.md has the crossover
+HNSW_FROM = 10_000  # vectors; with fewer, exact search is faster
 EF = 128  # the width of an HNSW search
 _SCALE = 2048
 _SIMILARITIES_AT_ONCE = 4_000_000

@@ -1,4 +1,15 @@
-"""Scoring by a language model where label words have several tokens, or come from the row."""
+"""Scoring by a language model where label words have several tokens, or come from the row.
+
+Every word then scores its summed log-probability over the whole vocabulary. Such sums favour short names. Content-free
+calibration removes that bias, and leans somewhat to long ones. A masked LM takes up to a pass for each token, but
+candidates share a pass for as long as their inputs are equal.
+
+A causal model's prompt is the `instruction`, any demonstrations, and the template up to `{label}`, with blank lines
+between. Its default template is `Text: {text}`, a line break, and `Category: {label}`. All labels branch off the prompt
+in one pass, with at most 1,024 tokens beyond their first ones, and whatever every prompt begins with is computed once.
+The instruction, each example and the row are tokenised apart, so a SentencePiece tokenizer (Llama 2, Mistral) puts a
+space before each.
+"""
 
 import math
 from collections.abc import Sequence

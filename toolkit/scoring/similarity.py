@@ -1,4 +1,18 @@
-"""Similarity scoring: a sentence encoder embeds each row once, and the label with the nearest vector wins."""
+"""Similarity scoring: a sentence encoder embeds each row once, and the label with the nearest vector wins.
+
+The default templates are `{text}{sep}This is about {label}.` and `{text}{sep}{label}`. What stands before the last
+`{sep}` is embedded for each row, and what follows it once for each label word, so neither that part nor a word may hold
+a field. A label's vector is the normalised mean over its words and the templates. Templates that read the row
+differently cost a pass each.
+
+A logit is the cosine times `20 / (1 - c)`, where `c` is the encoder's mean cosine among eight built-in unrelated
+sentences. That is about 60 for E5 and 21 for MiniLM. Of the values from 12 to 40, 20 gave a log loss near the lowest
+for both on eight sets' training files. A score is still only a rough probability, which can be 20 points off.
+
+An encoder keeps the pooling (mean or first token), default prompt and length limit that sentence-transformers saved.
+The E5 models need the prompt `query: `, which their files do not state. They get it by their name, so a local copy's
+folder must have the model's name, such as `e5-base-v2`.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -20,7 +34,7 @@ from toolkit.tokens import Array, Sequences
 
 DEFAULT_TEMPLATES = ("{text}{sep}This is about {label}.", "{text}{sep}{label}")
 
-# The logit of a text's own vector, less that of an unrelated text's. docs/benchmarks.md says how it was chosen.
+# The logit of a text's own vector, less that of an unrelated text's.
 LOGIT_RANGE = 20.0
 _UNRELATED_TEXTS = (
     "The ferry leaves the harbour at dawn.",

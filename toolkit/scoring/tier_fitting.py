@@ -1,6 +1,16 @@
 """Fit a plan's calibration, fast tier and threshold on a sample of rows.
 
 Fitting decides by counted work, never by the clock, so the same job gets the same plan.
+
+The sample has up to 512 rows, or 2,048 short ones of one pass each, and its work is not repeated. The tiers are
+compared on its closest calls and on a few other rows. The threshold is the lowest at which those errors and margins
+predict 0.2% of changed answers, or from the largest sample 0.3%. A job uses fp32 alone if the reruns would leave
+little saving, which on a CPU is from about half the work.
+
+A job of under 512 rows (128 with many labels) fits no threshold on a CPU. An export records three standard deviations
+of int8's error on 64 built-in prompts, and that bound is the threshold, scaled for phrases, cosines and the adaptive
+head. It reruns more rows than a fitted one. On a GPU, with batch calibration, and with an export that has no bound, a
+job below about 130 rows runs in fp32.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,16 @@
 
 The answer is the fp32 model's. A cheaper tier gives it where its margins are wide, and passes on the close calls.
 Under one plan, a row's answer depends on the row alone.
+
+A margin is the distance in logits to a different answer: the runner-up, the minimum score, "none", a multi-label cut,
+or another order of filling masks. Only the labels in contention are rerun, where labels have passes of their own.
+Scores that are not finite are rerun too, and if they still are not, the row gets an error.
+
+At least 99.5% of answers are expected to equal fp32's: for multi-label the whole set, and for filling the top answer.
+For regression, the mean error stays within 1% of the range. To audit that, 1% of rows, picked by a hash of their text,
+are also run in fp32. Each time that 2,000 of those have kept the promise, the share falls to a quarter, down to one row
+in 1,600. A run that is clearly falling short goes on with three times the threshold and audits 1% again, and the third
+time it goes on in fp32. Behind a student only the hard rows are compared, with an allowance to match.
 """
 
 import math
@@ -38,7 +48,12 @@ _MEMO_BYTES = 4_000_000
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """What was fitted to a corpus before any row was labelled. `Labeler.fit` gives one."""
+    """What was fitted to a corpus before any row was labelled. `Labeler.fit` gives one.
+
+    It holds the calibration, the fast tier (`precision`), the margin below which a row is run again in fp32
+    (`threshold`), and what the adaptive method learned (`head`). With examples, `head.checked.validation.accuracy` is
+    the accuracy in cross-validation.
+    """
 
     offsets: list[float]  # added to the labels' logits: calibration and prior (for each template of `template_by`)
     precision: Precision = "fp32"  # of the first tier

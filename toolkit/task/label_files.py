@@ -1,4 +1,8 @@
-"""Read a file of label names, and say how labels were read."""
+"""Read a file of label names, and say how labels were read.
+
+A file has one name a line, quoted or not. A description may follow after a tab or `: `, and stands for the name in the
+prompt. Lines that start with `# ` are passed over.
+"""
 
 import csv
 import logging

@@ -62,7 +62,31 @@ class OwnWords(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Demonstrations(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Labelled examples to show the model beside each row."""
+    """Labelled examples to show the model beside each row.
+
+    These are the keys of a task file's `[demonstrations]` table. Each example is the template with its label's first
+    word filled in. Examples follow the row for a masked LM, and precede it for a causal one. They do not always help a
+    model that was not tuned with them.
+
+    A row never gets an example with its own text, and the draws are seeded by the row's content. An example is cut to
+    an even share of `max_tokens`, but not below 64 tokens. Where room is short, each label's later picks are dropped
+    first, and fixed examples are dropped from the end that is away from the row.
+
+    Attributes:
+        examples: A file of rows with the template's fields and a gold label. Every label needs an example.
+        select: "sample", the default, draws at random from each label's nearer half by cosine, as in LM-BFF. "nearest"
+            takes each label's nearest, and "random" takes any, with no encoder. "fixed" shows all of up to 500 examples
+            in the file's order, which must fit; for a causal model they cost almost nothing a row.
+        per_class: The examples of each label in a prompt, by default 1. A label with fewer gives what it has.
+        sets: The prompts for each row, each of which costs a pass. Their logits are averaged. By default there are 16
+            for "sample", and otherwise 1.
+        candidates: The most examples of a label that a draw is made from, by default 64. For LM-BFF's exact rule on a
+            large pool, raise it to half the label's examples.
+        encoder: The sentence encoder that finds the nearest examples, by default all-MiniLM-L6-v2. It reads a text's
+            first 256 tokens, always in fp32. A label with 10,000 examples gets an HNSW index if `hnsw` is installed.
+        gold: The field with the examples' labels, by default `label`.
+        class_names: The labels of the gold values 0, 1 and so on.
+    """
 
     examples: str
     select: Literal["sample", "nearest", "random", "fixed"] = "sample"
@@ -112,7 +136,74 @@ class Pattern:
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
-    """The keys of a task file. Its `__dict__` holds only cached properties, which are neither stored nor compared."""
+    """The keys of a task file, which is TOML. In Python they are keyword arguments.
+
+    Paths in a file are relative to it. A key that the model cannot follow is refused, and one that merely has no effect
+    gets a warning. A task may have 10,000 labels, and a template 100,000 characters.
+
+    A template is text with these parts. A row's text is inserted once and stays text, so braces, `[MASK]` or `</s>` in
+    it are ordinary characters.
+
+        {label}               The answer's slot.
+        {name}                The row's field of that name. If there is none, letter case is ignored.
+        {data.text}           A path into the row's objects and lists. See `Source`.
+        {name|filter|filter}  The field after `trim_end` (which removes final punctuation), `lower_first`,
+                              `upper_first`, `lower` or `strip`.
+        {sep}                 A segment boundary. For a causal model it is a blank line.
+        {{ and }}             Literal braces.
+        {soft}                A learned vector that starts at random. A task with vectors must be trained.
+        {soft:It was}         A learned vector for each token of those words. As a label's word it is one vector that
+                              starts from their mean, which makes a long name one token.
+
+    A label with no words is its own word, with underscores read as spaces. Words are tokenised as they stand in the
+    prompt, so in `It was {label}.` the word has a leading space. A word that is typed with a leading space always keeps
+    it. Words may name fields, such as "{choice1|lower_first}", which gives each row its own candidates. A word that the
+    tokenizer cannot read is refused, and so are two labels with the same tokens in every template.
+
+    Attributes:
+        model: A Hugging Face name, `name@revision`, or a folder. Its kind decides the method and the default template.
+            Without a model, the adaptive method is used where it suits the task, and otherwise entailment.
+        encoder: The adaptive method's sentence encoder, beside an NLI `model`. If a template is given too, the NLI
+            model reads the template and the encoder reads its fields, so it should say that the text is about the
+            label.
+        labels: A list of names, or a table from each name to one or more words. An NLI model takes the best of a
+            label's words, and other models their mean. A tuned classifier has its own labels.
+        template: A template, or a list of templates whose logits are averaged. An entry of the list may have its own
+            words, as in `{ text = "A {label} film: {text}", labels = { negative = "bad" } }`.
+        template_by: A field whose value picks the row's template from a `[template]` table. A row needs only the fields
+            of its own template, and a value with no template makes an error row.
+        multi_label: Whether to give a list of every label that scores above 0.5, or above the minimum score if there is
+            one. It needs an NLI model, a classifier with one output, or a masked LM that was trained for it.
+        none_label: The name to give where no label applies. It needs the same kinds of model.
+        range: `[low, high]` asks for a number, which is `low + (high - low) * p(second label)` for two labels.
+        calibration: The bias that is subtracted from each label's logit, once for each template. "content-free" takes
+            the labels' probabilities for `N/A` and the empty text, and for a causal model `[MASK]` too. It is the
+            default for an untrained language model with fixed words, and "none" is the default otherwise. "batch" takes
+            the mean log-probability over at least 32 rows of the corpus, which assumes even classes and harms a skewed
+            corpus.
+        prior: Each label's expected share, whose logarithm is added to its logit. In the adaptive method it takes the
+            place of the shares that would be learned, so even shares favour no label. Labels that are judged on their
+            own (`multi_label`, `none_label`) take neither a prior nor calibration.
+        max_tokens: The longest prompt. By default it is the model's limit up to 2,048, because attention's memory can
+            grow with the square of the length. A causal model takes at most 8,192.
+        long_text: What happens to a row that does not fit. "windows", the default, splits its longest field into even
+            windows and averages their logits by tokens; a label that is judged on its own takes its best window.
+            "truncate" drops the end of that field, as filling does, and a pair whose other text is long too. The
+            template and the label words are never cut, and such a row gets no demonstrations.
+        entailment: An NLI model's column for entailment, by name or number. By default it is found by its name.
+        contradiction: Its column for contradiction. By default that is `contradiction` or `not_entailment`.
+        decoding: The order in which a masked LM fills a word of several tokens. "max-first", the default, fills the
+            mask whose token is likeliest, and "left-to-right" the first open one. "one-pass" fills all at once, which
+            is much cheaper with many labels.
+        masks: "own", the default, gives each word as many masks as it has tokens. "longest" gives every word the
+            longest one's number, and leaves the extra masks unfilled.
+        instruction: Text that opens a causal model's prompt.
+        chat: Whether a causal model uses its chat template. By default it does, unless there is a `template`.
+        demonstrations: Examples to show beside each row. See `Demonstrations`.
+        spans: Two fields that each hold `[start, end]`, the character offsets of an entity with the end excluded.
+            `{head}` and `{tail}` are then the entities, and `{text}` reads `The @ storm @ caused a # flood #.` The
+            default template is `{text}{sep}{head} {label} {tail}.` A long text loses what is furthest from them.
+    """
 
     model: str = ""  # If it is empty, loading the task fills it in, and `encoder` too where that suits.
     encoder: str | None = None

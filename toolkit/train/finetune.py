@@ -1,4 +1,20 @@
-"""Prompt fine-tuning (LM-BFF) and continuous prompts (OptiPrompt)."""
+"""Prompt fine-tuning (LM-BFF) and continuous prompts (OptiPrompt).
+
+With several templates, each step draws one, and labelling averages them. The loss is cross-entropy over the labels, or
+a yes-or-no for each under `multi_label` and `none_label`. With `range` it is the KL divergence between the two poles,
+or squared error for a model that gives a number. An NLI model sees the right labels and three others drawn at random.
+Words of several tokens have a hinge loss on one pass with the longest word's masks, and the bundle decodes in one pass
+too, unless the task chooses otherwise or the words come from the row. Where two labels are two fields of the row, as in
+COPA, each example is also shown with them exchanged.
+
+`--demonstrations` draws the examples afresh at each use, and puts them in the bundle. Labelling then costs 16 longer
+passes a row, unless a `[demonstrations]` table gives fewer `sets`. If that table names the examples' file, only the
+drawn examples are shown.
+
+Under `soft`, each token of the template's own words becomes a vector that starts from its embedding, and each value of
+`template_by` has its own. `--random-vectors N` lays out the fields, N random vectors, `{label}` and a full stop. The
+vectors become special tokens of the saved model, named `<soft:...>`, which no row's text can spell.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""KnowPrompt: a virtual word for each relation and for the entities' types, and a loss on their geometry."""
+"""KnowPrompt: a virtual word for each relation and for the entities' types, and a loss on their geometry.
+
+The prompt is `[sub] head [sub] {label} [obj] tail [obj].`, and then the sentence. A relation's virtual word starts as
+the mean of its name's words, or of those that the task gives it. `[sub]` and `[obj]` start from "person organization
+location date country". The structure loss has weight 0.001 and margin 0.3, and reads the prompt's copy of the entities.
+The model must be a masked LM whose embeddings are as wide as its layers, so not ALBERT.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,30 @@
-"""What a user can choose about training, and the schedules that follow from it."""
+"""What a user can choose about training, and the schedules that follow from it.
+
+Both presets use AdamW with linear decay, and clip the gradient's norm at 1. For n examples, `laptop` has these:
+
+    finetune     180/√n passes, from 2 to 12 and at most n/4, and at least 30 steps. Batch 8, or 16 from 200 examples.
+                 Rate 2e-5 up to 38 examples, rising to 5e-5 at 96. With `range`, at least 100 steps at 5e-5.
+    soft         5 passes, from 100 to 1,000 steps. Batch 16, rate 3e-3. With `--tune-model`, as finetune, and 1e-3 for
+                 the vectors.
+    pet          Half of finetune's steps and at least 20, with an unlabelled row for every two examples. The classifier
+                 has 2 passes, batch 16 and rate 5e-5.
+    contrastive  4 passes, from 30 to 600 steps. Batch 16, or 32 from 200 texts. Rate 2e-4, labels smoothed by 0.1.
+    knowprompt   As finetune, with 1e-3 for the virtual words.
+
+`laptop` freezes the embeddings and the lower half of the layers, which about halves the time. From 50 examples it
+smooths the labels by 2/√n, and at most 0.2, so such a model seldom scores above 0.9. Its rates are for a hidden size of
+768, and a narrower model gets higher ones. Words of several tokens each get a constant added, so that none leads at the
+start for being short. The bundle keeps those offsets, and its checkpoint does not.
+
+`paper` has the published settings, and is refused for contrastive:
+
+    finetune     1,000 steps. Dev chooses among batches of 2, 4 and 8 and rates of 1e-5, 2e-5 and 5e-5. Without dev, 8
+                 and 1e-5.
+    soft         10 passes, without Adam's bias correction. With `--tune-model`, batch 2 and 2e-6 for the model.
+    pet          3 repeats of 1,000 steps, of 4 examples and 12 unlabelled rows, at 1e-5. 10,000 rows for each label,
+                 and iPET goes on to 1,000 examples. The classifier has 5,000 steps, batch 16 and rate 1e-5.
+    knowprompt   10 passes, batch 64, rate 3e-5.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -44,7 +70,7 @@ class Recipe:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options of `toolkit train`, which docs/training.md describes."""
+    """The options of `toolkit train`, which `train_bundle` describes."""
 
     method: MethodName = "auto"
     preset: Preset = "laptop"

@@ -2,6 +2,19 @@
 
 A finished model leaves only its scores, in the cache, under a digest of all that decides them. So an interrupted run
 goes on from there, and one model's weights are held at a time.
+
+1. Each template gets a model, tuned on the examples. A masked LM also has an auxiliary loss on the corpus, of weight
+   0.0001.
+2. The models score a sample of 2,000 rows, or 100 for each label if that is more. Their logits are averaged, weighted
+   by each template's accuracy on the examples before training. On a CPU, a sample of over 500,000 tokens (150,000
+   without bf16) is scored through an int8 export.
+3. iPET repeats that for three generations, with five times the examples in each. A model's new examples are labelled by
+   a quarter of the other models. With no examples, the first generation is untrained and the next gets 10.
+4. A plain classifier, by default on the task's model, learns the averaged logits at temperature 2 from the rows' fields
+   with no prompt. It is the bundle. A run with another `--student` reuses the scores.
+
+A task's `calibration` applies to the templates' models, as do `--steps`, `--batch-size` and `--rate`. `multi_label`,
+`none_label` and `range` need `pet` and some examples.
 """
 
 import logging
