@@ -72,7 +72,7 @@ def stored_outputs() -> Iterator[None]:
         digests = {role: export.digest for role, export in predictor.assets.exports.items()}
         with running(predictor) as inner:
             store = SampleCache(inner.backend, digests, OUT / "outputs.sqlite")
-            memo = StoredMemo(inner.backend, store.load)
+            memo = StoredMemo(inner.backend, load=store.load)
             try:
                 yield predictor.on(memo)
             finally:
