@@ -36,19 +36,16 @@ def test_cloze_on_the_example_corpus():
 def test_a_tuned_classifier():
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     texts = [*TEXTS[:8], "A slow, muddled film. " * 200]
-    found, expected = (
-        list(Labeler.from_model(model).label(texts)),
-        pipeline(model=model, task="text-classification")(texts, truncation=True),
-    )
-    assert [p.label for p in found] == [answer["label"] for answer in expected]
-    assert_allclose([p.score for p in found], [answer["score"] for answer in expected], atol=1e-3)
+    expected = pipeline(model=model, task="text-classification")(texts, truncation=True)
+    assert [p.label for p in Labeler.from_model(model).label(texts)] == [answer["label"] for answer in expected]
+    exact = Labeler.from_model(model, exact=True).label(texts)
+    assert_allclose([p.score for p in exact], [answer["score"] for answer in expected], atol=1e-3)
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_entailment(multi_label):
     model, labels = "cross-encoder/nli-MiniLM2-L6-H768", ["weather", "travel", "music"]
     expected = pipeline("zero-shot-classification", model)(TEXTS[:8], labels, multi_label=multi_label)
-    for found, answer in zip(
-        Labeler.from_labels(labels, model=model, multi_label=multi_label).label(TEXTS[:8]), expected, strict=True
-    ):
+    labeler = Labeler.from_labels(labels, model=model, multi_label=multi_label, exact=True)
+    for found, answer in zip(labeler.label(TEXTS[:8]), expected, strict=True):
         assert found.scores == pytest.approx(dict(zip(answer["labels"], answer["scores"], strict=True)), abs=1e-3)
