@@ -26,7 +26,7 @@ import typer
 
 from bench.adaptive import stored_outputs
 from bench.common import OUT, SEEDS, Rows, agreement, print_table, read_rows, remembered
-from toolkit import Labeler, Task, train_bundle
+from toolkit import Labeler, Plan, Task, train_bundle
 from toolkit.api.bundles import load_task
 from toolkit.backends import replay
 from toolkit.scoring.demonstrations import same_text
@@ -83,7 +83,15 @@ def train_setfit(examples: Rows, folder: Path, seed: int, iterations: int) -> tu
 
 
 def labelling(bundle: Path) -> Predict:
-    return lambda texts: [prediction.label for prediction in Labeler.from_bundle(bundle, threads=1).label(texts)]
+    """Label in int8 with no reruns, as `bench.examples` does."""
+
+    def predict(texts: list[str]) -> list[str]:
+        labeler = Labeler.from_bundle(bundle, threads=1)
+        assets = labeler.predictor.assets
+        plan = Plan([0.0] * len(assets.task.labels), "int8", audit_share=0.0, head=assets.head)
+        return [prediction.label for prediction in labeler.label(texts, plan=plan)]
+
+    return predict
 
 
 def train_toolkit(examples: Rows, folder: Path, seed: int) -> tuple[Predict, float]:
