@@ -18,7 +18,7 @@ from toolkit.corpus.source import StrPath as StrPath
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.examples.labelled import as_demonstrations, cached_pool
 from toolkit.pipeline.predictor import Predictor
-from toolkit.reporting import format_summary
+from toolkit.reporting import ShowStep, format_summary, no_progress
 from toolkit.scoring.adaptive import why_not_default
 from toolkit.scoring.embedding import ENGLISH_ENCODER
 from toolkit.scoring.fill import FillOptions
@@ -189,10 +189,12 @@ def can_be_sampled(corpus: Source | Iterable[Any] | None) -> bool:
     return corpus.is_file if isinstance(corpus, Source) else hasattr(corpus, "__len__")
 
 
-def with_fitted_head(predictor: Predictor, sample: list[Values], is_random: bool) -> ModelAssets:
+def with_fitted_head(
+    predictor: Predictor, sample: list[Values], is_random: bool, show_step: ShowStep = no_progress
+) -> ModelAssets:
     """Return the assets whose models suit a sample, with a head that is fitted to it and to any examples."""
     with predictor.for_sample(sample).running() as running, running.keeping_outputs(len(sample)) as backend:
-        head = running.fit_head(sample, backend, is_random=is_random)
+        head = running.fit_head(sample, backend, is_random, show_step)
     assert head is not None
     # A bundle must need no extra, and it labels other corpora, of which this sample's unfit rows say nothing.
     return running.assets._replace(head=structs.replace(head, uses_hnsw=False, unfit_share=0.0))

@@ -37,6 +37,7 @@ from toolkit.errors import UsageError
 from toolkit.examples.gold import GoldColumn
 from toolkit.examples.labelled import Labelled, read_examples
 from toolkit.pipeline.predictor import Predictor
+from toolkit.reporting import Progress
 from toolkit.scoring import similarity
 from toolkit.scoring.adaptive import why_not_default, why_unsuited
 from toolkit.scoring.certificate import Share
@@ -123,6 +124,7 @@ class _Trainer:
     steps: int = 0  # of tuning
 
     def predictor(self, assets: ModelAssets) -> Predictor:
+        """Return a predictor for the assets, on the device that was asked for."""
         return Predictor(RunConfig.of(assets, device=self.device, threads=self.threads), assets)
 
     def with_head(self, assets: ModelAssets, examples: Sequence[Labelled]) -> ModelAssets:
@@ -131,13 +133,17 @@ class _Trainer:
             return assets
         checked = _checked_rows(examples, self.taught)
         predictor = self.predictor(assets._replace(examples=checked))
-        return bundles.with_fitted_head(predictor, self.sample, self.is_random)._replace(examples=None)
+        log.info("Fitting a head to %s examples.", f"{len(examples):,}")
+        with Progress(None, 0, self.progress) as bar:
+            fitted = bundles.with_fitted_head(predictor, self.sample, self.is_random, bar.show_step)
+        return fitted._replace(examples=None)
 
     def right_answers(self, assets: ModelAssets, examples: Sequence[Labelled]) -> Array:
         """Mark the examples that get their own answer from a bundle of these assets: [examples]."""
         rows = [example.values for example in examples]
-        with self.predictor(assets).running() as running:
-            predictions = running.predict(rows, running.fit(rows, has_more=False)).predictions
+        with self.predictor(assets).running() as running, Progress(len(rows), 0, self.progress) as bar:
+            plan = running.fit(rows, has_more=False, advance=bar.advance)
+            predictions = running.predict(rows, plan, advance=bar.advance).predictions
         pairs = zip(predictions, examples, strict=True)
         return np.array([_as_set(prediction.label) == _as_set(example.answer) for prediction, example in pairs])
 
