@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -34,6 +34,7 @@ from toolkit import Labeler, Plan, Prediction
 from toolkit.backends.base import MAIN, OutputMemo
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.backends.replay import SampleCache
+from toolkit.pipeline.group import PredictorGroup
 from toolkit.pipeline.predictor import Predictor
 from toolkit.scoring.embedding import ENGLISH_ENCODER, Embedder, normalise
 from toolkit.scoring.head_fitting import Clusters, Sample
@@ -63,22 +64,33 @@ class StoredMemo(OutputMemo):
 
 
 @contextmanager
+def _memo_for(predictor: Predictor) -> Iterator[StoredMemo]:
+    """Yield a memo around a running predictor's backend, and then keep its outputs."""
+    digests = {role: export.digest for role, export in predictor.assets.exports.items()}
+    store = SampleCache(predictor.backend, digests, OUT / "outputs.sqlite")
+    memo = StoredMemo(predictor.backend, load=store.load)
+    try:
+        yield memo
+    finally:
+        store.save(memo)
+
+
+@contextmanager
 def stored_outputs() -> Iterator[None]:
     """Within the block, no predictor runs a sequence that any has run before."""
-    running = Predictor.running
+    run_one, run_group = Predictor.running, PredictorGroup.running
 
     @contextmanager
-    def running_with_memo(predictor: Predictor) -> Iterator[Predictor]:
-        digests = {role: export.digest for role, export in predictor.assets.exports.items()}
-        with running(predictor) as inner:
-            store = SampleCache(inner.backend, digests, OUT / "outputs.sqlite")
-            memo = StoredMemo(inner.backend, load=store.load)
-            try:
-                yield predictor.on(memo)
-            finally:
-                store.save(memo)
+    def one_with_memo(predictor: Predictor) -> Iterator[Predictor]:
+        with run_one(predictor) as running, _memo_for(running) as memo:
+            yield predictor.on(memo)
 
-    with patch.object(Predictor, "running", running_with_memo):
+    @contextmanager
+    def group_with_memos(group: PredictorGroup) -> Iterator[PredictorGroup]:
+        with run_group(group) as running, ExitStack() as stack:
+            yield group.on([stack.enter_context(_memo_for(predictor)) for predictor in running.predictors])
+
+    with patch.object(Predictor, "running", one_with_memo), patch.object(PredictorGroup, "running", group_with_memos):
         yield
 
 
