@@ -223,7 +223,7 @@ class Steps:
 
 
 class DefaultMethodSteps(Steps):
-    """The adaptive method, beside torch with as many passes of each model.
+    """The adaptive method, beside torch with as many passes of each model as the short rows need.
 
     Tokens and operations are counted as entailment alone would spend them, for all runners alike. The peer fits no
     head, so its labels differ from toolkit's by design.
