@@ -180,7 +180,9 @@ class Sequences:
         before = Ragged(self.input_ids.values, self.input_ids.starts, start)
         after = Ragged(self.input_ids.values, self.input_ids.starts + end, self.input_ids.lengths - end)
         segment_start = self.segment_start + growth * (self.segment_start >= end)
-        output_positions = self.output_positions + growth[:, None] * (self.output_positions >= end[:, None])
+        is_later: Array = self.output_positions >= end[:, None]
+        shifts: Array = growth[:, None] * is_later
+        output_positions = self.output_positions + shifts
         return Sequences(Ragged.join([before, inserted, after]), segment_start, output_positions)
 
     @classmethod

@@ -55,7 +55,9 @@ def _static_scale(stats: ActivationStats, basis: Basis) -> float | None:
     # may have larger values than the sample.
     ranges = np.linspace(np.median(peaks), peaks.max(), 32)
     large = magnitudes[magnitudes > np.median(peaks)]
-    clipping_error = np.square(np.maximum(large - ranges[:, None], 0)).sum(axis=1) / magnitudes.size
+    excess: Array = large - ranges[:, None]
+    clipped: Array = np.maximum(excess, 0)
+    clipping_error = np.square(clipped).sum(axis=1) / magnitudes.size
     rounding_error = np.square(ranges / _INT8_MAX) / 12
     return float(ranges[np.argmin(2 * clipping_error + rounding_error)]) / _INT8_MAX
 

@@ -66,7 +66,7 @@ def judge_groups(groups: Sequence[Array], sample: Sample, logits: Array, teacher
     log_odds = np.where(asked, np.nan_to_num(teacher(asked)), -np.inf).clip(*_LOG_ODDS_RANGE)
     best = log_odds.max(axis=1)
     sizes = np.array(list(map(len, groups)))
-    is_large_enough = sizes >= min(_FEWEST_REJECTED_ROWS, sizes.max())
+    is_large_enough = sizes >= min(_FEWEST_REJECTED_ROWS, int(sizes.max()))
     rejected = is_large_enough & [no_label_fits(best[members]) for members in judged]
     misfit = -_LOG_ODDS_WEIGHT * np.array([np.mean([*best[members], _PRIOR_LOG_ODDS]) for members in judged])
     is_missing = np.zeros(len(groups), bool)

@@ -144,7 +144,7 @@ def _passed_over(targets: Array) -> Array:
     show that it is rare in the corpus.
     """
     counts = targets.sum(axis=0)
-    is_by_choice = counts.sum() >= _PLENTY_PER_LABEL * max(np.count_nonzero(counts), 1)
+    is_by_choice = counts.sum() >= _PLENTY_PER_LABEL * max(int(np.count_nonzero(counts)), 1)
     return is_by_choice & (counts == 0)
 
 

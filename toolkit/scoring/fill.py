@@ -61,7 +61,9 @@ class _Beams:
     def best(self, groups: Array, count: int) -> tuple["_Beams", Array]:
         """Return the `count` likeliest beams of each group, and their ranks in it."""
         order = np.lexsort((*self.tokens.T, -self.log_probabilities, groups))
-        ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        sorted_groups: Array = groups[order]
+        group_starts: Array = np.searchsorted(sorted_groups, sorted_groups)
+        ranks = np.arange(len(order)) - group_starts
         return self.take(order[ranks < count]), ranks[ranks < count]
 
     @staticmethod

@@ -31,8 +31,8 @@ def rounded(vectors: Array, *, keep_proportions: bool = False) -> Array:
     With `keep_proportions`, all are divided by the greatest length, so that a search finds the highest products.
     """
     lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
-    lengths = lengths.max() if keep_proportions else lengths
-    return np.rint(vectors / np.maximum(lengths, 1e-12) * _SCALE).astype(np.int16)
+    divisors = np.maximum(lengths.max() if keep_proportions else lengths, 1e-12)
+    return np.rint(vectors / divisors * _SCALE).astype(np.int16)
 
 
 class Exact:

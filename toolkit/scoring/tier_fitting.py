@@ -179,9 +179,12 @@ def _fast_plan(method: Method, logit_cache: LogitCache, offsets: Array, device: 
         return np.where(np.isnan(found), logits[rows], found)
 
     def margin_errors(rows: Array) -> Array:
-        nearest = np.eye(margins.shape[1], dtype=bool)[margins[rows].argmin(axis=1)]
+        fast_margins: Array = margins[rows]
+        nearest: Array = np.arange(margins.shape[1]) == fast_margins.argmin(axis=1)[:, None]
         labels = decision.involved(nearest, logits[rows])
-        errors = np.abs(decision.margins(exact(rows, labels), logits[rows])[nearest] - margins[rows][nearest])
+        exact_margins = decision.margins(exact(rows, labels), logits[rows])
+        changes: Array = exact_margins[nearest] - fast_margins[nearest]
+        errors = np.abs(changes)
         # Where the order of filling masks was a close call, the cascade reruns the label whatever its margin.
         steady = np.where(labels, order_margins[rows], np.inf).min(axis=1) >= 3 * np.median(errors)
         return errors[steady] if steady.sum() >= _OTHER_ROWS else errors

@@ -213,7 +213,8 @@ def truncate_longest_first(lengths: Array, room: Array) -> Array:
     # From the shortest up. Among equals the later field goes first, and so loses the odd token.
     order = count - 1 - np.argsort(lengths[:, ::-1], axis=1, kind="stable")
     for done, column in enumerate(order.T):
-        kept[rows, column] = np.minimum(lengths[rows, column], np.maximum(room, 0) // (count - done))
+        even_share: Array = np.maximum(room, 0) // (count - done)
+        kept[rows, column] = np.minimum(lengths[rows, column], even_share)
         room = room - kept[rows, column]
     return kept
 

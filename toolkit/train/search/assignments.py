@@ -46,8 +46,10 @@ def by_accuracy(logs: Array, classes: Array, words: Array, count: int, beam: int
         right, likelihood = np.empty((2, len(chosen), len(probabilities)))
         for word in range(len(probabilities)):
             new_gold = gold[:, :end] + to_gold[word, :end]
-            right[:, word] = (new_gold > np.maximum(rival[:, :end], to_rival[word, :end])).sum(axis=1)
-            likelihood[:, word] = np.log(new_gold / (total[:, :end] + probabilities[word, :end])).sum(axis=1)
+            new_rival: Array = np.maximum(rival[:, :end], to_rival[word, :end])
+            new_total: Array = total[:, :end] + probabilities[word, :end]
+            right[:, word] = (new_gold > new_rival).sum(axis=1)
+            likelihood[:, word] = np.log(new_gold / new_total).sum(axis=1)
         right[(chosen[:, :, None] == words[label]).any(axis=1)] = -1  # Another class has this word already.
         kept = width if label else len(probabilities)  # One class alone tells no words apart.
         if end == len(logs):
