@@ -213,3 +213,18 @@ def test_the_recall_holds_with_half_the_rows_of_a_uniform_sample(case, least_giv
     figures = bench.measure(bench.CASES[case](), lambda corpus, seed: bench.in_two_sheets(corpus, seed, 2950), 60)
     assert figures["missed"] <= 0.05
     assert figures["given"] >= least_given
+
+
+@pytest.mark.parametrize(("for_label", "only"), [("refund", "refund=true"), ("late=false", "late=false")])
+def test_a_label_of_one_of_several_tasks_is_spelled_as_for_only(tmp_path, for_label, only):
+    def answer(name, score):
+        table = {"true": score, "false": round(1 - score, 8)}
+        return {f"{name}_label": score > 0.5, f"{name}_score": max(table.values()), f"{name}_scores": table}
+
+    rows = [{"id": at} | answer("refund", at / 100) | answer("late", 1 - at / 100) for at in range(1, 100)]
+    drawn = sample(write_corpus(tmp_path / "out.jsonl", rows), 99, for_label=for_label)
+    assert f"{drawn.prefix}={drawn.for_label}" == only
+    checked = [item | {"label": drawn.for_label if item["id"] > 20 else NONE} for item in read_output(drawn.output)]
+    found = evaluate(checked, for_label=for_label)
+    assert 0.2 < found.min_score < 0.25
+    assert shlex.split(found.command)[3:5] == ["--only", only]

@@ -22,7 +22,15 @@ from toolkit.corpus.source import Source, find_text_field
 from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError, suggest
 from toolkit.evaluation.cases import Case, GoldRows, error_at, excerpt, text_fields, value_in, without_errors
-from toolkit.evaluation.cells import cell, is_marked_trained_on, one_line, prediction_prefixes, stored_prediction
+from toolkit.evaluation.cells import (
+    cell,
+    first_field_names,
+    is_marked_trained_on,
+    one_line,
+    prediction_prefixes,
+    prefix_and_label,
+    stored_prediction,
+)
 from toolkit.evaluation.check_file import STRATUM_FIELDS
 from toolkit.evaluation.diagnosis import Diagnosis
 from toolkit.evaluation.recall_results import RecallEvaluation
@@ -135,7 +143,10 @@ class EvaluationJob(_Job):
             raise UsageError(f"The precision is {self.precision:g}. Give a fraction above 0, such as 0.95.")
         self.ignore = _as_sequence(self.ignore)
         super().__post_init__()
-        self._rows = GoldRows(self._rereadable(), self.source, self.gold, self.prefix)
+        read = self._rereadable()
+        if self.for_label is not None:
+            self.prefix, self.for_label = prefix_and_label(self.for_label, self.prefix, first_field_names(read()))
+        self._rows = GoldRows(read, self.source, self.gold, self.prefix)
         self._refuse_chosen(self._rows, self.for_label)
 
     @property
@@ -144,8 +155,8 @@ class EvaluationJob(_Job):
         return self._rows.is_labelled
 
     @property
-    def other_prefixes(self) -> list[str]:
-        """The prefixes of whatever other predictions the rows hold."""
+    def stored_prefixes(self) -> list[str]:
+        """The prefixes of all the predictions that the rows hold."""
         return prediction_prefixes(self._rows.field_names)
 
     def run(self, model: EvaluatedModel | None) -> Evaluation | RecallEvaluation:
@@ -226,7 +237,10 @@ class EvaluationJob(_Job):
             ("--prefix", self.prefix, "pred"),
         )
         options = [word for name, value, default in settings if value != default for word in (name, str(value))]
-        return RecallEvaluator(self._rows, label, self._recall, text_of, selection.deleted, model is None, options)
+        task = self.prefix if model is None and len(self.stored_prefixes) > 1 else None
+        return RecallEvaluator(
+            self._rows, label, self._recall, text_of, selection.deleted, model is None, options, task
+        )
 
     def _rereadable(self) -> Callable[[], Iterable[Row]]:
         """Return what gives the rows from the start. Those of a pipe or an iterator are kept in a temporary file."""

@@ -65,10 +65,10 @@ def evaluate(
     if for_label is not None and min_score is not None:
         raise UsageError("--for-label finds the minimum score, so it does not go with --min-score. Leave that out.")
     run: dict[str, Any] = {"top_k": top_k, "min_score": min_score} | vars(answering)
-    if not chosen.is_given and not job.is_labelled and job.other_prefixes:
+    if not chosen.is_given and not job.is_labelled and job.stored_prefixes:
         raise UsageError(
             f"{job.source} has no field '{prefix}_label'. To evaluate the predictions that it has, add --prefix "
-            f"{shlex.quote(job.other_prefixes[0])}. To run a model, give --task or --bundle."
+            f"{shlex.quote(job.stored_prefixes[0])}. To run a model, give --task or --bundle."
         )
     model = None
     if chosen.is_given or not job.is_labelled:

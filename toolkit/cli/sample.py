@@ -27,7 +27,8 @@ def sample(
         Option("--for", help="A random sample for `evaluate`, or the rows that teach `label --examples` most."),
     ] = "measuring",
     for_label: Annotated[
-        str | None, Option(help="Draw by this label's score, to measure its recall with `evaluate --for-label`.")
+        str | None,
+        Option(help="Draw by this label's score, for `evaluate --for-label`. It is spelled as for `label --only`."),
     ] = None,
     recall: Annotated[float | None, Option(help="With --for-label: the recall to assure.  [default: 0.95]")] = None,
     after: Annotated[
@@ -87,8 +88,8 @@ def sample(
         command += ["--for-label", drawn.for_label]
     if recall is not None:
         command += ["--recall", str(recall)]
-    if prefix != "pred":
-        command += ["--prefix", prefix]
+    if drawn.prefix != "pred":
+        command += ["--prefix", drawn.prefix]
     log.info(
         "Drew %s rows. Fill in %r from the top and skip no row: where %s, write %s. Then run: %s",
         f"{drawn.rows:,}",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from toolkit.corpus.inputs import Row
 from toolkit.errors import printable
 from toolkit.scoring.decisions import Prediction
 from toolkit.task.answers import plain
@@ -57,6 +58,28 @@ def prediction_prefixes(names: Iterable[Any]) -> list[str]:
     fields = dict.fromkeys(map(str, names))
     prefixes = (name[: -len("_label")] for name in fields if name.casefold().endswith("_label"))
     return [prefix for prefix in prefixes if key_of(fields, f"{prefix}_score")]
+
+
+def first_field_names(rows: Iterable[Row]) -> list[Any]:
+    """Return the names of the fields of the first row that has any."""
+    return next((list(row.fields) for row in rows if row.fields), [])
+
+
+def prefix_and_label(for_label: str, prefix: str, names: Iterable[Any]) -> tuple[str, str]:
+    """Return the prefix and the label that `--for-label` stands for. Like `--only`, it may name a task.
+
+    Args:
+        for_label: A label, `TASK=LABEL`, or the name of a yes-or-no task. That name is returned as the label.
+        prefix: The prefix that was given, or the default one.
+        names: The names of a labelled row's fields.
+    """
+    prefixes = prediction_prefixes(names)
+    task, separator, label = str(for_label).partition("=")
+    if task in prefixes and separator and prefix in (task, "pred"):
+        return task, label
+    if task in prefixes and prefix == "pred" and prefix not in prefixes:
+        return task, for_label
+    return prefix, for_label
 
 
 def is_marked_trained_on(fields: Fields, prefix: str) -> bool:

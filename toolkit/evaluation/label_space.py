@@ -163,7 +163,7 @@ class StoredPredictions:
         return LabelSpace(answers, is_open=True, is_ranked=is_ranked).with_names(self._unscored_labels)
 
     def scored_label(self, name: object, source: str, prefix: str) -> str:
-        """Return the label that `--for-label` names, as the tables of scores spell it.
+        """Return the label that `--for-label` names, as the scores spell it. A yes-or-no task's name means "true".
 
         Raises:
             UsageError: It is no label, or the rows have no tables.
@@ -174,7 +174,8 @@ class StoredPredictions:
                 f"--for-label needs each row's score for that label, and {source} has no '{prefix}_scores'. Label the "
                 "corpus without --scores 0."
             )
-        return space.find(name)
+        is_yes_or_no = {*map(plain, space.answers.all_names)} == {*_TRUTH_VALUES}
+        return space.find("true" if is_yes_or_no and name == prefix else name)
 
     def _add_table(self, table: dict[str, float]) -> None:
         names = tuple(table)

@@ -29,6 +29,7 @@ class RecallEvaluator:
         deleted: The number of rows that are missing from among a check file's checked ones.
         has_stored_scores: Whether the scores are those in the file, and not a model's that runs now.
         sample_options: The options that the advised `toolkit sample` needs besides the label and the size.
+        task: The name of the label's task, where the rows hold the answers of several.
     """
 
     rows: GoldRows
@@ -38,6 +39,7 @@ class RecallEvaluator:
     deleted: int = 0
     has_stored_scores: bool = True
     sample_options: Sequence[str] = ()
+    task: str | None = None
 
     def evaluate(self, predicted: Iterable[tuple[Case, Prediction]], left_out: LeftOut) -> RecallEvaluation:
         """Find the thresholds.
@@ -55,6 +57,7 @@ class RecallEvaluator:
         result = RecallEvaluation(
             source=self.rows.source,
             label=self.label,
+            task=self.task,
             wanted_recall=self.recall,
             rows=len(scored.scores) - skipped,
             label_rows=int(scored.has_label.sum()),

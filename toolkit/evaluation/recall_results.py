@@ -64,6 +64,7 @@ class RecallEvaluation(Printed):
     Attributes:
         source: The name of the file that was evaluated.
         label: The label.
+        task: The name of its task, where the file holds the answers of several.
         wanted_recall: The recall that was asked for.
         rows: The number of checked rows.
         label_rows: The number of those that have the label.
@@ -83,6 +84,7 @@ class RecallEvaluation(Printed):
 
     source: str
     label: str
+    task: str | None = None
     wanted_recall: float
     rows: int
     label_rows: int
@@ -116,7 +118,8 @@ class RecallEvaluation(Printed):
         """The command that keeps the rows which reach the assured threshold."""
         if self.min_score is None:
             return None
-        return f"toolkit label ... --only {shlex.quote(self.label)} --min-score {self.min_score:.10g}"
+        only = self.label if self.task is None else f"{self.task}={self.label}"
+        return f"toolkit label ... --only {shlex.quote(only)} --min-score {self.min_score:.10g}"
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""

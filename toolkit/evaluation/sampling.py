@@ -22,10 +22,12 @@ from toolkit.corpus.writing import check_output
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.evaluation.cells import (
     cell,
+    first_field_names,
     is_marked_trained_on,
     key_of,
     one_line,
     prediction_prefixes,
+    prefix_and_label,
     stored_prediction,
 )
 from toolkit.evaluation.check_file import (
@@ -161,6 +163,7 @@ class Sample(Printed):
         trained_on: The rows that the model was trained on, which are no part of that corpus either.
         chosen: For learning, in place of `draws`: how many rows were chosen of each predicted class.
         for_label: The label whose scores the strata are ranges of, if they are.
+        prefix: What the fields of the predictions that were drawn by begin with.
     """
 
     output: Path
@@ -170,6 +173,7 @@ class Sample(Printed):
     trained_on: int = 0
     chosen: Counter[str] = field(default_factory=Counter)
     for_label: str | None = None
+    prefix: str = "pred"
 
     @property
     def rows(self) -> int:
@@ -412,6 +416,8 @@ def write_sample(
     check_output(output, source, overwrite, "-o")
     FileName.of(output).check()
     progress = progress and source.size > _QUICK_BYTES
+    if for_label is not None:
+        prefix, for_label = prefix_and_label(for_label, prefix, first_field_names(source.rows()))
 
     with Progress(None, 0, progress) as bar:
         population = Population(_advancing(source.rows(), bar), source.name, prefix, for_label)
@@ -435,5 +441,5 @@ def write_sample(
     already_labelled = sum(cell(row, gold) is not None for row in rows)
     classes = Counter(_class_of(prediction) for _, prediction in chosen)
     return Sample(
-        output, draws, population.errors, already_labelled, population.trained_on, classes, population.for_label
+        output, draws, population.errors, already_labelled, population.trained_on, classes, population.for_label, prefix
     )
