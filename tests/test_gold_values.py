@@ -126,3 +126,9 @@ def test_examples_that_no_label_fits(keys, learned):
     examples = examples_in(rows, task, Answers.of(task), None, "label")
     assert [example.answer for example in examples.labelled[1:]] == learned
     assert examples.out_of_scope == ([] if learned else [("two",)])
+
+
+def test_yes_and_no_are_read_for_labels_that_are_truth_values():
+    assert list(map(Answers("single-label", ["true", "false"]).parse, ["Yes", "no "])) == ["true", "false"]
+    with pytest.raises(ValueError, match="is no label"):
+        Answers("single-label", ["good", "bad"]).parse("yes")

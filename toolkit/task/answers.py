@@ -20,6 +20,7 @@ Code = float | str  # what a gold column holds in place of a label's name
 NONE_OF_THESE = "(none of these)"
 _NONE_SPELLINGS = {NONE_OF_THESE, "none of these", "none of the above"}
 _MISSING_VALUES = {"nan", "NaN", "<NA>", "NA", "NULL", "null", "\\N", "#N/A"}  # of pandas, R, SQL, Hive and Excel
+_YES_AND_NO = {"yes": True, "no": False}
 SEPARATORS = ("[;\n]", r"\|", "[,;\n]")
 _OPTION = "--class-names (`class_names` in Python and in [demonstrations])"
 _CACHED_VALUES = 1 << 14
@@ -294,7 +295,7 @@ class Answers:
             return self._spelled(text)
         if text in _MISSING_VALUES:
             return None
-        if (truth := as_boolean(value)) in self._by_truth:
+        if (truth := _YES_AND_NO.get(plain(text), as_boolean(value))) in self._by_truth:
             return self._by_truth[bool(truth)]
         if (number := as_fraction(value)) is not None and len(alike := self._by_spelling.get(number, [])) == 1:
             return alike
