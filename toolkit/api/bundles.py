@@ -63,7 +63,7 @@ def _default_models(task: Task, has_examples: bool) -> dict[str, str]:
     if task.encoder:
         return {"model": DEFAULT_MODEL}
     if reason := why_not_default(task, has_examples):
-        if task.labels and not has_examples:
+        if len(task.labels) > 1 and not has_examples:
             log.info("The task is labelled by entailment alone, since %s.", reason)
         return {"model": DEFAULT_MODEL}
     return {"model": DEFAULT_MODEL, "encoder": ENGLISH_ENCODER}

@@ -202,6 +202,8 @@ class StoredTask:
         check_device_name(device)
         task, bundle = self.task, self.bundle
         flags = [flag(name) for name, value in {"bundle": bundle, "task": task, **keys}.items() if value is not None]
+        if keys.get("chat") is False:
+            flags[flags.index("--chat")] = "--no-chat"
         if (bundle or task) and len(flags) > 1:
             raise conflict(*flags[:2])
         if keys and not checked and not keys.keys() & {"labels", "model"}:
@@ -238,7 +240,7 @@ class LabelTask(StoredTask, TaskKeys):
     @property
     def is_given(self) -> bool:
         """Whether any of these options was given."""
-        return any(value or value == "" for value in vars(self).values())
+        return self.chat is not None or any(value or value == "" for value in vars(self).values())
 
     def load[Kind: (Labeler, Filler, EvaluatedModel)](
         self, kind: type[Kind], checked: "GivenExamples | None" = None, **options: Any

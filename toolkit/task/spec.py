@@ -410,6 +410,8 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except FileNotFoundError:
         raise ToolkitError(f"{path} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise ToolkitError(f"{path} is a folder. Name a file, or give a bundle with --bundle.") from None
     except UnicodeDecodeError:
         raise ToolkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
