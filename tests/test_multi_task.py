@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy.special import expit
@@ -184,3 +185,16 @@ def test_wrong_combinations_are_refused(corpus, arguments, message):
 def test_a_statement_needs_an_nli_model(mlm):
     with pytest.raises(UsageError, match="needs an NLI model"):
         MultiTaskLabeler.from_tasks(ask={"good": STATEMENT}, model=mlm)
+
+
+def test_the_text_field_is_not_read_by_a_task_that_names_another(nli, tmp_path):
+    rows = [{"title": title, "body": body} for title, body in zip(ROWS[:3], ROWS[3:6], strict=True)]
+    corpus = write_corpus(tmp_path / "in.jsonl", rows)
+    by_title = Task(model=nli, template="{title}{sep}It is {label}.", labels=TOPICS)
+    labeler = MultiTaskLabeler.from_tasks({"topic": by_title}, ask={"good": STATEMENT}, model=nli)
+    labeler.label_file(corpus, tmp_path / "out.jsonl", text_field="body")
+    table = labeler.label_table(pa.Table.from_pylist(rows), text_field="body")
+    for name, field in (("topic", "title"), ("good", "body")):
+        expected = [answer.score for answer in labeler.labelers[name].label([row[field] for row in rows])]
+        assert [row[f"{name}_score"] for row in read_output(tmp_path / "out.jsonl")] == pytest.approx(expected)
+        assert table[f"{name}_score"].to_pylist() == pytest.approx(expected)

@@ -12,7 +12,7 @@ from toolkit.corpus.inputs import Reading
 from toolkit.corpus.source import StrPath
 from toolkit.errors import UsageError
 from toolkit.pipeline.job import Corpus, LabelJob
-from toolkit.pipeline.run import label_corpus
+from toolkit.pipeline.run import label_corpus, own_text_fields
 from toolkit.pipeline.summary import MultiTaskSummary
 from toolkit.reporting import shows_progress
 from toolkit.scoring.entailment import is_nli_model
@@ -102,8 +102,9 @@ class MultiTaskLabeler:
         self, table: Table, *, text_field: str | None = None, scores: int | None = None, progress: bool | None = None
     ) -> Table:
         """Return a table with each task's columns. The tasks run in turn, each as `Labeler.label_table` does."""
-        for name, labeler in self.labelers.items():
-            table = labeler.label_table(table, text_field=text_field, prefix=name, scores=scores, progress=progress)
+        text_fields = own_text_fields([labeler.task for labeler in self.labelers.values()], text_field)
+        for (name, labeler), own_field in zip(self.labelers.items(), text_fields, strict=True):
+            table = labeler.label_table(table, text_field=own_field, prefix=name, scores=scores, progress=progress)
         return table
 
     def run_job(self, job: LabelJob, progress: bool = False) -> MultiTaskSummary:

@@ -42,6 +42,7 @@ from toolkit.scoring.certificate import Certificate
 from toolkit.scoring.tier_fitting import largest_sample
 from toolkit.scoring.tiers import AuditState, Plan
 from toolkit.storage import digest, local_folder, remove_folder
+from toolkit.task.spec import Task
 from toolkit.task.template import MissingField
 
 if TYPE_CHECKING:
@@ -219,10 +220,11 @@ class Run:
         sample = self._scan_files() if source.is_file else self._start_pipe()
         self.identity["input"] = self.scanned.digest
         self.sample_rows = list(map(jsonl.parse, sample))
-        for task in self.tasks:
+        text_fields = own_text_fields([task.predictor.assets.task for task in self.tasks], job.text_field)
+        for task, text_field in zip(self.tasks, text_fields, strict=True):
             rows, is_full = task.predictor.take_sample(self.sample_rows, _size_of)
             spec = task.predictor.assets.task
-            reader = spec.reader(find_text_field(source, rows, spec.fields, job.text_field))
+            reader = spec.reader(find_text_field(source, rows, spec.fields, text_field))
             task.settings = replace(task.settings, reader=reader)
             task.sample = list(map(task.settings.texts_of, rows))
             task.has_more = is_full if self.total_rows is None else self.total_rows > len(rows)
@@ -471,6 +473,13 @@ class Run:
                 scratch=checkpoint.parts_folder,
                 is_filtered=self.job.only is not None,
             )
+
+
+def own_text_fields(tasks: Sequence[Task], text_field: str | None) -> list[str | None]:
+    """Return each task's `text_field`. Beside a task that reads `{text}`, the others keep the fields that they name."""
+    if not any("text" in task.fields for task in tasks):
+        return [text_field] * len(tasks)
+    return [text_field if "text" in task.fields else None for task in tasks]
 
 
 def _size_of(row: Row) -> int:
