@@ -198,3 +198,9 @@ def test_the_text_field_is_not_read_by_a_task_that_names_another(nli, tmp_path):
         expected = [answer.score for answer in labeler.labelers[name].label([row[field] for row in rows])]
         assert [row[f"{name}_score"] for row in read_output(tmp_path / "out.jsonl")] == pytest.approx(expected)
         assert table[f"{name}_score"].to_pylist() == pytest.approx(expected)
+
+
+def test_checked_answers_to_a_statement_do_not_become_another_task(corpus, tmp_path):
+    examples = write_corpus(tmp_path / "check.jsonl", [{"text": ROWS[at], "label": at < 2} for at in range(4)])
+    with pytest.raises(UsageError, match="does not learn from --examples"):
+        raise label(corpus, "--ask", "good=Good.", "--examples", examples).exception

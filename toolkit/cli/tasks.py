@@ -1,6 +1,7 @@
 """The options by which `toolkit label` is given one task or several."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -74,6 +75,8 @@ class LabelTasks(TaskKeys):
         check_names([name for name, _ in [*chosen, *statements]])
 
         tasks: dict[str, ModelAssets] = {name: own.assets(keys, options["device"], checked) for name, own in chosen}
+        if checked and not keys and not stored:
+            _refuse_checked_statements(tasks[chosen[0][0]].task.labels)
         # With labels, --model is theirs. It judges the statements too only if it can.
         is_model_for_statements = not keys or all(is_nli_model(assets.export) for assets in tasks.values())
         tasks |= load_statements(dict(statements), self.model if is_model_for_statements else None)
@@ -81,6 +84,17 @@ class LabelTasks(TaskKeys):
         for name, own in labeler.labelers.items():
             log.info("Running %s on %s for %s.", " and ".join(own.task.models), own.device, name)
         return labeler
+
+
+def _refuse_checked_statements(labels: Iterable[str]) -> None:
+    """Refuse examples that are the checked answers to `--ask`. They would leave its column as it is, and add another."""
+    from toolkit.task.cell_values import as_boolean
+
+    if all(as_boolean(name) is not None or name.casefold() in ("yes", "no") for name in labels):
+        raise UsageError(
+            "--ask does not learn from --examples. To learn these answers, leave out --ask, and name the column with "
+            "--prefix."
+        )
 
 
 def _name_and_statement(given: str) -> tuple[str, str]:
