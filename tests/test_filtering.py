@@ -9,6 +9,7 @@ from tests.conftest import TOPICS, read_output, texts, write_corpus
 from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Labeler, MultiTaskLabeler, Source, Task, UsageError
 from toolkit.corpus.writing import write_rows
+from toolkit.pipeline.filtering import RowFilter
 
 ROWS = [{"id": at, "text": text} for at, text in enumerate(texts(60, longest=8))]
 
@@ -102,3 +103,9 @@ def test_scores_keeps_the_highest_in_falling_order(labeler, whole, tmp_path):
     write_rows(tmp_path / "in.csv", ROWS)
     labeler.label_file(tmp_path / "in.csv", scores=0)
     assert "pred_scores" not in (tmp_path / "in.labeled.csv").read_text()
+
+
+@pytest.mark.parametrize(("min_score", "warns"), [(0.2, True), (0.6, False)])
+def test_an_agreement_is_said_not_to_cover_a_runner_up(task, caplog, min_score, warns):
+    RowFilter(["sports"], {"pred": Labeler.from_task(task, agreement=0.9, min_score=min_score).predictor})
+    assert ("leave out --agreement" in caplog.text) == warns

@@ -1,10 +1,13 @@
 """Which rows `--only` writes."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from toolkit.errors import UsageError, suggest
 from toolkit.pipeline.predictor import Predicted, Predictor
 from toolkit.scoring.decisions import MultiLabel, Prediction, SingleLabel
+
+log = logging.getLogger(__name__)
 
 
 class RowFilter:
@@ -22,7 +25,14 @@ class RowFilter:
         if not wanted:
             raise UsageError("--only names no label. Give one, or leave it out.")
         self._labels = [_find(given, predictors) for given in wanted]  # each with the number of its task
-        self._min_score = next(iter(predictors.values())).config.min_score
+        members = list(predictors.values())
+        self._min_score = members[0].config.min_score
+        has_rivals = any(isinstance(members[task].method.decision, SingleLabel) for task, _ in self._labels)
+        if members[0].config.agreement and has_rivals and self._min_score is not None and self._min_score < 0.5:
+            log.warning(
+                "--agreement certifies each row's best label, and this --min-score also matches other labels by a "
+                "student's scores. To keep a recall that `toolkit evaluate` assured, leave out --agreement."
+            )
 
     def matches(self, predicted: Sequence[Predicted]) -> list[bool]:
         """Return whether each row matches, from each task's answers. A task's error matches none of its labels."""
