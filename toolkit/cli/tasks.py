@@ -36,7 +36,7 @@ class LabelTasks(TaskKeys):
     ] = None
 
     def load(self, checked: "GivenExamples | None", prefix: str | None, **options: Any) -> "Labeler | MultiTaskLabeler":
-        """Load the tasks.
+        """Load one task as a `Labeler`, through `LabelTask.assets`, or else several as a `MultiTaskLabeler`.
 
         Args:
             checked: The rows of `--examples`.

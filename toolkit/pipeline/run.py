@@ -490,18 +490,18 @@ def _stored_shards(blocks: Sequence[StoredBlock], start: int, shard_bytes: float
     """Group the blocks from row `start` on. Shards shrink towards the end, so that several workers finish together."""
     blocks = [block for block in blocks if block.first_row + block.rows > start]
     bytes_left = sum(block.row_bytes for block in blocks)
-    group: list[StoredBlock] = []
-    group_bytes = 0
+    taken: list[StoredBlock] = []
+    taken_bytes = 0
     for block in blocks:
-        group.append(block)
-        group_bytes += block.row_bytes
+        taken.append(block)
+        taken_bytes += block.row_bytes
         bytes_left -= block.row_bytes
-        if group_bytes >= shard_bytes or group_bytes * 2 * (workers - 1) >= bytes_left:
+        if taken_bytes >= shard_bytes or taken_bytes * 2 * (workers - 1) >= bytes_left:
             stop = block.first_row + block.rows
-            yield Shard(start, stop, group)
+            yield Shard(start, stop, taken)
             start = stop
-            group = []
-            group_bytes = 0
+            taken = []
+            taken_bytes = 0
 
 
 def _suggest_student(progress: Progress) -> bool:

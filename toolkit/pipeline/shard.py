@@ -135,24 +135,23 @@ class Columns:
         self._source_name = source_name
         self._most_scores = scores
         self._is_yes_or_no = predictor.assets.is_yes_or_no
-        decision = predictor.method.decision
-        label = [""] if isinstance(decision, MultiLabel) else 0.0 if isinstance(decision, Regression) else ""
-        self._examples: Fields = {"label": self._is_yes_or_no or label, "score": 0.0, "scores": "", "error": ""}
+        # Each column has a value that stands for its type.
+        self._typed: Fields = {"label": _value_like_label(predictor), "score": 0.0, "scores": "", "error": ""}
         if predictor.config.agreement:
-            self._examples["by"] = ""
+            self._typed["by"] = ""
         if predictor.config.show_demonstrations:
-            self._examples["demonstrations"] = ""
+            self._typed["demonstrations"] = ""
         if predictor.assets.training_rows:
-            self._examples["trained_on"] = ""
-        names = {self.prefix + name for name in (*self._examples, "raw", "demonstrations")}
+            self._typed["trained_on"] = ""
+        names = {self.prefix + name for name in (*self._typed, "raw", "demonstrations")}
         self._reserved = names if keep is None else names.intersection(keep)
         if scores == 0:
-            del self._examples["scores"]
+            del self._typed["scores"]
 
     def of_table(self, tally: Tally) -> Fields:
         """Return the columns that a table of these rows gets, each with a value of its type."""
-        examples = self._examples | ({"raw": ""} if tally.malformed else {})
-        return {self.prefix + name: example for name, example in examples.items()}
+        typed = self._typed | ({"raw": ""} if tally.malformed else {})
+        return {self.prefix + name: value for name, value in typed.items()}
 
     def check(self, row: Row) -> None:
         """Raise ToolkitError if a parsed row has a field that would be overwritten."""
@@ -196,6 +195,15 @@ class Columns:
                 if row.fields is None:
                     fields[self.prefix + "raw"] = row.raw.decode(errors="backslashreplace")
         return added
+
+
+def _value_like_label(predictor: Predictor) -> Any:
+    """Return a value of the type that a task's labels have."""
+    if predictor.assets.is_yes_or_no:
+        return True
+    if isinstance(predictor.method.decision, MultiLabel):
+        return [""]
+    return 0.0 if isinstance(predictor.method.decision, Regression) else ""
 
 
 def as_yes_or_no(prediction: Prediction) -> Prediction:

@@ -324,7 +324,7 @@ class Scorer:
     Attributes:
         names: One name for each logit.
         prompts: The task's prompts for the model.
-        ending: The output head that the model's graph needs.
+        output_head: The output head that the model's graph needs.
         logit_kind: What a logit is made from. Training computes the same quantity with gradients.
         problem: What the model was trained for, if it brings its own labels.
         allows_sigmoid: Whether its single output may be a logit, as the model does not say that it is a number.

@@ -125,7 +125,7 @@ class AuditState(msgspec.Struct, frozen=True):
 
         Args:
             audited: Rows that were predicted together under `plan`.
-            allowance: The mean difference from fp32 that is promised.
+            error_budget: The mean difference from fp32 that is promised.
 
         Returns:
             The new state, and after how many of the rows its plan applies. That is None if the plan is the same.
@@ -303,7 +303,7 @@ class Cascade:
         self._reported.update(logit_cache.keys)
 
     def score(self, rows: Sequence[Values | str], rank: int, advance: Callable[[float], object]) -> Array:
-        """A record for each row. A plain string stands for a row that cannot be scored."""
+        """Return a record for each row, with its logits and its `Outcome`. A row that is a string cannot be scored."""
         keys = [b"" if isinstance(row, str) else row_key(row) for row in rows]
         known, recent, older = self._known, self._recent, self._older
         records = {key: known.get(key) or recent.get(key) or older.get(key) for key in keys} | {b"": self._unusable}
@@ -318,6 +318,7 @@ class Cascade:
         return np.frombuffer(b"".join([records[key] or b"" for key in keys]), self.record)
 
     def answer(self, rows: dict[bytes, Values], rank: int, on_batch: Callable[[float], object]) -> Array:
+        """Run the model on distinct rows that are not remembered, and return their records."""
         return self.resolve(self.logit_cache(rows, rank), on_batch)
 
     def _remember(self, records: dict[bytes, bytes]) -> None:
