@@ -87,7 +87,7 @@ class LabelTasks(TaskKeys):
 
 
 def _refuse_checked_statements(labels: Iterable[str]) -> None:
-    """Refuse examples that are the checked answers to `--ask`. They would leave its column as it is, and add another."""
+    """Refuse examples that are checked answers to `--ask`. They would add a column, and leave that one as it is."""
     from toolkit.task.cell_values import as_boolean
 
     if all(as_boolean(name) is not None or name.casefold() in ("yes", "no") for name in labels):
