@@ -215,7 +215,7 @@ def test_the_recall_holds_with_half_the_rows_of_a_uniform_sample(case, least_giv
     assert figures["given"] >= least_given
 
 
-@pytest.mark.parametrize(("for_label", "only"), [("refund", "refund=true"), ("late=false", "late=false")])
+@pytest.mark.parametrize(("for_label", "only"), [("refund", "refund=true"), ("late=0", "late=false")])
 def test_a_label_of_one_of_several_tasks_is_spelled_as_for_only(tmp_path, for_label, only):
     def answer(name, score):
         table = {"true": score, "false": round(1 - score, 8)}

@@ -421,6 +421,8 @@ def write_sample(
 
     with Progress(None, 0, progress) as bar:
         population = Population(_advancing(source.rows(), bar), source.name, prefix, for_label)
+        if plain(str(for_label)) != plain(str(population.for_label)):  # The rows were counted by a score that none has.
+            population = Population(_advancing(source.rows(), bar), source.name, prefix, population.for_label)
     total = population.counts.total() + population.errors + population.trained_on
     draws = []
     if for_label is not None:
