@@ -1,32 +1,54 @@
-"""`python -m bench NAME ...` runs one benchmark, and imports no other, whose libraries may be missing."""
+"""`python -m bench NAME ...` runs one benchmark, and imports no other, whose libraries may be missing.
+
+Each module or package beside this file is a benchmark, with a Typer `app` or a function `main`.
+"""
 
 import ast
-import runpy
+import pkgutil
 import sys
+import warnings
+from importlib import import_module
 from pathlib import Path
+
+import typer
+
+FOLDER = Path(__file__).parent
 
 
 def benchmarks() -> dict[str, str]:
     """Return each benchmark's name with the first line of its docstring, which is read from the source."""
-    sources = {path.stem: path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))}
-    return {
-        name.replace("_", "-"): (ast.get_docstring(ast.parse(source)) or "").splitlines()[0]
-        for name, source in sources.items()
-        if '__name__ == "__main__"' in source
-    }
+    summaries = {}
+    for _, name, is_package in pkgutil.iter_modules([FOLDER]):
+        if name not in ("__main__", "shared"):
+            source = FOLDER / (f"{name}/__init__.py" if is_package else f"{name}.py")
+            docstring = ast.get_docstring(ast.parse(source.read_bytes())) or ""
+            summaries[name.replace("_", "-")] = docstring.partition("\n")[0]
+    return summaries
 
 
-def main(arguments: list[str]) -> None:
+def app_of(name: str) -> typer.Typer:
+    """Import a benchmark, and return its command. Its help is the module's docstring."""
+    module = import_module("bench." + name.replace("-", "_"))
+    docstring = (module.__doc__ or "").replace("\n\npython -m", "\n\n\b\npython -m")  # Click keeps the lines after \\b.
+    app = typer.Typer(help=docstring, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    if hasattr(module, "app"):
+        app.add_typer(module.app)
+    else:
+        app.command(help="\n\n".join(filter(None, [docstring, module.main.__doc__])))(module.main)
+    return app
+
+
+def main(name: str = "--help", *arguments: str) -> None:
     known = benchmarks()
-    if not arguments or arguments[0] == "--help":
+    if name == "--help":
         print("Usage: python -m bench NAME [SUBCOMMAND] ...\n")
-        print("\n".join(f"  {name:<18} {summary}" for name, summary in known.items()))
-        return
-    if arguments[0] not in known:
-        sys.exit(f"There is no benchmark named {arguments[0]!r}. `python -m bench --help` lists them.")
-    sys.argv = arguments
-    runpy.run_module("bench." + arguments[0].replace("-", "_"), run_name="__main__", alter_sys=True)
+        print("\n".join(f"  {listed:<18} {summary}" for listed, summary in known.items()))
+    elif name in known:
+        app_of(name)(list(arguments), prog_name=f"python -m bench {name}")
+    else:
+        sys.exit(f"There is no benchmark named {name!r}. `python -m bench --help` lists them.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    warnings.simplefilter("ignore")  # The peers' warnings would break up the tables.
+    main(*sys.argv[1:])

@@ -1,12 +1,12 @@
-"""The adaptive method against entailment alone: the figures of docs/adaptive.md.
+"""The adaptive method against entailment alone.
 
-    python -m bench.adaptive accuracy DATA [SET ...] [--variant plain --variant skewed --variant absent]
-    python -m bench.adaptive none DATA
-    python -m bench.adaptive multi-label DATA
-    python -m bench.adaptive languages DATA
-    python -m bench.adaptive agreement DATA [SET ...]
-    python -m bench.adaptive encoders DATA [MODEL ...]
-    python -m bench.adaptive speed DATA SET [--rows 10000]
+python -m bench adaptive accuracy DATA [SET ...] [--variant plain --variant skewed --variant absent]
+python -m bench adaptive none DATA
+python -m bench adaptive multi-label DATA
+python -m bench adaptive languages DATA
+python -m bench adaptive agreement DATA [SET ...]
+python -m bench adaptive encoders DATA [MODEL ...]
+python -m bench adaptive speed DATA SET [--rows 10000]
 
 All but `encoders` and `speed` keep the models' outputs in bench/out/outputs.sqlite, so a second run takes seconds.
 """
@@ -14,28 +14,26 @@ All but `encoders` and `speed` keep the models' outputs in bench/out/outputs.sql
 import gc
 import random
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 import typer
 from sklearn.metrics import balanced_accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from bench.common import OUT, Rows, counted_work, print_table, read_rows, timed, write_rows
+from bench.shared.data import NONE, Names, Rows, corpus, in_scope, read_rows, texts_of, write_rows
+from bench.shared.measuring import counted_work, cpu_timed_call, timed
+from bench.shared.metrics import accuracy_of
+from bench.shared.report import print_table
+from bench.shared.results import StoredMemo, stored_outputs
 from toolkit import Labeler, Plan, Prediction
-from toolkit.backends.base import MAIN, OutputMemo
+from toolkit.backends.base import MAIN
 from toolkit.backends.engine import Engine, OnnxBackend
-from toolkit.backends.replay import SampleCache
-from toolkit.pipeline.group import PredictorGroup
-from toolkit.pipeline.predictor import Predictor
 from toolkit.scoring.embedding import ENGLISH_ENCODER, Embedder, normalise
 from toolkit.scoring.head_fitting import Clusters, Sample
 from toolkit.task.spec import DEFAULT_MODEL, as_word
@@ -49,56 +47,11 @@ ENCODERS = [
     "intfloat/e5-small-v2",
     "sentence-transformers/all-MiniLM-L6-v2",
 ]
-NONE = "out_of_scope"
-MOST_ROWS = {"agnews": 1200, "emotion": 1200, "imdb": 300, "gnad10": 200, "goemotions": 1000}  # The files are shuffled.
 BASELINE_PAIRS = 8000  # Entailment alone scores the first rows, up to so many pairs of a row and a label.
 SKEW = 20
 LARGE_CORPUS = 10_000
 
-app = typer.Typer(help=__doc__)
-Names = Annotated[list[str] | None, typer.Argument()]
-
-
-class StoredMemo(OutputMemo):
-    """The memo of `stored_outputs`. It has its own class so that its calls are counted apart from other memos'."""
-
-
-@contextmanager
-def _memo_for(predictor: Predictor) -> Iterator[StoredMemo]:
-    """Yield a memo around a running predictor's backend, and then keep its outputs."""
-    digests = {role: export.digest for role, export in predictor.assets.exports.items()}
-    store = SampleCache(predictor.backend, digests, OUT / "outputs.sqlite")
-    memo = StoredMemo(predictor.backend, load=store.load)
-    try:
-        yield memo
-    finally:
-        store.save(memo)
-
-
-@contextmanager
-def stored_outputs() -> Iterator[None]:
-    """Within the block, no predictor runs a sequence that any has run before."""
-    run_one, run_group = Predictor.running, PredictorGroup.running
-
-    @contextmanager
-    def one_with_memo(predictor: Predictor) -> Iterator[Predictor]:
-        with run_one(predictor) as running, _memo_for(running) as memo:
-            yield predictor.on(memo)
-
-    @contextmanager
-    def group_with_memos(group: PredictorGroup) -> Iterator[PredictorGroup]:
-        with run_group(group) as running, ExitStack() as stack:
-            yield group.on([stack.enter_context(_memo_for(predictor)) for predictor in running.predictors])
-
-    with patch.object(Predictor, "running", one_with_memo), patch.object(PredictorGroup, "running", group_with_memos):
-        yield
-
-
-def corpus(data: Path, name: str, split: str = "test") -> tuple[Rows, list[str]]:
-    """Return a set's rows that have a label, and all its labels' names."""
-    rows = [row for row in read_rows(data / name / f"{split}.jsonl") if row["label"] != NONE]
-    names = {label for row in rows for label in np.atleast_1d(row["label"]).tolist()}
-    return rows[: MOST_ROWS.get(name)], sorted(names)
+app = typer.Typer()
 
 
 def resampled(rows: Rows, variant: str) -> Rows:
@@ -138,10 +91,6 @@ def entailment(rows: Rows, names: list[str], **options: Any) -> list[Any]:
         labeler = labeler_for(tuple(names), model=DEFAULT_MODEL, **options)
         plan = Plan([0.0] * len(names), "int8", audit_share=0.0)
         return [prediction.label for prediction in labeler.label([row["text"] for row in rows], plan=plan)]
-
-
-def accuracy_of(rows: Rows, labels: list[Any]) -> float:
-    return 100 * fmean(row["label"] == label for row, label in zip(rows, labels, strict=False))
 
 
 def calibration_error(rows: Rows, predictions: list[Prediction]) -> float:
@@ -286,9 +235,7 @@ def without_teacher(embed: Callable[[list[str]], Any], rows: Rows, names: list[s
     rows = rows[: max(300, 6 * len(names))]
     words = list(map(as_word, names))
     label_vectors = normalise(embed(words) + embed([f"This is about {word}." for word in words]))
-    started = time.process_time()
-    vectors = embed([row["text"] for row in rows])
-    seconds = time.process_time() - started
+    seconds, vectors = cpu_timed_call(embed, texts_of(rows))
     clustered = Clusters(Sample(vectors, label_vectors, 1.0)).grown_from_names()
     by_names, by_clusters = (np.take(names, found.argmax(axis=1)) for found in (vectors @ label_vectors.T, clustered))
     return accuracy_of(rows, by_names.tolist()), accuracy_of(rows, by_clusters.tolist()), seconds / len(rows)
@@ -303,8 +250,7 @@ def speed(
     Entailment alone is timed on fewer rows, in int8 with no fitting and no reruns, which flatters it.
     """
     names = corpus(data, name)[1]
-    pool = [row for split in ("test", "train") for row in read_rows(data / name / f"{split}.jsonl")]
-    pool = [row for row in pool if row["label"] != NONE][:rows]
+    pool = [row for split in ("test", "train") for row in in_scope(data, name, split)][:rows]
     options: dict[str, Any] = {"multi_label": isinstance(pool[0]["label"], list), "threads": threads}
     with tempfile.TemporaryDirectory() as folder:
         labeler = Labeler.from_labels(names, **options)
@@ -318,7 +264,3 @@ def speed(
     rate = len(texts) / timed(lambda: list(alone.label(texts, plan=plan)))
     line = [name, summary.tally.rows, f"{summary.rate:.1f}", f"{rate:.2f}", f"{summary.rate / rate:.1f}x"]
     print_table(["Set", "Rows", "Adaptive rows/s", "Entailment rows/s", "Faster by"], [line])
-
-
-if __name__ == "__main__":
-    app()

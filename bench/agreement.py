@@ -1,6 +1,6 @@
 """How often the default settings give `--exact`'s answer.
 
-python -m bench.agreement bench/tasks/default-emotion.toml corpus.jsonl --min-score 0 --min-score 0.9
+python -m bench agreement bench/tasks/default-emotion.toml corpus.jsonl --min-score 0 --min-score 0.9
 """
 
 import tempfile
@@ -10,7 +10,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from bench.common import agreement, labels_in, print_table, read_rows, write_rows
+from bench.shared.data import labels_in, read_rows, write_rows
+from bench.shared.metrics import agreement
+from bench.shared.report import print_table
 from toolkit import Labeler
 from toolkit.api.bundles import load_task
 from toolkit.scoring.method import Method
@@ -47,7 +49,3 @@ def main(
                 ]
             )
     print_table(["task", "rows", "min score", "labels equal", "score difference", "rows rerun"], table)
-
-
-if __name__ == "__main__":
-    typer.run(main)

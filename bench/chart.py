@@ -1,15 +1,14 @@
-"""Draw speed against agreement, from the results that `bench.cpu` kept for the two headline tasks.
+"""Draw speed against agreement, from the results that `bench cpu` kept for the two headline tasks.
 
-python -m bench.chart docs/speed.svg
+python -m bench chart docs/speed.svg
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from bench.common import OUT
+from bench.shared.results import recalled
 
 PANELS = {"roberta-sst2": "roberta-base, cloze", "default-agnews": "The default model, 4 labels"}
 # Both can be read on white and on near black.
@@ -52,19 +51,16 @@ def draw(axes: Any, title: str, results: dict[str, dict[str, float]]) -> None:
         )
 
 
-def main(output: Path, results: Path = OUT) -> None:
-    import matplotlib  # which `--help` does not need
+def main(output: Path) -> None:
+    records = {task: recalled(f"cpu-{task}") for task in PANELS}
+    if missing := [task for task, record in records.items() if not record]:
+        raise typer.BadParameter(f"Run `python -m bench cpu` on bench/tasks/{missing[0]}.toml first.")
+
+    import matplotlib
     from matplotlib.figure import Figure
 
-    paths = {title: results / f"cpu-{task}.json" for task, title in PANELS.items()}
-    if missing := [path for path in paths.values() if not path.exists()]:
-        raise typer.BadParameter(f"There is no {missing[0]}. Run `python -m bench.cpu` on that task first.")
     with matplotlib.rc_context(STYLE):
         figure = Figure((11, 3.8), layout="constrained")
-        for axes, (title, path) in zip(figure.subplots(1, len(paths)), paths.items(), strict=True):
-            draw(axes, title, json.loads(path.read_text())["results"])
+        for axes, (task, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
+            draw(axes, title, records[task]["results"])
         figure.savefig(output, transparent=True, metadata={"Date": None, "Creator": None})
-
-
-if __name__ == "__main__":
-    typer.run(main)

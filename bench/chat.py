@@ -1,13 +1,12 @@
 """An instruction-tuned model in its chat format: accuracy against plain prompts, parity and speed against torch.
 
-python -m bench.chat accuracy sst2/test.jsonl trec/test.jsonl emotion/test.jsonl --rows 100
-python -m bench.chat parity trec/test.jsonl
-python -m bench.chat speed trec/test.jsonl --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+python -m bench chat accuracy sst2/test.jsonl trec/test.jsonl emotion/test.jsonl --rows 100
+python -m bench chat parity trec/test.jsonl
+python -m bench chat speed trec/test.jsonl --model HuggingFaceTB/SmolLM2-1.7B-Instruct
 """
 
 import random
 import resource
-import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,7 +14,10 @@ from typing import Any
 import numpy as np
 import typer
 
-from bench.common import Rows, agreement, label_names, print_table, read_rows, timed
+from bench.shared.data import Rows, label_names, read_rows
+from bench.shared.measuring import timed, timed_call
+from bench.shared.metrics import agreement
+from bench.shared.report import print_table
 from toolkit import Labeler, Task
 from toolkit.api.bundles import load_task
 from toolkit.scoring.chat import DEFAULT_INSTRUCTION
@@ -24,7 +26,7 @@ from toolkit_export.source import locate
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FITTING_ROWS = 140  # With fewer, a plan does not use int8.
 
-app = typer.Typer(help=__doc__)
+app = typer.Typer()
 
 
 def sample_of(corpus: Path, count: int) -> Rows:
@@ -87,28 +89,22 @@ def speed(corpus: Path, model: str = MODEL, rows: int = 64, peer_rows: int = 32,
     timed_rows = sample[FITTING_ROWS:]
     labeler = Labeler.from_task(Task(model=model, labels=labels, calibration="none"), device="cpu")
     plan = labeler.fit(sample[:FITTING_ROWS])
-    started = time.perf_counter()
-    found = [prediction.label for prediction in labeler.label(timed_rows, plan=plan)]
-    rate = rows / (time.perf_counter() - started)
+    seconds, found = timed_call(lambda: [prediction.label for prediction in labeler.label(timed_rows, plan=plan)])
+    rate = rows / seconds
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"toolkit: {rate:.2f} rows/s in {plan.precision} ({plan.reason or 'with reruns'}), peak {peak:.1f} GB")
-    del labeler
+    labeler = None  # This frees its graphs before the peer loads.
 
     import transformers
 
-    from bench import method_peers
+    from bench.shared import method_peers
 
     before, after = prompt_around_text(transformers.AutoTokenizer.from_pretrained(locate(model)), labels)
     peer = method_peers.in_context(model, before, " {text}" + after, labels)
     peer(timed_rows[:1], budget)
     # The peer computes its prefix in each call, so the time of a call with one row is taken off.
     fixed_seconds = timed(peer, timed_rows[:1], budget)
-    started = time.perf_counter()
-    theirs = peer(timed_rows[:peer_rows], budget)
-    peer_rate = (peer_rows - 1) / (time.perf_counter() - started - fixed_seconds)
+    seconds, theirs = timed_call(peer, timed_rows[:peer_rows], budget)
+    peer_rate = (peer_rows - 1) / (seconds - fixed_seconds)
     print(f"torch bf16: {peer_rate:.2f} rows/s, with {agreement(theirs, found):.0%} of the same labels")
     print(f"toolkit against torch bf16: {rate / peer_rate:.2f}x")
-
-
-if __name__ == "__main__":
-    app()

@@ -1,6 +1,6 @@
 """How often the 95% intervals of `toolkit sample` and `toolkit evaluate` hold a whole corpus's true figures.
 
-python -m bench.coverage [--replays 1000] [--case NAME]...
+python -m bench coverage [--replays 1000] [--case NAME]...
 
 Each replay takes a random trial of a made-up labelled corpus, as `label --limit` does. The product's code then draws a
 check file from the trial, a simulated checker fills it in, and `toolkit.evaluate` reads it. No model runs.
@@ -16,7 +16,7 @@ import numpy as np
 import typer
 from sklearn.metrics import precision_recall_fscore_support
 
-from bench.common import print_table
+from bench.shared.report import print_table
 from toolkit import evaluate
 from toolkit.corpus.inputs import Row
 from toolkit.evaluation.sampling import Population, check_rows, draw
@@ -156,7 +156,3 @@ def main(replays: int = 1000, case: Annotated[list[str] | None, typer.Option()] 
     covers = [f"covers {metric}" for metric in ("accuracy", "macro_f1", *CLASS_METRICS)]
     header = ["corpus and checker", "--limit", "-n", "true accuracy", "mean estimate", "mean width", *covers]
     print_table(header, map(line, case or CASES))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,19 +1,21 @@
 """toolkit beside its peers on the CPU, file to file, with each one's agreement with fp32.
 
-    python -m bench.cpu bench/tasks/roberta-sst2.toml corpus.jsonl
-    python -m bench.cpu bench/tasks/roberta-sst2.toml corpus.jsonl --only "stream per core"
+python -m bench cpu bench/tasks/roberta-sst2.toml corpus.jsonl
+python -m bench cpu bench/tasks/roberta-sst2.toml corpus.jsonl --only "stream per core"
+
+The folder of the peers in bench/requirements-peers.txt goes on PYTHONPATH. Those not found are left out.
 
 Loading is not timed. Each peer first gets its best batch setting. Peers run once on a sample; those that come within
 reach of the fastest then run on all rows, in turn with toolkit, and the median of those rounds is reported.
 
-Results are kept in bench/out, for `bench.chart`. `--only` times toolkit and the runners whose names hold those words.
+Results are kept in bench/out, for `bench chart`. `--only` times toolkit and the runners whose names hold those words.
 The others keep their figures from an earlier run on the same rows; any that has none runs on the sample alone.
 """
 
-import json
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
@@ -21,20 +23,22 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from bench import peers
-from bench.common import OUT, agreement, labels_in, print_table, read_rows, remember, setting, timed, write_rows
+from bench.shared import peers
+from bench.shared.data import labels_in, read_rows, write_rows
+from bench.shared.measuring import timed
+from bench.shared.metrics import agreement
+from bench.shared.report import EXACT, FAITHFUL, print_speeds, setting
+from bench.shared.results import recalled, remember
 from toolkit import Labeler
 from toolkit.storage import digest
 from toolkit.task.spec import read_task
 
-FAITHFUL = 0.99
 TOKENS = (256, 512, 1024, 2048)
-EXACT = "toolkit --exact"
+MOST_TOKENS = 500  # The peers cannot split a text that is too long for the model, so such rows are left out.
 
 
 def kept(key: str, inputs: str) -> dict[str, Any]:
-    path = OUT / f"{key}.json"
-    record = json.loads(path.read_text()) if path.exists() else {}
+    record = recalled(key) or {}
     return record if record.get("inputs") == inputs else {"inputs": inputs, "results": {}}
 
 
@@ -46,7 +50,10 @@ def main(
     rounds: int = 3,
     only: Annotated[list[str] | None, typer.Option()] = None,
 ) -> None:
-    problem, everything, key = peers.Problem(read_task(task)), read_rows(corpus, rows), f"cpu-{task.stem}"
+    peers.use_all_cores()
+    problem, key = peers.Problem(read_task(task)), f"cpu-{task.stem}"
+    fitting = (row for row in read_rows(corpus) if len(problem.tokenizer.tokenize(row["text"])) <= MOST_TOKENS)
+    everything = list(islice(fitting, rows))
     record = kept(key, digest([problem.task, everything]))
     results, times = record["results"], dict[tuple[str, Path], list[float]]()
 
@@ -66,10 +73,12 @@ def main(
             "transformers pipeline": (partial(peers.pipeline, problem), (8, 32)),
             "Optimum O2": (partial(peers.optimum, problem, scratch, int8=False), TOKENS),
             "Optimum int8": (partial(peers.optimum, problem, scratch, int8=True), TOKENS),
+            "torch fp32": (partial(peers.torch_sorted, problem, torch.float32), TOKENS),
             "torch bf16": (partial(peers.torch_sorted, problem, torch.bfloat16), TOKENS),
-            "OpenVINO bf16, one stream": (partial(peers.openvino, problem, "LATENCY"), TOKENS),
-            "OpenVINO bf16, a stream per core": (partial(peers.openvino, problem, "THROUGHPUT"), TOKENS),
+            "OpenVINO bf16, one stream": (partial(peers.openvino, problem, scratch, "LATENCY"), TOKENS),
+            "OpenVINO bf16, a stream per core": (partial(peers.openvino, problem, scratch, "THROUGHPUT"), TOKENS),
         }
+        makers = {name: makers[name] for name in peers.installed(makers)}
         if not any(map(chosen, names := [*makers, EXACT, "toolkit"])):
             raise typer.BadParameter(f"--only matches none of: {'; '.join(names)}.")
 
@@ -105,23 +114,7 @@ def main(
             for name, job in jobs.items():
                 measure(name, job, whole)
 
-    fastest = max((name for name in makers if results[name]["agreed"] >= FAITHFUL), key=rate)
-    fresh = {name for name, _ in times}
     print(f"{task.stem} on {corpus}. {setting('torch', 'transformers', 'openvino')}\n")
-    print_table(
-        ["", "rows", "rows/s", "labels equal to fp32's", f"against {fastest}"],
-        [
-            [
-                name + " (an earlier run)" * (name not in fresh),
-                results[name]["rows"],
-                f"{rate(name):.1f}",
-                f"{results[name]['agreed']:.2%}",
-                f"{rate(name) / rate(fastest):.2f}x",
-            ]
-            for name in names
-        ],
-    )
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    print_speeds({name: results[name] for name in names}, makers)
+    if earlier := [name for name in names if name not in {measured for measured, _ in times}]:
+        print(f"\nFrom an earlier run: {'; '.join(earlier)}.")

@@ -1,7 +1,7 @@
 """Whether `discover` finds classes whose names are left out, and whether `label` then points to it.
 
-    python -m bench.discovery DATA agnews [--split train]
-    python -m bench.discovery DATA clinc150 --left-out 5 --draws 3
+python -m bench discovery DATA agnews [--split train]
+python -m bench discovery DATA clinc150 --left-out 5 --draws 3
 
 A group is of a class if more than half of its rows are. The models' outputs are kept in the cache of samples, so
 only the first line takes long.
@@ -13,16 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest.mock import patch
 
-import typer
-
-from bench.common import print_table, read_rows
+from bench.shared.data import NONE, read_rows
+from bench.shared.report import print_table
 from toolkit import Labeler, Task
 from toolkit.api.bundles import load_task
 from toolkit.api.discovery import DiscoveryJob
 from toolkit.discovery.discoverer import Discoverer
 from toolkit.pipeline.predictor import Predictor
 
-NONE = "out_of_scope"  # Such rows stay in the corpus, and never have a label.
 ENGINES: dict = {}  # The runs share their loaded models.
 
 
@@ -74,7 +72,3 @@ def main(
 
     header = ["Left out, and its first group's rank", "Groups", "With no label", "Of those, of a given label"]
     print_table([*header, "Unfit rows for `label`"], lines())
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,6 +1,6 @@
 """Peak memory of `toolkit sample` and `toolkit evaluate` on made-up files of a million rows. Linux only.
 
-python -m bench.evaluation_memory [--rows 1000000] [--case NAME]...
+python -m bench evaluation-memory [--rows 1000000] [--case NAME]...
 
 Each file is written to the temporary folder and then removed. The largest takes about 2 GB.
 """
@@ -18,9 +18,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
-from bench.common import print_table, write_rows
-from bench.footprint import measure
-from bench.made_up import bundle_named, made_up_texts
+from bench.shared.data import write_rows
+from bench.shared.made_up import bundle_named, made_up_texts
+from bench.shared.measuring import run_toolkit
+from bench.shared.report import print_table
 
 Rows = Iterator[dict[str, Any]]
 _DISTINCT_TEXTS = 1000
@@ -87,6 +88,11 @@ def write_parquet(path: Path, rows: Rows) -> None:
             group = pa.Table.from_pylist(list(islice(cells, _PARQUET_GROUP_ROWS)))
 
 
+def peak(*arguments: object) -> str:
+    """Return a command's peak memory in MB."""
+    return f"{run_toolkit(*arguments, '-q').peak_mb:,.0f}"
+
+
 def peaks(name: str, count: int) -> list[str]:
     """Return one case's line of the table."""
     extension, make = CASES[name]
@@ -95,15 +101,11 @@ def peaks(name: str, count: int) -> list[str]:
         (write_parquet if extension == "parquet" else write_rows)(path, make(count))
         size = f"{path.stat().st_size / 1e6:,.0f}"
         if make is unlabelled:
-            return [name, size, "-", measure("evaluate", path, "--bundle", bundle_named("tiny", folder), "-q")[1]]
+            return [name, size, "-", peak("evaluate", path, "--bundle", bundle_named("tiny", folder))]
         report = Path(folder, "report.html")
-        return [name, size, measure("sample", path, "-q")[1], measure("evaluate", path, "--report", report, "-q")[1]]
+        return [name, size, peak("sample", path), peak("evaluate", path, "--report", report)]
 
 
 def main(rows: int = 1_000_000, case: Annotated[list[str] | None, typer.Option()] = None) -> None:
     """Print the peak memory of each command in MB, for every case or for those named."""
     print_table(["rows", "file", "sample", "evaluate"], (peaks(name, rows) for name in case or CASES))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,10 +1,10 @@
-"""The adaptive method with examples: the figures of docs/examples.md.
+"""The adaptive method with examples.
 
-    python -m bench.examples few DATA [SET ...] [--per-label 5] [--rows N] [--no-entailment]
-    python -m bench.examples rounds DATA [SET ...] [--size 100] [--rows N] [--no-entailment]
-    python -m bench.examples time DATA SET [--rows 10000]
+python -m bench examples few DATA [SET ...] [--per-label 5] [--rows N] [--no-entailment]
+python -m bench examples rounds DATA [SET ...] [--size 100] [--rows N] [--no-entailment]
+python -m bench examples time DATA SET [--rows 10000]
 
-`few` and `rounds` keep the models' outputs as `bench.adaptive` does, and answer in int8 with no reruns. With
+`few` and `rounds` keep the models' outputs as `bench adaptive` does, and answer in int8 with no reruns. With
 --no-entailment the head is fitted as usual, and then answers alone.
 """
 
@@ -12,13 +12,16 @@ import random
 from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 import typer
 from msgspec import structs
 
-from bench.adaptive import Names, accuracy_of, corpus, stored_outputs
-from bench.common import Rows, print_table, timed
+from bench.shared.data import Names, Rows, corpus
+from bench.shared.measuring import timed
+from bench.shared.metrics import accuracy_of
+from bench.shared.report import print_table, spread
+from bench.shared.results import stored_outputs
 from toolkit import Labeler, Plan, Prediction, Task
 from toolkit.api.bundles import given_examples, load_task
 from toolkit.config import ModelAssets
@@ -28,7 +31,7 @@ from toolkit.evaluation.choosing import choose, draw_pool
 CORPUS_ROWS = {"banking77": 2500, "clinc150": 3000, "hwu64": 1500, "agnews": 500}
 INTENT_SETS = ["banking77", "clinc150", "hwu64"]
 
-app = typer.Typer(help=__doc__)
+app = typer.Typer()
 
 
 @cache
@@ -61,10 +64,6 @@ def predict(labeler: Labeler, plan: Plan, rows: Rows) -> list[Prediction]:
 
 def accuracy(rows: Rows, predictions: list[Prediction]) -> float:
     return accuracy_of(rows, [prediction.label for prediction in predictions])
-
-
-def spread(figures: list[float]) -> str:
-    return f"{fmean(figures):.1f} ± {stdev(figures):.1f}" if len(figures) > 1 else f"{figures[0]:.1f}"
 
 
 @app.command()
@@ -135,7 +134,3 @@ def time(data: Path, name: str, rows: int = 10_000, size: int = 100) -> None:
     labelers = {count: labeler_with(names, training[:count]) for count in (size, 2 * size, 3 * size)}
     lines = ([count, f"{timed(partial(labeler.fit, texts)):.1f}"] for count, labeler in labelers.items())
     print_table(["Examples", "Seconds to fit"], lines)
-
-
-if __name__ == "__main__":
-    app()

@@ -1,9 +1,8 @@
 """Few-shot accuracy through the exported bundle. Finished runs are kept, so the same command goes on.
 
-python -m bench.fewshot DATA [NAME ...]
+python -m bench fewshot DATA [NAME ...]
 """
 
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,26 +12,26 @@ from typing import Any
 
 import numpy as np
 import torch
+import typer
 from msgspec import structs
 from sklearn.metrics import f1_score
 
-from bench.common import (
+from bench.shared.data import (
     BERT,
+    CHECKOUT,
     ROBERTA,
     SEEDS,
-    TASKS,
-    TEST_ROWS,
+    Names,
     Rows,
-    agreement,
     label_names,
     lama_templates,
-    mean_precision,
-    print_table,
     read_rows,
-    remembered,
     task_named,
-    timed,
 )
+from bench.shared.measuring import timed_call
+from bench.shared.metrics import agreement, mean_precision
+from bench.shared.report import print_table
+from bench.shared.results import remembered
 from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.api.training import train_bundle
 from toolkit.config import ModelAssets
@@ -41,6 +40,7 @@ from toolkit.train.job import load_network
 from toolkit.train.learner import Learner
 from toolkit_export.families.stock import Stock
 
+TEST_ROWS = 1000
 RELATIONS = ["P19", "P20", "P27", "P106", "P413", "P495"]
 
 
@@ -75,22 +75,21 @@ def trained(task: Task, examples: Any, test: Rows, **options: Any) -> dict[str, 
     kind = Filler if "object" in test[0] else Labeler
     with tempfile.TemporaryDirectory() as folder:
         run = train_bundle(task, examples, bundle := Path(folder) / "bundle", progress=True, **options)
-        runner, found = kind.from_bundle(bundle), []
-        rate = len(test) / timed(lambda: found.extend(answers(runner, test)))
+        seconds, found = timed_call(answers, kind.from_bundle(bundle), test)
         result = {"score": score([p.label for p in found], test), "seconds": run.seconds, "steps": run.steps}
-        return result | {"rate": rate, "parity": parity(bundle, kind, test[:3])}
+        return result | {"rate": len(test) / seconds, "parity": parity(bundle, kind, test[:3])}
 
 
 def untrained(tasks: Sequence[Task], test: Rows) -> dict[str, Any]:
     scores, seconds = [], 0.0
     for task in tasks:
-        runner, found = (Labeler if task.labels else Filler).from_task(task), []
-        seconds += timed(lambda runner=runner, found=found: found.extend(answers(runner, test)))
+        taken, found = timed_call(answers, (Labeler if task.labels else Filler).from_task(task), test)
+        seconds += taken
         scores.append(score([p.label for p in found], test))
     return {"score": float(np.mean(scores)), "each": scores, "rate": len(test) / seconds}
 
 
-def lama(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
+def lama(data: Path, steps: int | None) -> dict[str, Callable[[], dict[str, Any]]]:
     templates = {relation: own for relation, own in lama_templates(data).items() if relation in RELATIONS}
     task = Task(model=BERT, template=templates, template_by="relation")
     train, test = ([r for r in read_rows(data / f"{n}.jsonl") if r["relation"] in RELATIONS] for n in ("train", "test"))
@@ -100,15 +99,15 @@ def lama(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
     return {
         "lama-manual": partial(untrained, [task], test),
         "lama-majority": lambda: {"score": score([counts[row["relation"]].most_common(1)[0][0] for row in test], test)},
-        "lama-soft": partial(trained, task, train, test, method="soft", gold="object"),
+        "lama-soft": partial(trained, task, train, test, method="soft", gold="object", steps=steps),
     }
 
 
-def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
+def experiments(data: Path, steps: int | None) -> dict[str, Callable[[], dict[str, Any]]]:
     def on(name: str, task: Task | None = None, **options: Any) -> Callable[[], dict[str, Any]]:
         examples = options.pop("examples", data / name / "train.jsonl")
         test = read_rows(data / name / "test.jsonl", TEST_ROWS)
-        return partial(trained, task or task_named(f"roberta-{name}"), examples, test, **options)
+        return partial(trained, task or task_named(f"roberta-{name}"), examples, test, steps=steps, **options)
 
     runs = {f"{name}-{seed}": on(name, shots=16, seed=seed) for seed in SEEDS for name in ("sst2", "agnews", "trec")}
     for name in ("sst2", "trec"):
@@ -116,7 +115,7 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
         task = structs.replace(task_named(f"roberta-{name}"), demonstrations=shown)
         runs[f"{name}-demonstrations"] = on(name, task, shots=16)
     runs |= {name: on(name, shots=16) for name in ("snli", "stsb")}
-    runs["copa"] = on("copa", read_task(TASKS.parents[1] / "examples" / "copa.toml"), total=32)
+    runs["copa"] = on("copa", read_task(CHECKOUT / "examples" / "copa.toml"), total=32)
     intents = {
         name: f"{{soft:{name.replace('_', ' ').lower()}}}" for name in label_names(data / "banking77" / "train.jsonl")
     }
@@ -135,12 +134,15 @@ def experiments(data: Path) -> dict[str, Callable[[], dict[str, Any]]]:
     relations = Task(model=ROBERTA, labels=names, spans=("head_span", "tail_span"))
     runs["semeval-knowprompt"] = on("semeval2010", relations, method="knowprompt", shots=16)
     runs["semeval-finetune"] = on("semeval2010", relations, shots=16)
-    return runs | lama(data / "lama_trex")
+    return runs | lama(data / "lama_trex", steps)
 
 
-if __name__ == "__main__":
-    every = experiments(Path(sys.argv[1]))
-    results = {name: remembered(name, every[name]) for name in sys.argv[2:] or every}
+def main(data: Path, names: Names = None, steps: int | None = None) -> None:
+    """`steps` replaces each method's own number of training steps."""
+    every = experiments(data, steps)
+    if unknown := set(names or ()) - set(every):
+        raise typer.BadParameter(f"There is no run {min(unknown)}. Choose among {', '.join(every)}.")
+    results = {name: remembered(f"{name}-{steps}-steps" if steps else name, every[name]) for name in names or every}
     formats = {"score": ".1%", "steps": ",", "seconds": ".0f", "rate": ",.0f", "parity": ".0e"}
     print_table(
         ["Run", "Score", "Steps", "Training, seconds", "Labelling, rows/s", "Distance from torch"],

@@ -1,7 +1,7 @@
 """Stop runs at seeded random moments, resume them, and compare each output with an unbroken run's. Linux only.
 
-python -m bench.kills tiny --runs 100
-python -m bench.kills tiny --runs 20 --weed PATH/TO/weed
+python -m bench kills tiny --runs 100
+python -m bench kills tiny --runs 20 --weed PATH/TO/weed
 
 S3 is moto's server, or with --weed SeaweedFS. Either listens on loopback, behind a proxy that injects faults.
 """
@@ -21,11 +21,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import typer
 
-from bench.common import print_table
-from bench.made_up import bundle_named, made_up_texts
+from bench.shared.made_up import bundle_named, made_up_texts
+from bench.shared.measuring import workers_of
+from bench.shared.report import print_table
 from tests import servers
 from toolkit import Labeler, ToolkitError
 from toolkit.corpus.writing import write_rows
@@ -100,15 +102,6 @@ def content(path: Path) -> object:
 
 def files_below(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def workers_of(driver: int) -> list[int]:
-    found = []
-    for thread in Path(f"/proc/{driver}/task").glob("*"):
-        with suppress(OSError):  # It has ended.
-            children = (thread / "children").read_text().split()
-            found += [int(child) for child in children if b"popen_loky" in Path(f"/proc/{child}/cmdline").read_bytes()]
-    return sorted(found)
 
 
 class Trial(NamedTuple):
@@ -228,14 +221,17 @@ def main(bundle: str, runs: int = 100, rows: int = 1500, seed: int = 0, weed: st
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         bundle = bundle_named(bundle, folder)
-        address = stack.enter_context(seaweedfs(weed, Path(folder)) if weed else servers.moto_server())
-        proxy = stack.enter_context(servers.Proxy(address))
-        proxy.fault_for = fault_for
-        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-            del os.environ[name]
-        os.environ.update(servers.s3_environment(proxy.url), TOOLKIT_CACHE=f"{folder}/cache")
-        s3 = servers.s3_client(address)
-        s3.create_bucket(Bucket=BUCKET)
+        stack.enter_context(patch.dict(os.environ, TOOLKIT_CACHE=f"{folder}/cache"))
+        s3 = None
+        if any(setup.in_s3 for setup in setups[:runs]):
+            address = stack.enter_context(seaweedfs(weed, Path(folder)) if weed else servers.moto_server())
+            proxy = stack.enter_context(servers.Proxy(address))
+            proxy.fault_for = fault_for
+            for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+                del os.environ[name]
+            os.environ.update(servers.s3_environment(proxy.url))
+            s3 = servers.s3_client(address)
+            s3.create_bucket(Bucket=BUCKET)
         for at, setup in enumerate(setups[:runs]):
             trials = Trials(bundle, Path(tempfile.mkdtemp(dir=folder)), setup, list(made_up_texts(rows, 30)), s3)
             stops = [signal.SIGKILL] if setup.stops_worker else STOPS
@@ -249,8 +245,4 @@ def main(bundle: str, runs: int = 100, rows: int = 1500, seed: int = 0, weed: st
             )
     print_table(["input", "on", "stopped", "runs", "equal in the end", "stopped while"], table)
     print(f"\nFaults injected: {faults.total()} ({', '.join(f'{name} {count}' for name, count in faults.items())})")
-    sys.exit(any(stopped != equal for _, _, _, stopped, equal, _ in table))
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    raise typer.Exit(int(any(stopped != equal for _, _, _, stopped, equal, _ in table)))

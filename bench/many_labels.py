@@ -1,6 +1,6 @@
 """The adaptive method with thousands of labels: CPU time and memory, with and without HNSW.
 
-    python -m bench.many_labels 5000 10000 [--rows 260]
+python -m bench many-labels 5000 10000 [--rows 260]
 
 The models are tiny and random, so nearly all the time is the host's. The vectors have the default's 768 dimensions.
 """
@@ -8,17 +8,17 @@ The models are tiny and random, so nearly all the time is the host's. The vector
 import random
 import resource
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
-import typer
 from msgspec import structs
 
-from bench.common import print_table, write_rows
+from bench.shared.data import write_rows
+from bench.shared.measuring import cpu_timed_call
+from bench.shared.report import print_table
 from tests import tiny
 from toolkit import Labeler
 from toolkit.scoring.embedding import normalise
@@ -28,25 +28,18 @@ DIMENSIONS = 768
 SHARD_ROWS = 26  # on two cores, with 10,000 labels
 
 
-def cpu_seconds(job: Callable[[], object]) -> float:
-    started = time.process_time()
-    job()
-    return time.process_time() - started
-
-
 def line(label_count: int, corpus: Path, rows: int, **models: Path) -> list[object]:
     names = list(map(" ".join, islice(product(WORDS, repeat=4), label_count)))
     labeler = Labeler.from_labels(names, threads=1, **models)
-    plans = []
-    fitting = cpu_seconds(lambda: plans.append(labeler.fit([])))  # This embeds the labels, which are then kept.
-    labelling = cpu_seconds(partial(labeler.label_file, corpus, overwrite=True))
+    fitting, plan = cpu_timed_call(labeler.fit, [])  # This embeds the labels, which are then kept.
+    labelling = cpu_timed_call(labeler.label_file, corpus, overwrite=True).seconds
 
     shard = normalise(np.random.default_rng(0).normal(size=(SHARD_ROWS, DIMENSIONS)))
     searches = []
     for uses_hnsw in (False, True):
-        search = partial(structs.replace(plans[0].head, uses_hnsw=uses_hnsw).logits, shard)
+        search = partial(structs.replace(plan.head, uses_hnsw=uses_hnsw).logits, shard)
         search()
-        searches.append(min(cpu_seconds(search) for _ in range(5)) / SHARD_ROWS)
+        searches.append(min(cpu_timed_call(search).seconds for _ in range(5)) / SHARD_ROWS)
     milliseconds = (f"{1000 * seconds:.2f}" for seconds in (*searches, labelling / rows))
     return [label_count, f"{fitting:.1f}", *milliseconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024]
 
@@ -64,7 +57,3 @@ def main(label_counts: list[int], rows: int = 260) -> None:
 
     header = ["Labels", "Seconds for the labels", "Exact search, ms a row", "HNSW", "Whole run, ms a row", "Peak MB"]
     print_table(header, lines())
-
-
-if __name__ == "__main__":
-    typer.run(main)

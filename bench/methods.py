@@ -1,8 +1,8 @@
 """Multi-mask decoding, `fill` and in-context learning beside torch bf16, file to file, with agreement.
 
-python -m bench.methods masks examples/requests.jsonl
-python -m bench.methods fill lama_trex/test.jsonl --task lama.toml --rows 6000
-python -m bench.methods causal sst2/test.jsonl --examples sst2/train.jsonl
+python -m bench methods masks examples/requests.jsonl
+python -m bench methods fill lama_trex/test.jsonl --task lama.toml --rows 6000
+python -m bench methods causal sst2/test.jsonl --examples sst2/train.jsonl
 """
 
 import tempfile
@@ -13,8 +13,12 @@ from statistics import median
 
 import typer
 
-from bench import method_peers
-from bench.common import ROBERTA, agreement, labels_in, mean_precision, print_table, read_rows, timed, write_rows
+from bench.shared import method_peers
+from bench.shared.data import ROBERTA, labels_in, read_rows, without_gold, write_rows
+from bench.shared.measuring import timed
+from bench.shared.metrics import agreement, mean_precision
+from bench.shared.peers import use_all_cores
+from bench.shared.report import EXACT, Speed, print_speeds
 from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.task.spec import read_task
 
@@ -28,6 +32,7 @@ def both(make: Callable[[bool], method_peers.Peer]) -> dict[str, method_peers.Pe
 def main(
     method: str, corpus: Path, task: Path | None = None, examples: Path | None = None, rows: int = 2000, rounds: int = 3
 ) -> None:
+    use_all_cores()
     with tempfile.TemporaryDirectory() as name:
         scratch, everything = Path(name), read_rows(corpus, rows)
         source, output = write_rows(scratch / "in.jsonl", everything), scratch / "out.jsonl"
@@ -55,36 +60,26 @@ def main(
 
         def theirs(peer: method_peers.Peer, budget: int) -> None:
             found = read_rows(source)
-            texts = [{key: value for key, value in row.items() if key != "label"} for row in found]
-            write_rows(
-                output, (row | {"pred_label": label} for row, label in zip(found, peer(texts, budget), strict=True))
-            )
+            answers = zip(found, peer(without_gold(found), budget), strict=True)
+            write_rows(output, (row | {"pred_label": label} for row, label in answers))
 
-        trial = [
-            {key: value for key, value in row.items() if key != "label"} for row in everything[: len(everything) // 12]
-        ]
+        trial = without_gold(everything[: max(len(everything) // 12, 4)])
         jobs: dict[str, Callable[[], object]] = {}
         for runner, peer in peers.items():
             peer(trial[:4], 256)
             jobs[runner] = partial(theirs, peer, min((512, 1024, 2048), key=partial(timed, peer, trial)))
-        seconds = {"toolkit --exact": [timed(ours(True))]}
+        seconds = {EXACT: [timed(ours(True))]}
         reference = labels_in(output)
-        agreed, jobs["toolkit"] = {"toolkit --exact": 1.0}, ours(False)
+        agreed, jobs["toolkit"] = {EXACT: 1.0}, ours(False)
         if method == "fill":
             print(f"Mean P@1 over relations, --exact: {mean_precision(reference, everything):.2%}")
         for _ in range(rounds):
             for runner, job in jobs.items():
                 seconds.setdefault(runner, []).append(timed(job))
                 agreed[runner] = agreement(labels_in(output), reference)
-    rates = {runner: len(everything) / median(times) for runner, times in seconds.items()}
-    print_table(
-        [f"{method}, {len(everything)} rows", "rows/s", "labels equal to fp32's", "against torch bf16"],
-        [
-            [runner, f"{rate:.1f}", f"{agreed[runner]:.2%}", f"{rate / rates['torch bf16']:.2f}x"]
-            for runner, rate in rates.items()
-        ],
-    )
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    count = len(everything)
+    speeds = {
+        runner: Speed(rows=count, rate=count / median(times), agreed=agreed[runner])
+        for runner, times in seconds.items()
+    }
+    print_speeds(speeds, peers)

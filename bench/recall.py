@@ -1,6 +1,6 @@
 """How often the threshold of `evaluate --for-label` misses its recall, and what it keeps, beside a uniform sample's.
 
-python -m bench.recall [--replays 500] [--case NAME]... [--labelled FILE --label NAME]
+python -m bench recall [--replays 500] [--case NAME]... [--labelled FILE --label NAME]
 
 The subject is 1% of each corpus, and the recall is 95%. Each replay draws with the product's allocation, takes the gold
 labels as the checker's answers, and finds the threshold with the product's analysis; tests/test_recall.py shows that
@@ -19,7 +19,8 @@ import numpy as np
 import typer
 from scipy.special import expit
 
-from bench.common import print_table, read_rows
+from bench.shared.data import read_rows
+from bench.shared.report import print_table
 from toolkit.evaluation.check_file import Stratum
 from toolkit.evaluation.recall import RecallAnalysis, ScoredRows
 from toolkit.evaluation.score_strata import Allocation, first_allocation, rows_of_label_needed, score_bin, score_strata
@@ -189,7 +190,3 @@ def main(
                 yield [name, plan_name, f"{figures['rows']:,.0f}", *percentages]
 
     print_table(["scores", "sample", "rows", "threshold given", "missed", "rows kept"], lines())
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,21 +1,23 @@
 """Whether the certificate holds: many seeded runs of `--agreement` on scores that were saved once.
 
-python -m bench.replay BUNDLE LABELLED.jsonl [--replays 200] [--rows 15000]
+python -m bench replay BUNDLE LABELLED.jsonl [--replays 200] [--rows 15000]
 
-LABELLED is the bundle's output for a corpus, and stands for fp32. All but the model is the product's own code.
+LABELLED is the bundle's output for a corpus, and stands for fp32. The bundle's method has no fitted head: cloze, or
+entailment alone. All but the model is the product's own code.
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
+from joblib import Parallel, delayed
 
-from bench.common import print_table, read_rows
+from bench.shared.data import read_rows
+from bench.shared.report import print_table
 from toolkit import Labeler, Plan
 from toolkit.backends.base import MAIN
 from toolkit.backends.devices import allowed_cores
@@ -45,6 +47,7 @@ class Saved(Scorer):
     def __init__(self, real: Scorer, numbers: dict[Values, int], table: Array) -> None:
         self.names, self.prompts, self.separable = real.names, real.prompts, real.separable
         self._numbers, self._table, self.work = numbers, table, 0.0
+        self.known_bias = np.zeros((1, len(self.names)))  # The saved scores are calibrated already.
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         nothing: Any = None
@@ -110,20 +113,17 @@ def main(
     replays: int = 200,
     rows: int = 15_000,
     corpus: Annotated[list[str] | None, typer.Option()] = None,
+    jobs: Annotated[int | None, typer.Option(help="Processes. By default, one for each core.")] = None,
 ) -> None:
     def lines() -> Any:
         for kind in corpus or CORPORA:
-            found = np.array(list(pool.map(partial(replay, bundle, labelled, rows, kind), range(replays))))
+            found = np.array(pool(delayed(replay)(bundle, labelled, rows, kind, seed) for seed in range(replays)))
             for at, target in enumerate(TARGETS):
                 agreed, kept, work = found[at :: len(TARGETS)].T
                 broken = f"{(agreed < target).sum()} of {len(agreed)}"
                 yield kind, target, broken, f"{agreed.mean():.2%}", f"{kept.mean():.1%}", f"{1 / work.mean():.1f}x"
 
-    with ProcessPoolExecutor(allowed_cores()) as pool:
+    with Parallel(jobs or allowed_cores()) as pool:
         print_table(
             ["Corpus", "Target", "Promise broken", "Mean agreement", "One class's rows kept", "Less work"], lines()
         )
-
-
-if __name__ == "__main__":
-    typer.run(main)

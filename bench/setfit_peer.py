@@ -1,31 +1,32 @@
 """`toolkit train` against SetFit, on the same five examples of each label.
 
-    python -m bench.setfit_peer run DATA setfit [SET ...] [--seed 13]
-    python -m bench.setfit_peer run DATA toolkit [SET ...] [--seed 13]
-    python -m bench.setfit_peer table
-    python -m bench.setfit_peer corpus DATA [SET ...] [--shots 5] [--rows 1500] [--corpus-rows N] [--method auto]
+python -m bench setfit-peer run DATA setfit [SET ...] [--seed 13]
+python -m bench setfit-peer run DATA toolkit [SET ...] [--seed 13]
+python -m bench setfit-peer table
+python -m bench setfit-peer corpus DATA [SET ...] [--shots 5] [--rows 1500] [--corpus-rows N] [--method auto]
 
 Each result is kept in bench/out, so the same command goes on. A run has one thread and no corpus. Its CPU time
 covers loading the models, training and, for toolkit, writing the bundle; imports, downloads and the first export are
-left out. `corpus` gives toolkit alone the training file as `--unlabeled`, and keeps outputs as `bench.adaptive` does.
+left out. `corpus` gives toolkit alone the training file as `--unlabeled`, and keeps outputs as `bench adaptive` does.
 """
 
-import json
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from enum import StrEnum
 from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Annotated, Any
 from unittest.mock import patch
 
 import typer
 
-from bench.adaptive import stored_outputs
-from bench.common import OUT, SEEDS, Rows, agreement, print_table, read_rows, remembered
+from bench.shared.data import SEEDS, Names, Rows, in_scope, texts_of
+from bench.shared.measuring import cpu_timed_call
+from bench.shared.metrics import accuracy_of
+from bench.shared.report import print_table, spread
+from bench.shared.results import recalled, remembered, stored_outputs
 from toolkit import Labeler, Plan, Task, train_bundle
 from toolkit.api.bundles import load_task
 from toolkit.backends import replay
@@ -40,8 +41,7 @@ ITERATIONS = {"sst2": 20, "trec": 20, "agnews": 20, "hwu64": 5, "banking77": 5}
 # The sets that the default NLI model's card lists. SST-2 shares its sentences with Rotten Tomatoes.
 SEEN_BY_NLI_MODEL = ("sst2", "agnews", "banking77")
 
-app = typer.Typer(help=__doc__)
-Sets = Annotated[list[str] | None, typer.Argument()]
+app = typer.Typer()
 Seeds = Annotated[list[int] | None, typer.Option()]
 Predict = Callable[[list[str]], list[str]]
 
@@ -49,15 +49,6 @@ Predict = Callable[[list[str]], list[str]]
 class Tool(StrEnum):
     SETFIT = "setfit"
     TOOLKIT = "toolkit"
-
-
-def cpu_seconds() -> float:
-    """The CPU time of this process and of its finished children."""
-    return sum(os.times()[:4])
-
-
-def in_scope(path: Path) -> Rows:
-    return [{"text": row["text"], "label": row["label"]} for row in read_rows(path) if row["label"] != "out_of_scope"]
 
 
 def drawn(rows: Rows, seed: int, shots: int = SHOTS) -> Rows:
@@ -73,17 +64,21 @@ def train_setfit(examples: Rows, folder: Path, seed: int, iterations: int) -> tu
 
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    started = cpu_seconds()
-    model = SetFitModel.from_pretrained(SETFIT_MODEL)
-    settings = TrainingArguments(
-        str(folder), num_iterations=iterations, seed=seed, report_to="none", save_strategy="no"
-    )
-    Trainer(model, settings, Dataset.from_list(examples)).train()
-    return lambda texts: list(model.predict(texts)), cpu_seconds() - started
+
+    def train() -> SetFitModel:
+        model = SetFitModel.from_pretrained(SETFIT_MODEL)
+        settings = TrainingArguments(
+            str(folder), num_iterations=iterations, seed=seed, report_to="none", save_strategy="no"
+        )
+        Trainer(model, settings, Dataset.from_list(examples)).train()
+        return model
+
+    seconds, model = cpu_timed_call(train)
+    return lambda texts: list(model.predict(texts)), seconds
 
 
 def labelling(bundle: Path) -> Predict:
-    """Label in int8 with no reruns, as `bench.examples` does."""
+    """Label in int8 with no reruns, as `bench examples` does."""
 
     def predict(texts: list[str]) -> list[str]:
         labeler = Labeler.from_bundle(bundle, threads=1)
@@ -97,23 +92,22 @@ def labelling(bundle: Path) -> Predict:
 def train_toolkit(examples: Rows, folder: Path, seed: int) -> tuple[Predict, float]:
     """As `train_setfit`. No outputs that earlier runs have kept are used."""
     load_task(Task(labels=["one", "other"]))  # This makes the first export, if there is none.
-    started = cpu_seconds()
     with patch.object(replay, "cache_folder", folder.joinpath):
-        run = train_bundle(Task(), examples, folder / "bundle", seed=seed, threads=1)
-    return labelling(run.bundle), cpu_seconds() - started
+        seconds, run = cpu_timed_call(train_bundle, Task(), examples, folder / "bundle", seed=seed, threads=1)
+    return labelling(run.bundle), seconds
 
 
 def accuracy(predict: Predict, rows: Rows) -> float:
-    return 100 * agreement(predict([row["text"] for row in rows]), [row["label"] for row in rows])
+    return accuracy_of(rows, predict(texts_of(rows)))
 
 
 def measure(data: Path, tool: Tool, name: str, seed: int) -> dict[str, float]:
-    examples = drawn(in_scope(data / name / "train.jsonl"), seed)
+    examples = drawn(in_scope(data, name, "train"), seed)
     train = partial(train_setfit, iterations=ITERATIONS[name]) if tool is Tool.SETFIT else train_toolkit
     with tempfile.TemporaryDirectory() as folder:
         predict, seconds = train(examples, Path(folder), seed)
         with stored_outputs():
-            score = accuracy(predict, in_scope(data / name / "test.jsonl")[:TEST_ROWS])
+            score = accuracy(predict, in_scope(data, name, "test")[:TEST_ROWS])
     return {"accuracy": score, "seconds": seconds}
 
 
@@ -121,12 +115,8 @@ def result_name(tool: Tool, name: str, seed: int) -> str:
     return f"five-{tool}-{name}-{seed}"
 
 
-def spread(figures: list[float]) -> str:
-    return f"{fmean(figures):.1f} ± {stdev(figures):.1f}" if len(figures) > 1 else f"{figures[0]:.1f}"
-
-
 @app.command()
-def run(data: Path, tool: Tool, sets: Sets = None, seed: Seeds = None) -> None:
+def run(data: Path, tool: Tool, sets: Names = None, seed: Seeds = None) -> None:
     """Make the runs of one tool that are not kept yet: every set with the first seed, and then with the others."""
     for number, name in product(seed or SEEDS, sets or ITERATIONS):
         print(name, number, remembered(result_name(tool, name, number), measure, data, tool, name, number), flush=True)
@@ -137,8 +127,8 @@ def table() -> None:
     """Print accuracy and CPU seconds, over the seeds that both tools have finished."""
 
     def kept(tool: Tool, name: str) -> dict[int, dict[str, float]]:
-        paths = {seed: OUT / f"{result_name(tool, name, seed)}.json" for seed in SEEDS}
-        return {seed: json.loads(path.read_text()) for seed, path in paths.items() if path.exists()}
+        results = {seed: recalled(result_name(tool, name, seed)) for seed in SEEDS}
+        return {seed: result for seed, result in results.items() if result}
 
     def lines() -> Iterator[list[object]]:
         for name in ITERATIONS:
@@ -157,7 +147,7 @@ def table() -> None:
 @app.command()
 def corpus(
     data: Path,
-    sets: Sets = None,
+    sets: Names = None,
     seed: Seeds = None,
     shots: int = SHOTS,
     rows: int = 1500,
@@ -167,9 +157,9 @@ def corpus(
     """toolkit's accuracy on the first test rows, with examples and an unlabelled corpus from the training file."""
 
     def result(name: str, number: int) -> dict[str, Any]:
-        test = in_scope(data / name / "test.jsonl")[:rows]
+        test = in_scope(data, name, "test")[:rows]
         test_texts = {same_text((row["text"],)) for row in test}
-        training = in_scope(data / name / "train.jsonl")
+        training = in_scope(data, name, "train")
         training = [row for row in training if same_text((row["text"],)) not in test_texts]
         texts = [row["text"] for row in training]
         options = {"unlabeled": texts, "unlabeled_rows": corpus_rows, "method": method, "seed": number, "threads": 1}
@@ -185,7 +175,3 @@ def corpus(
             yield [name, results[0]["rows"], spread([own["accuracy"] for own in results]), methods]
 
     print_table(["Set", "Test rows", "Accuracy", "Chosen"], lines())
-
-
-if __name__ == "__main__":
-    app()

@@ -1,6 +1,6 @@
-"""The host's side of a run, around an instant stand-in model: rate, scaling and the driver's share. Linux only.
+"""The rate, scaling and driver's share of a run around an instant stand-in model. Linux only.
 
-python -m bench.shards corpus.jsonl
+python -m bench shards measure corpus.jsonl
 """
 
 import json
@@ -18,8 +18,9 @@ from unittest.mock import patch
 
 import typer
 
-from bench.common import ROBERTA, print_table, read_rows, setting, write_rows
-from bench.standin import StandInGpus
+from bench.shared.data import ROBERTA, SENTIMENT, read_rows, write_rows
+from bench.shared.report import print_table, setting
+from bench.shared.standin import StandInGpus
 from toolkit import Labeler, Task, export
 from toolkit.backends.export import Bundle
 from toolkit.pipeline import ray_setup
@@ -40,9 +41,8 @@ def make_bundle(folder: Path) -> Path:
     config = transformers.RobertaConfig(vocab_size=len(tokenizer), max_position_embeddings=130, **shape)
     transformers.RobertaForMaskedLM(config).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
-    labels = {"negative": "terrible", "positive": "great"}
     return export(
-        Task(model=str(folder / "model"), template="{text} It was {label}.", labels=labels), folder / "bundle"
+        Task(model=str(folder / "model"), template="{text} It was {label}.", labels=SENTIMENT), folder / "bundle"
     )
 
 
@@ -84,30 +84,34 @@ def label(bundle: Path, corpus: Path, workers: int, ray: bool = False) -> None:
         labeler = Labeler.from_bundle(bundle, device="cuda", ray="local" if ray else None)
         busy, driver = busy_seconds(), time.process_time()
         summary = labeler.label_file(corpus, overwrite=True)
-        driver_share = (time.process_time() - driver) / (busy_seconds() - busy)
+        driver = time.process_time() - driver
+        driver_share = driver / max(busy_seconds() - busy, driver)  # The system counts in coarse ticks.
     Path(summary.output).unlink()
     print(json.dumps({"rate": summary.rate, "driver": driver_share}))
 
 
-def on_cores(cores: int, *arguments: object) -> dict[str, float]:
+def on_cores(cores: int, *arguments: object) -> str:
+    """Run a hidden subcommand on so many cores, and return what it prints."""
     allowed = sorted(os.sched_getaffinity(0))[:cores]
-    command = [sys.executable, "-m", "bench.shards", *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, preexec_fn=lambda: os.sched_setaffinity(0, allowed)))
+    command = [sys.executable, "-m", "bench", "shards", *map(str, arguments)]
+    return subprocess.check_output(command, preexec_fn=lambda: os.sched_setaffinity(0, allowed), text=True)
 
 
 @app.command()
-def measure(corpus: Path, rows: int = 3_000_000, rounds: int = 3, folder: Path | None = None) -> None:
+def measure(corpus: Path, rows: int = 3_000_000, rounds: int = 3, folder: Path | None = None, ray: bool = True) -> None:
     """`corpus` gives the texts. `folder` keeps the bundle and the rows that are made from them."""
+    runs = {name: workers for name, workers in RUNS.items() if ray or "Ray" not in name}
     with tempfile.TemporaryDirectory() as scratch:
         folder = folder or Path(scratch)
         bundle = folder / "bundle" if (folder / "bundle").exists() else make_bundle(folder)
         source = folder / f"{rows}.jsonl"
         source = source if source.exists() else make_corpus(corpus, bundle, rows, source)
-        found: dict[str, list[dict[str, float]]] = {name: [] for name in ("tokenizer", *RUNS)}
+        found: dict[str, list[dict[str, float]]] = {name: [] for name in ("tokenizer", *runs)}
         for _ in range(rounds):
-            found["tokenizer"].append(on_cores(1, "tokenise", bundle, source))
-            for name, workers in RUNS.items():
-                found[name].append(on_cores(workers, "label", bundle, source, workers, *["--ray"] * ("Ray" in name)))
+            found["tokenizer"].append(json.loads(on_cores(1, "tokenise", bundle, source)))
+            for name, workers in runs.items():
+                flags = ["--ray"] if "Ray" in name else []
+                found[name].append(json.loads(on_cores(workers, "label", bundle, source, workers, *flags)))
             print({name: round(results[-1]["rate"]) for name, results in found.items()}, file=sys.stderr)
     rates = {name: median(result["rate"] for result in results) for name, results in found.items()}
     tokens = found["tokenizer"][0]["tokens"]
@@ -116,14 +120,10 @@ def measure(corpus: Path, rows: int = 3_000_000, rounds: int = 3, folder: Path |
     table = [
         ["the tokenizer alone, one core", f"{rates['tokenizer']:,.0f}", f"{rates['tokenizer'] / one_worker:.2f}x", ""]
     ]
-    for name, workers in RUNS.items():
+    for name, workers in runs.items():
         driver = f"{median(result['driver'] for result in found[name]):.1%}" if workers > 1 else ""
         table.append([name, f"{rates[name]:,.0f}", f"{rates[name] / one_worker:.2f}x", driver])
     print_table(["", "rows/s", "of one worker", "driver's share of CPU time"], table)
     cores = math.ceil(8 * H100_TOKENS_PER_SECOND / (rates["two workers, two cores"] / 2 * tokens))
     print(f"\nOne worker has {one_worker / rates['tokenizer']:.0%} of the tokenizer's rate.")
     print(f"{cores} such cores would feed eight GPUs at {H100_TOKENS_PER_SECOND:,} tokens/s each.")
-
-
-if __name__ == "__main__":
-    app()

@@ -1,14 +1,12 @@
 """Small jobs: how well the export's error bounds keep fp32's labels, start-up, and calls to a loaded labeler.
 
-python -m bench.small_jobs agreement DATA
-python -m bench.small_jobs start-up mr/test.jsonl CHECKOUT
-python -m bench.small_jobs calls bench/tasks/roberta-sst2.toml mr/test.jsonl
+python -m bench small-jobs agreement DATA
+python -m bench small-jobs start-up mr/test.jsonl CHECKOUT
+python -m bench small-jobs calls bench/tasks/roberta-sst2.toml mr/test.jsonl
 """
 
 import os
 import random
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,17 +16,20 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from bench.common import (
+from bench.shared.data import (
+    CHECKOUT,
     ROBERTA,
+    SENTIMENT,
+    Names,
     Rows,
     label_names,
     lama_templates,
-    print_table,
     read_rows,
     task_named,
-    timed,
     write_rows,
 )
+from bench.shared.measuring import run_toolkit, timed
+from bench.shared.report import print_table
 from toolkit import Filler, Labeler, Task, export
 from toolkit.scoring.embedding import ENGLISH_ENCODER
 from toolkit.scoring.scorer import FEW_ROWS
@@ -36,8 +37,7 @@ from toolkit.scoring.tiers import Outcome
 from toolkit.task.spec import DEFAULT_MODEL, read_task
 from toolkit.task.template import row_key
 
-app = typer.Typer(help=__doc__)
-SENTIMENT = {"negative": "terrible", "positive": "great"}
+app = typer.Typer()
 PEER_BATCH_TOKENS = 1024
 
 
@@ -102,7 +102,7 @@ def compare(task: Task, rows: Rows) -> list[object]:
 
 
 @app.command()
-def agreement(data: Path, only: Annotated[list[str] | None, typer.Argument()] = None, scale: float = 1) -> None:
+def agreement(data: Path, only: Names = None, scale: float = 1) -> None:
     """Count the labels that differ from fp32's, on random test rows. `scale` multiplies their number."""
 
     def lines() -> Iterator[list[object]]:
@@ -116,15 +116,6 @@ def agreement(data: Path, only: Annotated[list[str] | None, typer.Argument()] = 
     print_table(["method", "set", "rows", "threshold", "RMS error", "rows rerun", *changed], lines())
 
 
-def command_seconds(checkout: Path, *arguments: object) -> tuple[float, float]:
-    """Run a checkout's command, and return its wall time and its CPU time."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [checkout, checkout / "export"]))}
-    command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
-    before = os.times()
-    seconds = timed(partial(subprocess.run, command, cwd=checkout, env=environment, check=True, capture_output=True))
-    return seconds, sum(os.times()[2:4]) - sum(before[2:4])
-
-
 @app.command()
 def start_up(corpus: Path, against: Path, rounds: int = 5) -> None:
     """Time ten rows from a bundle, start to exit, in turn with another checkout. The first round is not counted."""
@@ -133,15 +124,16 @@ def start_up(corpus: Path, against: Path, rounds: int = 5) -> None:
         "NLI model": Task(model=DEFAULT_MODEL, labels=list(SENTIMENT)),
         "adaptive": Task(labels=list(SENTIMENT)),
     }
-    checkouts = [against.resolve(), Path(__file__).resolve().parents[1]]
+    checkouts = [against.resolve(), CHECKOUT]
 
     def line(name: str) -> list[object]:
         with tempfile.TemporaryDirectory() as folder:
             bundle = export(tasks[name], Path(folder, "bundle"))
             ten = write_rows(Path(folder, "ten.jsonl"), read_rows(corpus, 10))
             os.sync()  # The disk's writing would slow the first rounds.
-            arguments = "label", ten, "--bundle", bundle, "--overwrite"
-            times = [[command_seconds(checkout, *arguments) for checkout in checkouts] for _ in range(rounds + 1)]
+            arguments = "label", ten, "--bundle", bundle, "--overwrite", "-q"
+            runs = [[run_toolkit(*arguments, checkout=checkout) for checkout in checkouts] for _ in range(rounds + 1)]
+        times = [[(run.seconds, run.cpu_seconds) for run in pair] for pair in runs]
         (other, other_cpu), (own, own_cpu) = np.median(times[1:], axis=0)
         return [name, *(f"{value:.2f}" for value in (other, own, own / other, other_cpu, own_cpu))]
 
@@ -153,7 +145,7 @@ def calls(task: Path, corpus: Path, sizes: Annotated[list[int] | None, typer.Opt
     """Time calls of 10, 30 and 100 rows to a loaded labeler, beside torch in bf16 and in fp32 on sorted batches."""
     import torch
 
-    from bench.references import torch_peer
+    from bench.shared.method_peers import torch_peer
 
     settings = read_task(task)
     texts = [{"text": row["text"]} for row in read_rows(corpus, rows)]
@@ -170,7 +162,3 @@ def calls(task: Path, corpus: Path, sizes: Annotated[list[int] | None, typer.Opt
         return [size, *(f"{seconds:.3f}" for seconds in (own, *others)), f"{min(others) / own:.2f}x"]
 
     print_table(["rows", *(f"{name}, s" for name in runners), "against the faster"], map(line, sizes or [10, 30, 100]))
-
-
-if __name__ == "__main__":
-    app()

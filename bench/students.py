@@ -1,19 +1,16 @@
 """What students save, and how good they are alone.
 
-python -m bench.students agreement BUNDLE CORPUS --target 0.99 --target 0.95 [--sample N]
-python -m bench.students steady BUNDLE TRAIN TEST --target 0.99 --target 0.95
-python -m bench.students distill BUNDLE TRAIN TEST
-python -m bench.students linear TRAIN TEST [--rows 3000]
-python -m bench.students linear-memory TRAIN --rows 100000 --rows 1000000
+python -m bench students agreement BUNDLE CORPUS --target 0.99 --target 0.95 [--sample N]
+python -m bench students steady BUNDLE TRAIN TEST --target 0.99 --target 0.95
+python -m bench students distill BUNDLE TRAIN TEST
+python -m bench students linear TRAIN TEST [--rows 3000]
+python -m bench students linear-memory TRAIN --rows 100000 --rows 1000000
 
 The model's default run on each file is kept in bench/out under the bundle's and the file's names. `steady` and
 `distill` replay those scores while teaching, which they do not time.
 """
 
-import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -23,11 +20,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from bench.common import OUT, SEEDS, agreement, labels_in, print_table, read_rows, remembered, timed, write_rows
-from bench.footprint import measure
 from bench.replay import Replayed
+from bench.shared.data import SEEDS, Rows, labels_in, read_rows, texts_of, write_rows, write_scores
+from bench.shared.measuring import Finished, run_toolkit, timed
+from bench.shared.metrics import agreement
+from bench.shared.report import print_table
+from bench.shared.results import kept_path, remembered
 from toolkit import Labeler
-from toolkit.api import students
 from toolkit.distillation.agreement import Certifier
 from toolkit.distillation.cascade import StudentCascade
 from toolkit.pipeline.agreement import RowPopulation
@@ -36,19 +35,18 @@ from toolkit.task.template import Unusable
 
 app = typer.Typer()
 Targets = Annotated[list[float], typer.Option("--target")]
-_STUDENT_ROWS = 200_000
+TimedRows = Annotated[int, typer.Option(help="The rows on which a linear model is timed.")]
 
 
 def _label(corpus: Path, bundle: Path, output: Path, *options: object) -> float:
     """The command's seconds, from start to exit."""
-    command = [sys.executable, "-m", "toolkit", "label", corpus, "--bundle", bundle, "-o", output, "--overwrite"]
-    return timed(lambda: subprocess.run(list(map(str, [*command, *options])), check=True))
+    return run_toolkit("label", corpus, "--bundle", bundle, "-o", output, "--overwrite", *options).seconds
 
 
 def _default_run(bundle: Path, corpus: Path) -> tuple[Path, float]:
     name = f"default-{bundle.stem}-{corpus.stem}"
-    OUT.mkdir(exist_ok=True)
-    return OUT / f"{name}.jsonl", remembered(name, _label, corpus, bundle, OUT / f"{name}.jsonl")
+    output = kept_path(f"{name}.jsonl")
+    return output, remembered(name, _label, corpus, bundle, output)
 
 
 @app.command("agreement")
@@ -101,7 +99,7 @@ def steady(bundle: Path, train: Path, test: Path, targets: Targets, size: int = 
     print_table(["Target", "Rows/s", "Labels equal to the default run's"], lines)
 
 
-def _fit_tfidf(rows: list[dict[str, Any]], field: str, longest_ngram: int = 2) -> Any:
+def _fit_tfidf(rows: Rows, field: str, longest_ngram: int = 2) -> Any:
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
@@ -111,55 +109,48 @@ def _fit_tfidf(rows: list[dict[str, Any]], field: str, longest_ngram: int = 2) -
     return pipeline.fit([row["text"] for row in rows], [row[field] for row in rows])
 
 
-def _large_corpus(path: Path, rows: list[dict[str, Any]]) -> Path:
+def _large_corpus(path: Path, rows: Rows, count: int) -> Path:
     """A number keeps the copies apart, since toolkit scores a repeated text once."""
-    return write_rows(path, ({"text": f"{rows[at % len(rows)]['text']} {at}"} for at in range(_STUDENT_ROWS)))
+    return write_rows(path, ({"text": f"{rows[at % len(rows)]['text']} {at}"} for at in range(count)))
 
 
-def _tfidf(taught: list[dict[str, Any]]) -> Any:
+def _tfidf(taught: Rows) -> Any:
     pipeline = _fit_tfidf(taught, "pred_label")
 
     def label_file(corpus: Path, output: Path) -> None:
         rows, names = read_rows(corpus), pipeline.classes_.tolist()
-        with output.open("w") as file:
-            for row, scores in zip(rows, pipeline.predict_proba([row["text"] for row in rows]).tolist(), strict=True):
-                table = dict(zip(names, scores, strict=True))
-                row |= {
-                    "pred_label": max(table, key=table.__getitem__),
-                    "pred_score": max(scores),
-                    "pred_scores": table,
-                }
-                file.write(json.dumps(row) + "\n")
+        write_scores(output, rows, names, pipeline.predict_proba(texts_of(rows)))
 
     return label_file
 
 
 @app.command()
-def distill(bundle: Path, train: Path, test: Path, rows: int = 8000) -> None:
+def distill(bundle: Path, train: Path, test: Path, rows: int = 8000, timed_rows: TimedRows = 200_000) -> None:
+    """A linear student beside its teacher, and beside TF-IDF that learns from the same labels."""
     (labelled, seconds), answers = _default_run(bundle, train), labels_in(_default_run(bundle, test)[0])
     saved, tests = Replayed(bundle, labelled), read_rows(test)
     gold, usual = [row["label"] for row in tests], len(saved.rows) / seconds
     lines = [["The teacher", f"{agreement(answers, gold):.1%}", "100%", f"{usual:,.0f}", "1x"]]
     with tempfile.TemporaryDirectory() as name:
-        folder, teacher = Path(name), replace(saved.real, method=saved.cascade().method, exact=True)
-        students.distill(teacher, saved.parts, train, folder / "student", rows, None, None, False, False)
-        large, peer = _large_corpus(folder / "large.jsonl", tests), _tfidf(read_rows(labelled, rows))
+        folder, teacher = Path(name), Labeler(saved.parts, exact=True)
+        teacher.predictor.method = saved.cascade().method
+        teacher.distill(train, folder / "student", rows=rows, progress=False)
+        large, peer = _large_corpus(folder / "large.jsonl", tests, timed_rows), _tfidf(read_rows(labelled, rows))
         own = Labeler.from_bundle(folder / "student").label_file
         for title, label_file in (("toolkit", own), ("TF-IDF", peer)):
             label_file(test, output := folder / f"{title}.jsonl")
-            rate, found = _STUDENT_ROWS / timed(label_file, large, folder / f"{title}-large.jsonl"), labels_in(output)
+            rate, found = timed_rows / timed(label_file, large, folder / f"{title}-large.jsonl"), labels_in(output)
             shares = f"{agreement(found, gold):.1%}", f"{agreement(found, answers):.1%}"
             lines.append([title, *shares, f"{rate:,.0f}", f"{rate / usual:,.0f}x"])
     print_table(["", "Accuracy", "Labels equal to the teacher's", "Rows/s", "Against the teacher"], lines)
 
 
-def _train_linear(examples: Path, bundle: Path) -> list[str]:
-    """The command's seconds from start to exit, and its peak memory in MB."""
-    return measure("train", "--examples", examples, "--method", "linear", "-o", bundle, "--overwrite", "-q")
+def _train_linear(examples: Path, bundle: Path) -> Finished:
+    return run_toolkit("train", "--examples", examples, "--method", "linear", "-o", bundle, "--overwrite", "-q")
 
 
 @app.command()
-def linear(train: Path, test: Path, rows: int = 3000, rate: bool = True) -> None:
+def linear(train: Path, test: Path, rows: int = 3000, timed_rows: TimedRows = 200_000) -> None:
     """`toolkit train --method linear` against TF-IDF, on three random draws of gold-labelled rows."""
     pool, tests = read_rows(train), read_rows(test)
     texts, gold = [row["text"] for row in tests], [row["label"] for row in tests]
@@ -168,18 +159,18 @@ def linear(train: Path, test: Path, rows: int = 3000, rate: bool = True) -> None
         folder = Path(name)
         for seed in SEEDS:
             drawn = random.Random(seed).sample(pool, rows)
-            seconds, _ = _train_linear(write_rows(folder / "drawn.jsonl", drawn), folder / "bundle")
+            seconds = _train_linear(write_rows(folder / "drawn.jsonl", drawn), folder / "bundle").seconds
             found = [[answer.label for answer in Labeler.from_bundle(folder / "bundle").label(texts)]]
             found += [_fit_tfidf(drawn, "label", longest).predict(texts) for longest in (1, 2)]
-            lines.append([*(100 * agreement(labels, gold) for labels in found), float(seconds)])
+            lines.append([*(100 * agreement(labels, gold) for labels in found), seconds])
         titled = zip([*SEEDS, "Mean"], [*lines, np.mean(lines, axis=0)], strict=True)
         header = ["Seed", "toolkit", "TF-IDF of words", "Of words and pairs", "Seconds to train"]
         print_table(header, ([title, *(f"{figure:.1f}" for figure in line)] for title, line in titled))
-        if rate:
+        if timed_rows:
             seconds = _label(
-                _large_corpus(folder / "large.jsonl", tests), folder / "bundle", folder / "out.jsonl", "-q"
+                _large_corpus(folder / "large.jsonl", tests, timed_rows), folder / "bundle", folder / "out.jsonl", "-q"
             )
-            print(f"Labels {_STUDENT_ROWS / seconds:,.0f} rows/s, from start to exit on {_STUDENT_ROWS:,} rows.")
+            print(f"Labels {timed_rows / seconds:,.0f} rows/s, from start to exit on {timed_rows:,} rows.")
 
 
 @app.command()
@@ -192,10 +183,7 @@ def linear_memory(train: Path, rows: Annotated[list[int], typer.Option()], words
         def measured(count: int) -> list[str]:
             drawn = (chance.choice(pool) for _ in range(count))
             made_up = ({"text": " ".join(chance.choices(text, k=words)), "label": label} for text, label in drawn)
-            return [f"{count:,}", *_train_linear(write_rows(Path(name, "in.jsonl"), made_up), Path(name, "bundle"))]
+            run = _train_linear(write_rows(Path(name, "in.jsonl"), made_up), Path(name, "bundle"))
+            return [f"{count:,}", f"{run.seconds:.2f}", f"{run.peak_mb:,.0f}"]
 
         print_table(["Rows", "Seconds", "Peak MB"], map(measured, rows))
-
-
-if __name__ == "__main__":
-    app()

@@ -13,7 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
-from bench.common import labels_in, print_table, setting, timed, write_rows
+from bench.shared.data import labels_in, write_rows
+from bench.shared.measuring import timed
+from bench.shared.report import print_table, setting
 from tests import tiny
 from toolkit import Labeler, Task
 
@@ -61,7 +63,3 @@ def main(
         ([way, f"{best[way]:.2f}", f"{best[way] / best['JSON Lines file']:.2f}", same.get(way, "")] for way in jobs),
     )
     print(f"\n{rows:,} rows; {setting('pandas', 'polars', 'pyarrow', 'datasets')}")
-
-
-if __name__ == "__main__":
-    typer.run(main)

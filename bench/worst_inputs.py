@@ -1,13 +1,11 @@
 """Peak memory of `toolkit label` on the inputs that cost the most within each format's limits. Linux only.
 
-python -m bench.worst_inputs tiny
-python -m bench.worst_inputs tiny --only parquet
+python -m bench worst-inputs tiny
+python -m bench worst-inputs tiny --only parquet
 """
 
 import gzip
 import os
-import subprocess
-import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
@@ -17,11 +15,10 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import typer
 
-from bench.common import print_table
-from bench.footprint import MEASURED
-from bench.made_up import bundle_named
+from bench.shared.made_up import bundle_named
+from bench.shared.measuring import run_toolkit
+from bench.shared.report import print_table
 from toolkit.corpus.inputs import ROW_BYTES, ROW_CONTAINERS
 from toolkit.corpus.tables import MOST_COLUMNS
 from toolkit.corpus.writing import write_rows
@@ -109,12 +106,7 @@ def main(bundle: str, only: str = "") -> None:
         def measure(name: str) -> list[str]:
             with tempfile.TemporaryDirectory() as scratch:
                 CASES[name](corpus := Path(scratch, name))
-                command = [sys.executable, "-c", MEASURED, "label", str(corpus), "--bundle", bundle, "-q"]
-                done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-            return [name, f"{int(done.stdout.split()[-1]) / 1024:,.0f}", RESULTS.get(done.returncode, "refused")]
+                run = run_toolkit("label", corpus, "--bundle", bundle, "-q", check=False)
+            return [name, f"{run.peak_mb:,.0f}", RESULTS.get(run.status, "refused")]
 
         print_table(["input", "peak MB", "result"], (measure(name) for name in CASES if only in name))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,6 +1,6 @@
 """roberta-large, untrained, uncalibrated and in fp32, beside the figures that LM-BFF and PET published.
 
-    python -m bench.zero_shot DATA [NAME ...] [--rows 2000]
+python -m bench zero-shot DATA [NAME ...] [--rows 2000]
 
 Finished runs are kept, so the same command goes on.
 """
@@ -14,7 +14,9 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from msgspec import structs
 
-from bench.common import Rows, print_table, read_rows, remembered, task_named
+from bench.shared.data import Names, Rows, read_rows, task_named
+from bench.shared.report import print_table
+from bench.shared.results import remembered
 from toolkit import Labeler
 
 
@@ -75,7 +77,7 @@ def cells(paper: Published, rows: int, patterns: dict[str, float]) -> list[str]:
 
 def main(
     data: Path,
-    names: Annotated[list[str] | None, typer.Argument()] = None,
+    names: Names = None,
     rows: Annotated[int, typer.Option(min=1, max=2000)] = 2000,
     model: str = "FacebookAI/roberta-large",
 ) -> None:
@@ -88,7 +90,3 @@ def main(
 
     header = ["Set", "Rows", "Accuracy", "Published", "Difference", "Sampling error", "By pattern"]
     print_table(header, map(line, names or SETS))
-
-
-if __name__ == "__main__":
-    typer.run(main)

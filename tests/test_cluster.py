@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import cluster
+from tests import clusters
 from tests.conftest import SENTIMENT, texts, write_corpus
 from tests.interruptions import set_shard_tokens, stopping_after
 from toolkit import Filler, Labeler, Task, ToolkitError
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray has cluster
 def test_a_killed_node_changes_nothing(bundle, tmp_path):
     corpus = write_corpus(tmp_path / "in.jsonl", [*texts(60_000, longest=15), ""])
     Labeler.from_bundle(bundle).label_file(corpus, whole := tmp_path / "whole.jsonl")
-    with cluster.two_nodes() as (address, kill_node):
+    with clusters.two_nodes() as (address, kill_node):
         job = (corpus, "--bundle", bundle, "--ray", address)
-        _, messages = cluster.label(output := tmp_path / "out.jsonl", *job, midway=kill_node)
+        messages = clusters.label(output := tmp_path / "out.jsonl", *job, midway=kill_node)
     assert output.read_bytes() == whole.read_bytes()
     for expected in ("A worker was lost", "Ray (2 workers on 2 cores)", "60,001/60,001", "first is line 60001"):
         assert expected in messages

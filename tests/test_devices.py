@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.standin import StandInGpus, StandInSession
+from bench.shared.standin import StandInGpus, StandInSession
 from tests.conftest import SENTIMENT, cli, read_output, texts, write_corpus
 from tests.interruptions import stopping_after
 from toolkit import Labeler, Task, ToolkitError

@@ -1,6 +1,6 @@
 """Every command and its Python counterpart, each beside a peer or a floor. Linux only.
 
-    python -m bench.everything DATA [NAME ...] [--seconds 60]
+python -m bench everything DATA [NAME ...] [--seconds 60]
 
 DATA holds mr, imdb, clinc150 and lama_trex. A large input is sized for one run over it to take about `--seconds` on two
 cores, and one that takes `--grace` more is stopped. Models that are not cached are exported first, untimed.
@@ -20,9 +20,10 @@ from typing import Annotated
 
 import typer
 
-from bench.common import BERT, ROBERTA, print_table, setting
-from bench.lines import LINES, Result
-from bench.workbench import OutOfTime, Workbench
+from bench.everything.lines import LINES, Result
+from bench.everything.workbench import OutOfTime, Workbench
+from bench.shared.data import BERT, ROBERTA
+from bench.shared.report import print_table, setting
 from toolkit.task.spec import DEFAULT_MODEL
 
 HEADER = ["Line", "Input", "Command, s", "Python, s", "Peer or floor", "Its s", "Gap", "Note"]
@@ -83,8 +84,4 @@ def main(
         workbench = Workbench(data, Path(folder), seconds, seconds + grace, models)
         print_table(HEADER, map(line, names or LINES))
     print("", *verdict(results), *[f"Failed: {', '.join(failed)}."] * bool(failed), sep="\n")
-    raise typer.Exit(bool(failed))
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    raise typer.Exit(int(bool(failed)))

@@ -1,4 +1,4 @@
-"""The lines of `bench.everything`. Together they cover every command, size, length, label count and model size.
+"""The lines of `bench everything`. Together they cover every command, size, length, label count and model size.
 
 Where a line must export a model, it runs only one of the command and Python, and another line runs the other.
 """
@@ -14,10 +14,11 @@ from unittest.mock import patch
 import torch
 
 import toolkit
-from bench import references
-from bench.common import agreement, labels_in
-from bench.references import Reference
-from bench.workbench import Case, Input, Workbench
+from bench.everything import references
+from bench.everything.references import Reference
+from bench.everything.workbench import Case, Input, Workbench
+from bench.shared.data import labels_in
+from bench.shared.metrics import agreement
 from toolkit import Filler, Labeler
 
 STEPS_A_SECOND = 3  # of training roberta-base on two cores, roughly
@@ -160,7 +161,7 @@ def diagnose(bench: Workbench, case: Case, passes: float | None) -> Result:
     given, bundle = bench.input(case, passes), bench.bundle(case)
     command = bench.command("diagnose", given.path, "--bundle", bundle, "--limit", len(given.rows))
     python, found = bench.time(toolkit.diagnose, given.path, bundle, limit=len(given.rows))
-    tasks = [found.own.task, *(trial.task for factor in found.factors.values() for trial in factor.trials)]
+    tasks = [found.baseline.task, *(trial.task for factor in found.factors.values() for trial in factor.trials)]
     once, wordings = references.labelling(bench, given), len(set(map(repr, tasks)))
     peer = Reference(f"{once.name}, times {wordings} wordings", once.seconds * wordings)
     return Result(given.title, command, python, peer, "Python's time includes loading")

@@ -1,4 +1,4 @@
-"""What the lines of `bench.everything` are set beside: a peer does the same job, and a floor the least part of it."""
+"""What the lines of `bench everything` are set beside: a peer does the same job, and a floor the least part of it."""
 
 import random
 import shutil
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from bench import method_peers, peers
-from bench.common import Rows
-from bench.plain_steps import plain_seconds
-from bench.workbench import Input, Workbench
+from bench.everything.workbench import Input, Workbench
+from bench.shared import method_peers, peers
+from bench.shared.data import Rows, texts_of, without_gold
+from bench.shared.measuring import timed
 from toolkit import Task
 from toolkit_export.files import weight_files
 from toolkit_export.source import locate
@@ -42,26 +42,14 @@ def start_up(bench: Workbench, task: Task) -> Reference:
     return Reference("import onnxruntime and tokenizers, read the weights", seconds, floor=True)
 
 
-def torch_peer(task: Task, dtype: torch.dtype) -> method_peers.Peer:
-    if not task.labels:
-        return method_peers.fill(task.model, task.template, task.template_by, stock=False)
-    problem = peers.Problem(task)
-    if not problem.nli and any(" " in word for word in problem.words):
-        phrases = method_peers.max_first(task.model, problem.template, problem.words, stock=False)
-        names = dict(zip(problem.words, problem.names, strict=True))
-        return lambda rows, budget: [names[word] for word in phrases(rows, budget)]
-    scores = peers.torch_sorted(problem, dtype)
-    return lambda rows, budget: [problem.names[at] for at in scores([row["text"] for row in rows], budget).argmax(1)]
-
-
 def labelling(bench: Workbench, given: Input, most: int = 10**9, dtype: torch.dtype = torch.bfloat16) -> Reference:
     """Torch on length-sorted batches. It gets half of a large input, and its time is scaled by the texts' length."""
 
     def size(rows: Rows) -> int:
         return sum(len(row.get("text", "")) + 30 for row in rows)  # with about a template's characters
 
-    peer = torch_peer(given.task, dtype)
-    rows = [{key: value for key, value in row.items() if key != "label"} for row in given.rows]
+    peer = method_peers.torch_peer(given.task, dtype)
+    rows = without_gold(given.rows)
     part = rows[: min(max(len(rows) // 2, 10), most)]
     peer(part[:1], BUDGET)
     seconds, labels = bench.time(peer, part, BUDGET)
@@ -75,6 +63,24 @@ def one_pass(bench: Workbench, given: Input) -> Reference:
     rows = [{"text": row["text"], "kind": ""} for row in given.rows]
     peer(rows[:1], BUDGET)
     return Reference("one pass of torch bf16 over the examples", bench.time(peer, rows, BUDGET)[0], floor=True)
+
+
+def plain_seconds(task: Task, rows: Rows, steps: int) -> float:
+    """Time steps of 8 rows in fp32, with a label's first token as its word."""
+    problem, chance = peers.Problem(task), random.Random(0)
+    model = problem.model().train()
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def step() -> None:
+        batch = chance.choices(rows, k=8)
+        inputs = problem.tokenizer(problem.prompts(texts_of(batch)), padding=True, return_tensors="pt")
+        gold = torch.tensor([problem.names.index(row["label"]) for row in batch])
+        torch.nn.functional.cross_entropy(problem.pick(model(**inputs).logits, inputs.input_ids), gold).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    step()  # The first also makes Adam's moments.
+    return sum(timed(step) for _ in range(steps))
 
 
 def training(bench: Workbench, given: Input, steps: int) -> Reference:

@@ -1,4 +1,4 @@
-"""What the lines of `bench.everything` work with: tasks, inputs of the right size, shared bundles and a stopwatch."""
+"""What the lines of `bench everything` work with: tasks, inputs of the right size, shared bundles and a stopwatch."""
 
 import random
 import signal
@@ -17,7 +17,8 @@ import tomli_w
 import transformers
 
 import toolkit
-from bench.common import SEEDS, Rows, label_names, lama_templates, read_rows, timed, write_rows
+from bench.shared.data import NONE, SEEDS, SENTIMENT, Rows, label_names, lama_templates, read_rows, write_rows
+from bench.shared.measuring import run_toolkit, timed_call
 from toolkit import Task
 from toolkit_export.source import locate
 
@@ -63,11 +64,12 @@ class Workbench:
         if case.set == "lama_trex":
             return Task(model=model, template=lama_templates(self.data / case.set), template_by="relation")
         if case.set == "clinc150":
-            intents = [name for name in label_names(self.data / case.set / "test.jsonl") if name != "out_of_scope"]
-            labels = {name: name.replace("_", " ") for name in sorted(random.Random(SEEDS[0]).sample(intents, LABELS))}
+            intents = [name for name in label_names(self.data / case.set / "test.jsonl") if name != NONE]
+            drawn = random.Random(SEEDS[0]).sample(intents, min(LABELS, len(intents)))
+            labels = {name: name.replace("_", " ") for name in sorted(drawn)}
             prompt = "This is about {label}."
         else:
-            labels, prompt = {"negative": "terrible", "positive": "great"}, "It was {label}."
+            labels, prompt = SENTIMENT, "It was {label}."
         template = "{text}" + ("{sep}" if case.model == "nli" else " ") + prompt
         return Task(model=model, template=template, labels=labels, calibration="none")
 
@@ -129,7 +131,6 @@ class Workbench:
 
     def time(self, job: Callable[..., Any], *arguments: object, **options: object) -> tuple[float, Any]:
         """A job's seconds and its result."""
-        found = []
 
         def stop(*_: object) -> NoReturn:
             raise OutOfTime(f"stopped after {self.limit:.0f} s")
@@ -137,7 +138,7 @@ class Workbench:
         signal.signal(signal.SIGALRM, stop)
         signal.setitimer(signal.ITIMER_REAL, self.limit)
         try:
-            return timed(lambda: found.append(job(*arguments, **options))), found[0]
+            return timed_call(job, *arguments, **options)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -151,4 +152,4 @@ class Workbench:
         return seconds
 
     def command(self, *arguments: object) -> float:
-        return self.python("-m", "toolkit", *arguments, "-q")
+        return self.time(run_toolkit, *arguments, "-q")[0]

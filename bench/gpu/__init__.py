@@ -1,6 +1,6 @@
 """toolkit beside batched torch on one GPU: parity first, then tokens/s and FLOP/s from file to file.
 
-    python -m bench.gpu
+python -m bench gpu
 
 It needs no network. A model that is not in the Hugging Face cache is built at its real shape, with random weights.
 Each step is a child process that prints its figures as it gets them. A step that fails does not stop the others, and
@@ -21,7 +21,8 @@ from typing import Annotated, Self
 
 import typer
 
-from bench.common import print_table, read_rows, setting
+from bench.shared.data import read_rows
+from bench.shared.report import print_table, setting
 from toolkit import ToolkitError
 from toolkit.backends.devices import describe_card, gpus_named
 
@@ -78,7 +79,7 @@ def run_step(step: str, folder: Path, rehearse: bool, seconds: float) -> str:
     """Run one step in a child process, and return "passed", "failed" or "out of time"."""
     if seconds <= 0:
         return "out of time"
-    command = [sys.executable, "-m", "bench.gpu_steps", step, str(folder), *(["--rehearse"] if rehearse else [])]
+    command = [sys.executable, "-m", "bench.gpu.steps", step, str(folder), *(["--rehearse"] if rehearse else [])]
     settings = {"TOOLKIT_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with subprocess.Popen(command, env=os.environ | settings, start_new_session=True) as child:
         try:
@@ -144,7 +145,3 @@ def main(
             print(f"Unfinished: {name}, step {step}: {outcome}")
     if "failed" in outcomes.values() or any(outcomes[name, "parity"] != "passed" for name in names):
         raise typer.Exit(1)
-
-
-if __name__ == "__main__":
-    typer.run(main)

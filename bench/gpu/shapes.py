@@ -7,14 +7,14 @@ import torch
 import transformers
 from tokenizers import AddedToken, ByteLevelBPETokenizer, processors
 
-from bench.common import read_rows, write_rows
+from bench.shared.data import CHECKOUT, read_rows, write_rows
 from toolkit import ToolkitError
 from toolkit.scoring.embedding import ENGLISH_ENCODER
 from toolkit.task.spec import DEFAULT_MODEL
 from toolkit_export.families.decoder import MODEL_TYPES
 from toolkit_export.source import locate
 
-EXAMPLES = Path(__file__).parents[1] / "examples" / "requests.jsonl"
+EXAMPLES = CHECKOUT / "examples" / "requests.jsonl"
 _ROBERTA = {"model_type": "roberta", "vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
 _LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
 _BASE = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}

@@ -1,4 +1,4 @@
-"""The steps of `bench.gpu`. Each runs in a process of its own, on the model that its folder is named for.
+"""The steps of `bench gpu`. Each runs in a process of its own, on the model that its folder is named for.
 
 torch is imported only by the steps that use it, so toolkit is timed without it, as it runs with a bundle.
 """
@@ -16,12 +16,14 @@ import numpy as np
 import typer
 from msgspec import structs
 
-from bench.common import agreement, read_rows, timed
 from bench.gpu import DEFAULT_METHOD, TOOLKIT, Figure
+from bench.shared.data import read_rows
+from bench.shared.measuring import timed
+from bench.shared.metrics import agreement
 from toolkit import Labeler, Plan, Task, export
 
 if TYPE_CHECKING:
-    from bench.peers import Peer, Problem
+    from bench.shared.peers import Peer, Problem
 
 WORDS_PER_ROW = {"short": (8, 48), "long": (150, 400)}
 CORPUS_WORDS = {
@@ -58,7 +60,7 @@ class Steps:
 
     def prepare(self) -> None:
         """Write the model, the corpora, their sizes and the bundle."""
-        from bench import shapes
+        from bench.gpu import shapes
 
         self._write_checkpoint(self.model, "model")
         words = REHEARSAL_WORDS if self.rehearse else CORPUS_WORDS[self.name]
@@ -113,7 +115,7 @@ class Steps:
 
     def eager(self) -> None:
         """Time torch in sorted batches, and transformers' pipeline."""
-        from bench import peers
+        from bench.shared import peers
 
         problem = self._problem()
         with self._attempt("torch"):
@@ -133,7 +135,7 @@ class Steps:
         self._time_peer("torch.compile fp16, sorted batches of 32,768 tokens", problem, peer, 32_768, TORCH_SHARE)
 
     def _write_checkpoint(self, name: str, folder_name: str) -> None:
-        from bench import shapes
+        from bench.gpu import shapes
 
         cached = None if self.rehearse else shapes.cached_checkpoint(name)
         if cached:
@@ -152,12 +154,12 @@ class Steps:
         """The scores of torch in fp32."""
         import torch
 
-        from bench import peers
+        from bench.shared import peers
 
         return peers.torch_sorted(problem, torch.float32, self.device)(texts, 4096)
 
     def _peer(self, problem: "Problem", compiler: str | None) -> "Peer":
-        from bench import peers
+        from bench.shared import peers
 
         return peers.torch_picked(problem, peers.half_precision(self.device), self.device, compiler)
 
@@ -174,7 +176,8 @@ class Steps:
         return self.folder / f"{rows}.{share}.jsonl"
 
     def _problem(self) -> "Problem":
-        from bench import peers, shapes
+        from bench.gpu import shapes
+        from bench.shared import peers
 
         template = shapes.template_for(self.model)
         model = str(self.folder / "model")
@@ -234,13 +237,13 @@ class DefaultMethodSteps(Steps):
         self.model = "deberta-v3-base"
 
     def prepare(self) -> None:
-        from bench import shapes
+        from bench.gpu import shapes
 
         self._write_checkpoint(shapes.ENCODER, shapes.ENCODER)
         super().prepare()
 
     def _task(self, problem: "Problem") -> Task:
-        from bench import shapes
+        from bench.gpu import shapes
 
         return structs.replace(problem.task, encoder=str(self.folder / shapes.ENCODER))
 
@@ -255,7 +258,8 @@ class DefaultMethodSteps(Steps):
         return np.array([[prediction.scores[name] for name in problem.names] for prediction in predictions])
 
     def _peer(self, problem: "Problem", compiler: str | None) -> "Peer":
-        from bench import peers, shapes
+        from bench.gpu import shapes
+        from bench.shared import peers
 
         passes = json.loads((self.folder / "passes.json").read_text())
         dtype = peers.half_precision(self.device)

@@ -1,25 +1,26 @@
-"""Rows in, tables out."""
+"""Rows, data sets and task files. A folder of data holds NAME/train.jsonl and NAME/test.jsonl for each set."""
 
 import json
-import platform
-import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib.metadata import version
-from itertools import chain, islice
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
-from statistics import fmean
-from typing import Any
-from unittest.mock import patch
+from typing import Annotated, Any
+
+import numpy as np
+import typer
 
 from toolkit.task.spec import Task, read_task
 
-OUT, TASKS = Path(__file__).parent / "out", Path(__file__).parent / "tasks"
+CHECKOUT = Path(__file__).resolve().parents[2]
+TASKS = CHECKOUT / "bench" / "tasks"
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-cased"
+SENTIMENT = {"negative": "terrible", "positive": "great"}
+NONE = "out_of_scope"  # the gold label of a row that no label fits
 SEEDS = (13, 21, 42)
-TEST_ROWS = 1000
+MOST_ROWS = {"agnews": 1200, "emotion": 1200, "imdb": 300, "gnad10": 200, "goemotions": 1000}  # The files are shuffled.
+
 Rows = list[dict[str, Any]]
+Names = Annotated[list[str] | None, typer.Argument()]
 
 
 def task_named(name: str) -> Task:
@@ -37,8 +38,42 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     return path
 
 
+def write_scores(output: Path, rows: Rows, names: list[str], scores: np.ndarray) -> None:
+    """Write rows with the fields that toolkit adds, from their [rows, labels] scores."""
+    for row, own in zip(rows, scores, strict=True):
+        table = dict(zip(names, own.tolist(), strict=True))
+        row.update(pred_label=names[own.argmax()], pred_score=float(own.max()), pred_scores=table)
+    write_rows(output, rows)
+
+
+def texts_of(rows: Iterable[dict[str, Any]]) -> list[str]:
+    return [row["text"] for row in rows]
+
+
+def without_gold(rows: Rows) -> Rows:
+    """Return copies of the rows with no `label`, which a peer would else put into its template."""
+    return [{key: value for key, value in row.items() if key != "label"} for row in rows]
+
+
 def label_names(path: Path) -> list[str]:
     return sorted({row["label"] for row in read_rows(path)})
+
+
+def labels_in(path: Path) -> list[Any]:
+    return [row["pred_label"] for row in read_rows(path)]
+
+
+def in_scope(data: Path, name: str, split: str) -> Rows:
+    """Return the texts and gold labels of a set's rows that some label fits."""
+    rows = read_rows(data / name / f"{split}.jsonl")
+    return [{"text": row["text"], "label": row["label"]} for row in rows if row["label"] != NONE]
+
+
+def corpus(data: Path, name: str, split: str = "test") -> tuple[Rows, list[str]]:
+    """Return a set's first rows that have a label, and all its labels' names."""
+    rows = in_scope(data, name, split)
+    names = {label for row in rows for label in np.atleast_1d(row["label"]).tolist()}
+    return rows[: MOST_ROWS.get(name)], sorted(names)
 
 
 def lama_templates(folder: Path) -> dict[str, str]:
@@ -46,67 +81,3 @@ def lama_templates(folder: Path) -> dict[str, str]:
         row["relation"]: row["template"].replace("[X]", "{subject}").replace("[Y]", "{label}")
         for row in read_rows(folder / "relations.jsonl")
     }
-
-
-def timed(job: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    job(*arguments)
-    return time.perf_counter() - started
-
-
-@contextmanager
-def counted_work(backend_class: Any) -> Iterator[list[float]]:
-    """Yield a list of the tokens in each call of such a backend. A token in fp32 counts at its usual cost in int8."""
-    from toolkit.distillation.costs import EXACT_WORK
-
-    work: list[float] = []
-    run = backend_class.run
-
-    def counted(backend, sequences, *arguments, precision, **options):
-        work.append(sequences.input_ids.lengths.sum() * (EXACT_WORK if precision == "fp32" else 1))
-        return run(backend, sequences, *arguments, precision=precision, **options)
-
-    with patch.object(backend_class, "run", counted):
-        yield work
-
-
-def remembered(name: str, job: Callable[..., Any], *arguments: object) -> Any:
-    """A long job's result, which is kept in bench/out. Delete its file there to measure it again."""
-    path = OUT / f"{name}.json"
-    if not path.exists():
-        remember(name, job(*arguments))
-    return json.loads(path.read_text())
-
-
-def remember(name: str, result: object) -> None:
-    OUT.mkdir(exist_ok=True)
-    (OUT / f"{name}.json").write_text(json.dumps(result))
-
-
-def labels_in(path: Path) -> list[Any]:
-    return [row["pred_label"] for row in read_rows(path)]
-
-
-def agreement(labels: Sequence[Any], reference: Sequence[Any]) -> float:
-    """The share of `labels` that equal the start of `reference`."""
-    return sum(a == b for a, b in zip(labels, reference, strict=False)) / len(labels)
-
-
-def mean_precision(found: Sequence[str], rows: Rows) -> float:
-    """P@1 for each relation, averaged over the relations."""
-    hits: dict[str, list[bool]] = {}
-    for answer, row in zip(found, rows, strict=True):
-        hits.setdefault(row["relation"], []).append(answer == row["object"])
-    return fmean(map(fmean, hits.values()))
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Each row is printed as soon as `rows` gives it."""
-    for row in chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-
-
-def setting(*packages: str) -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return "; ".join([named[1] if named else platform.machine(), *(f"{name} {version(name)}" for name in packages)])

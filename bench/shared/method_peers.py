@@ -12,8 +12,9 @@ import numpy as np
 import torch
 import transformers
 
-from bench.common import Rows
-from bench.peers import by_length
+from bench.shared import peers
+from bench.shared.data import Rows
+from toolkit import Task
 from toolkit_export.source import locate
 
 Peer = Callable[[Rows, int], list[str]]  # rows and a token budget to labels
@@ -25,7 +26,7 @@ def _load(name: str, kind: Any) -> tuple[Any, Any]:
 
 
 def _batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
-    for rows, batch in by_length(ids, budget, pad=1):
+    for rows, batch in peers.by_length(ids, budget, pad=1):
         yield rows, torch.from_numpy(batch["input_ids"]), torch.from_numpy(batch["attention_mask"])
 
 
@@ -79,7 +80,7 @@ def fill(name: str, templates: dict[str, str], by: str, stock: bool) -> Peer:
             row: logs[0].topk(5).indices.tolist()
             for row, logs in _at_masks(model, tokenizer.mask_token_id, ids, budget, stock)
         }
-        return [tokenizer.convert_ids_to_tokens(best[row])[0] for row in range(len(rows))]
+        return [tokenizer.decode(best[row][0]).strip() for row in range(len(rows))]
 
     return label
 
@@ -101,3 +102,16 @@ def in_context(name: str, prefix: str, query: str, labels: list[str]) -> Peer:
         return [labels[at] for at in best]
 
     return label
+
+
+def torch_peer(task: Task, dtype: torch.dtype) -> Peer:
+    """The peer that suits a task. Only one that scores single tokens or entailment takes `dtype`."""
+    if not task.labels:
+        return fill(task.model, task.template, task.template_by, stock=False)
+    problem = peers.Problem(task)
+    if not problem.nli and any(" " in word for word in problem.words):
+        phrases = max_first(task.model, problem.template, problem.words, stock=False)
+        names = dict(zip(problem.words, problem.names, strict=True))
+        return lambda rows, budget: [names[word] for word in phrases(rows, budget)]
+    scores = peers.torch_sorted(problem, dtype)
+    return lambda rows, budget: [problem.names[at] for at in scores([row["text"] for row in rows], budget).argmax(1)]

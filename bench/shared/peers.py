@@ -1,9 +1,10 @@
 """Other ways to get the same labels: each peer runs the stock model, in batches of similar length."""
 
-import warnings
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ import numpy as np
 import torch
 import transformers
 
-from bench.common import read_rows, write_rows
+from bench.shared.data import read_rows, texts_of, write_scores
 from toolkit import Task
+from toolkit.backends.devices import allowed_cores
+from toolkit_export import versions  # noqa: F401  # It lets transformers 4 import DeBERTa under torch 2.16.
 from toolkit_export.families.decoder import MODEL_TYPES
 from toolkit_export.source import locate
 
-warnings.simplefilter("ignore")
+# What a peer needs beside torch, by the first word of its name.
+LIBRARIES = {"Optimum": ["optimum"], "ONNX": ["optimum"], "OpenVINO": ["openvino", "optimum"]}
 
 Batch = dict[str, np.ndarray]
 Run = Callable[[list[Batch]], list[np.ndarray]]  # batches to each one's outputs
@@ -113,10 +117,7 @@ class Problem:
 
     def label_file(self, peer: Peer, setting: int, corpus: Path, output: Path) -> None:
         rows = read_rows(corpus)
-        for row, scores in zip(rows, peer([row["text"] for row in rows], setting), strict=True):
-            table = dict(zip(self.names, scores.tolist(), strict=True))
-            row.update(pred_label=self.names[scores.argmax()], pred_score=float(scores.max()), pred_scores=table)
-        write_rows(output, rows)
+        write_scores(output, rows, self.names, peer(texts_of(rows), setting))
 
 
 def pipeline(problem: Problem, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Peer:
@@ -235,13 +236,41 @@ def torch_shortlisted(
     return score
 
 
+def installed(names: Iterable[str], *also: str) -> list[str]:
+    """Return the peers that have their libraries, and those in `also`. Say which are left out."""
+    found = []
+    for name in names:
+        needed = [*also, *LIBRARIES.get(name.split()[0], [])]
+        if lacking := [library for library in needed if not find_spec(library)]:
+            print(f"{name} is left out: it needs {lacking[0]}. See bench/requirements-peers.txt.", file=sys.stderr)
+        else:
+            found.append(name)
+    return found
+
+
+def use_all_cores() -> None:
+    """Give torch the cores that toolkit takes, whatever OMP_NUM_THREADS says."""
+    torch.set_num_threads(allowed_cores())
+
+
+def _optimum_class(problem: Problem) -> Any:
+    from optimum import onnxruntime as ort
+
+    return ort.ORTModelForSequenceClassification if problem.nli else ort.ORTModelForMaskedLM
+
+
+def _stock_export(problem: Problem, scratch: Path) -> Path:
+    """Return the folder of Optimum's plain ONNX export, which is made once for all the peers that start from it."""
+    if not (folder := scratch / "stock").exists():
+        _optimum_class(problem).from_pretrained(problem.folder, export=True).save_pretrained(folder)
+    return folder
+
+
 def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:
     from optimum import onnxruntime as ort
 
-    kind = ort.ORTModelForSequenceClassification if problem.nli else ort.ORTModelForMaskedLM
-    if not (scratch / "stock").exists():
-        kind.from_pretrained(problem.folder, export=True).save_pretrained(scratch / "stock")
-    stock, folder = kind.from_pretrained(scratch / "stock"), scratch / f"optimum-{int8}"
+    kind = _optimum_class(problem)
+    stock, folder = kind.from_pretrained(_stock_export(problem, scratch)), scratch / f"optimum-{int8}"
     if int8:
         settings = ort.AutoQuantizationConfig.avx512_vnni(is_static=False, per_channel=True)
         ort.ORTQuantizer.from_pretrained(stock).quantize(settings, folder)
@@ -253,12 +282,12 @@ def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:
     return problem.sorted_peer(lambda batches: [problem.pick(model(**b).logits, b["input_ids"]) for b in batches])
 
 
-def openvino(problem: Problem, hint: str) -> Peer:
+def openvino(problem: Problem, scratch: Path, hint: str) -> Peer:
+    """The model is converted from ONNX. OpenVINO's reader of torch needs `torch.jit.trace`, which torch has dropped."""
     import openvino as ov
 
-    _, batch = next(by_length(problem.encode(["a b", "c"]), 99, problem.tokenizer.pad_token_id))
-    example = {name: torch.tensor(value) for name, value in batch.items()}
-    converted = ov.convert_model(problem.model(torchscript=True), example_input=example)
+    converted = ov.convert_model(_stock_export(problem, scratch) / "model.onnx")
+    takes_types = any("token_type_ids" in port.names for port in converted.inputs)
     compiled = ov.compile_model(converted, "CPU", {"INFERENCE_PRECISION_HINT": "bf16", "PERFORMANCE_HINT": hint})
 
     def run(batches: list[Batch]) -> list[np.ndarray]:
@@ -270,7 +299,8 @@ def openvino(problem: Problem, hint: str) -> Peer:
             )
         )
         for at, batch in enumerate(batches):
-            queue.start_async(batch, at)
+            types = {"token_type_ids": np.zeros_like(batch["input_ids"])} if takes_types else {}
+            queue.start_async(batch | types, at)
         queue.wait_all()
         return [results[at] for at in range(len(batches))]
 

@@ -1,0 +1,1 @@
+"""What several benchmarks use. Nothing here is a benchmark."""
