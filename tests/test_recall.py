@@ -228,3 +228,8 @@ def test_a_label_of_one_of_several_tasks_is_spelled_as_for_only(tmp_path, for_la
     found = evaluate(checked, for_label=for_label)
     assert 0.2 < found.min_score < 0.25
     assert shlex.split(found.command)[3:5] == ["--only", only]
+    other_task = {"refund": "late", "late": "refund"}[drawn.prefix]
+    with pytest.raises(ToolkitError, match=f"drawn for '{only}'"):
+        evaluate(checked, for_label=drawn.for_label, prefix=other_task)
+    with pytest.raises(ToolkitError, match=f"evaluate --for-label {only}`"):
+        evaluate(checked)

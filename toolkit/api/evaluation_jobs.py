@@ -44,6 +44,7 @@ from toolkit.reporting import Progress, shows_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames, is_same_name
+from toolkit.task.cell_values import as_boolean
 
 if TYPE_CHECKING:
     from toolkit.evaluation.recall_evaluator import RecallEvaluator
@@ -227,9 +228,11 @@ class EvaluationJob(_Job):
         else:
             find = partial(self._rows.predictions.scored_label, source=self.source, prefix=self.prefix)
         label = find(self.for_label)
-        if (case := self._rows.drawn_for) and not is_same_name(drawn := cell(case.fields, LABEL_FIELD), label):
+        task = self.prefix if model is None and len(self.stored_prefixes) > 1 else None
+        if (case := self._rows.drawn_for) and not _is_drawn_for(drawn := cell(case.fields, LABEL_FIELD), label, task):
+            wanted = label if task is None else f"{task}={label}"
             raise error_at(
-                case, self.source, f"the row was drawn for {str(drawn)!r}. Draw another sample for {label!r}."
+                case, self.source, f"the row was drawn for {str(drawn)!r}. Draw another sample for {wanted!r}."
             )
         settings = (
             ("--recall", self._recall, DEFAULT_RECALL),
@@ -237,7 +240,6 @@ class EvaluationJob(_Job):
             ("--prefix", self.prefix, "pred"),
         )
         options = [word for name, value, default in settings if value != default for word in (name, str(value))]
-        task = self.prefix if model is None and len(self.stored_prefixes) > 1 else None
         return RecallEvaluator(
             self._rows, label, self._recall, text_of, selection.deleted, model is None, options, task
         )
@@ -350,6 +352,16 @@ class DiagnosisJob(_Job):
         for case, answer in zip(cases, answers, strict=True):
             case.answer = answer
         return selection
+
+
+def _is_drawn_for(drawn: object, label: str, task: str | None) -> bool:
+    """Return whether a sheet that records a label, or `TASK=LABEL`, was checked for this label.
+
+    Two tasks may share a label's meaning, but "true" means something else in each.
+    """
+    drawn_task, _, drawn_label = str(drawn).partition("=")
+    is_other_question = task is not None and as_boolean(label) is not None and not is_same_name(drawn_task, task)
+    return is_same_name(drawn, label) or (is_same_name(drawn_label, label) and not is_other_question)
 
 
 def _as_sequence(given: Sequence[str]) -> Sequence[str]:

@@ -114,12 +114,15 @@ class RecallEvaluation(Printed):
         return 0 if self.assured else None
 
     @property
+    def _full_label(self) -> str:
+        return self.label if self.task is None else f"{self.task}={self.label}"
+
+    @property
     def command(self) -> str | None:
         """The command that keeps the rows which reach the assured threshold."""
         if self.min_score is None:
             return None
-        only = self.label if self.task is None else f"{self.task}={self.label}"
-        return f"toolkit label ... --only {shlex.quote(only)} --min-score {self.min_score:.10g}"
+        return f"toolkit label ... --only {shlex.quote(self._full_label)} --min-score {self.min_score:.10g}"
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints."""
@@ -139,7 +142,7 @@ class RecallEvaluation(Printed):
         """Sentences that say what the figures are about."""
         weighted = f", weighted to stand for {self.corpus_rows:,}" if self.corpus_rows else ""
         opening = (
-            f"{self.rows:,} rows of {self.source}{weighted}. {self.label_rows:,} have {self.label!r}, whose share of "
+            f"{self.rows:,} rows of {self.source}{weighted}. {self.label_rows:,} have {self._full_label!r}, whose share of "
             f"the corpus is {shown(self.share)}. Intervals and lower bounds are 95%."
         )
         return list(map(printable, [opening, *self.left_out.sentences, *self.notes]))
@@ -167,7 +170,7 @@ class RecallEvaluation(Printed):
                     f"{cut.kept:.1%}",
                 ]
             rows.append(row)
-        return TextTable(f"For a recall of {100 * self.wanted_recall:g}% of {one_line(self.label)}", header, rows)
+        return TextTable(f"For a recall of {100 * self.wanted_recall:g}% of {one_line(self._full_label)}", header, rows)
 
     def strata_table(self) -> TextTable:
         """Return the table of how the sample was drawn, which only the report shows."""

@@ -438,7 +438,8 @@ def write_sample(
             picked = [Picked(row) for row, _ in chosen]
 
     _name_classes((item.row for item in picked), source, gold)
-    rows = check_rows(picked, gold, population.for_label)
+    drawn_for = population.for_label if for_label is None or prefix == "pred" else f"{prefix}={population.for_label}"
+    rows = check_rows(picked, gold, drawn_for)
     write_check_file(output, rows, gold, prefix, population.choices)
     already_labelled = sum(cell(row, gold) is not None for row in rows)
     classes = Counter(_class_of(prediction) for _, prediction in chosen)
