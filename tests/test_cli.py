@@ -66,7 +66,7 @@ def test_rows_with_errors_give_status_3(bundle):
         ("in.jsonl --labels a,b -o out.csv", 2, "own format, JSON Lines or Parquet"),
         ("in.jsonl --labels a,b --encoding klingon", 2, "Unknown encoding"),
         ("in.jsonl --bundle .", 1, "not a bundle"),
-        ("in.jsonl --task .", 1, "Is a directory"),
+        ("in.jsonl --task .", 1, "give a bundle with --bundle"),
         ("in.jsonl --labels a,b --model .", 1, "not a transformers checkpoint"),
         ("in.jsonl --bundle BUNDLE -o /dev/full", 1, "No space left"),
     ],

@@ -174,7 +174,6 @@ def test_the_command_names_each_task_after_its_file_or_folder(bundle, nli, mlm, 
         (["--task", "a.toml", "--task", "b.toml", "--labels", "x,y"], "cannot be combined with --labels"),
         (["--ask", "a=Good.", "--multi-label"], "--multi-label is not enough"),
         (["--ask", "a=Good.", "--no-chat"], "--no-chat is not enough"),
-        (["--task", ".", "--task", "b.toml"], "give a bundle with --bundle"),
     ],
 )
 def test_wrong_combinations_are_refused(corpus, arguments, message):

@@ -236,8 +236,8 @@ def evaluate(
     job = EvaluationJob(rows=rows, for_label=for_label, recall=recall, **options)
     if model is None and not job.is_labelled:
         remedy = "Give a model, or rows that are labelled."
-        if job.other_prefixes:
-            remedy = f"Give a model, or a `prefix`: {' or '.join(job.other_prefixes)}."
+        if job.stored_prefixes:
+            remedy = f"Give a model, or a `prefix`: {' or '.join(job.stored_prefixes)}."
         raise UsageError(f"No row of {job.source} has '{job.prefix}_label'. {remedy}")
     return job.run(None if model is None else EvaluatedModel.of(model))
 

@@ -142,8 +142,8 @@ class RecallEvaluation(Printed):
         """Sentences that say what the figures are about."""
         weighted = f", weighted to stand for {self.corpus_rows:,}" if self.corpus_rows else ""
         opening = (
-            f"{self.rows:,} rows of {self.source}{weighted}. {self.label_rows:,} have {self._full_label!r}, whose share of "
-            f"the corpus is {shown(self.share)}. Intervals and lower bounds are 95%."
+            f"{self.rows:,} rows of {self.source}{weighted}. {self.label_rows:,} have {self._full_label!r}, whose "
+            f"share of the corpus is {shown(self.share)}. Intervals and lower bounds are 95%."
         )
         return list(map(printable, [opening, *self.left_out.sentences, *self.notes]))
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from toolkit.errors import ToolkitError, UsageError, suggest
+from toolkit.errors import ToolkitError, suggest
 from toolkit.storage import digest, local_path
 from toolkit.task.entities import EntityReader, around_entities
 from toolkit.task.template import Field, FieldReader, Part, Slot, Soft, escape, field_names, merge_text, parse
@@ -411,7 +411,7 @@ def read_text(path: Path) -> str:
     except FileNotFoundError:
         raise ToolkitError(f"{path} does not exist. Check the path.") from None
     except IsADirectoryError:
-        raise UsageError(f"{path} is a folder. Name a file, or give a bundle with --bundle.") from None
+        raise ToolkitError(f"{path} is a folder. Name a file, or give a bundle with --bundle.") from None
     except UnicodeDecodeError:
         raise ToolkitError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
