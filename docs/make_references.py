@@ -1,6 +1,8 @@
-"""Write the manual's two references, from `--help` and from the docstrings. Run `make references` after a change."""
+"""Write the manual's references, from `--help` and from the docstrings. Run `make references` after a change."""
 
+import ast
 import inspect
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,28 @@ from toolkit.cli import app
 _WIDTH = 110
 # The classes' other methods serve the package's own modules.
 _METHODS_FOR_USERS = re.compile(r"\w+\.((from|label|fill)(_\w+)?|fit|bench|distill|to_dict)|TextClassifier\.predict\w*")
+_ROOT = Path(__file__).parents[1]
+# The modules whose docstrings describe each method and stored format.
+_TOPICS = {
+    "The adaptive method": "scoring/adaptive scoring/head_fitting",
+    "Learning from examples": "api/checked scoring/example_fitting scoring/example_summary backends/replay",
+    "Naming a model": "../export/toolkit_export/source",
+    "NLI models": "scoring/entailment",
+    "Sentence encoders": "scoring/similarity",
+    "Language models": "scoring/cloze scoring/phrases scoring/chat",
+    "Classifiers": "scoring/classifier",
+    "Discovery": "discovery/sampling discovery/clustering discovery/label_fit",
+    "Sampling and intervals": "evaluation/design evaluation/recall evaluation/choosing",
+    "Training": "api/encoder_training api/linear_training train/finetune train/pet train/knowprompt train/options",
+    "Tiers": "scoring/tiers scoring/tier_fitting",
+    "Students": "distillation/agreement distillation/deferral",
+    "Devices and clusters": "backends/devices pipeline/cluster",
+    "Label files": "task/label_files",
+    "Passes over a corpus": "corpus/scan",
+    "Object storage": "remote/__init__",
+    "Bundles and exports": "backends/export",
+    "Checkpoints": "pipeline/checkpoint pipeline/migration",
+}
 
 
 def commands_page() -> Iterator[str]:
@@ -41,6 +65,18 @@ def python_page() -> Iterator[str]:
         for member_name, member in _own_members(value) if inspect.isclass(value) else ():
             yield f"### {name}.{member_name}"
             yield _entry(member_name, member)
+
+
+def methods_page() -> Iterator[str]:
+    """Yield the paragraphs of the reference of methods. The modules are parsed, since some would import torch."""
+    yield "# Reference of methods and stored formats"
+    yield "This page is generated from the modules' docstrings by `make references`."
+    for topic, modules in _TOPICS.items():
+        yield f"## {topic}"
+        for module in modules.split():
+            path = posixpath.normpath(f"toolkit/{module}.py")
+            yield f"From [{path}](../{path}):"
+            yield f"```text\n{ast.get_docstring(ast.parse((_ROOT / path).read_text(encoding='utf-8')))}\n```"
 
 
 def _own_members(kind: type) -> Iterator[tuple[str, Any]]:
@@ -72,7 +108,11 @@ def _entry(name: str, value: Any) -> str:
     return "```text\n{}\n```".format("\n\n".join(lines))
 
 
-PAGES = {"reference-commands.md": commands_page, "reference-python.md": python_page}
+PAGES = {
+    "reference-commands.md": commands_page,
+    "reference-python.md": python_page,
+    "reference-methods.md": methods_page,
+}
 
 
 def text_of(page: str) -> str:

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import openpyxl
 
 from tests import tiny
-from tests.conftest import read_output, texts, write_corpus
+from tests.conftest import texts, write_corpus
 from toolkit import Labeler, export
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +62,7 @@ def write_files(folder):
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.labeled*"))
     corpus = texts(200, longest=8)
     write_corpus(folder / "corpus.jsonl", corpus)
+    (folder / "labels.txt").write_text("\n".join(LABELS))
     write_examples(folder / "few.jsonl", LABELS)
     write_examples(folder / "labelled.jsonl", LABELS, seed=3)
     write_examples(folder / "gold.jsonl", LABELS, seed=2)
@@ -82,13 +83,10 @@ def write_files(folder):
 
 def fill_in(path, gold):
     """Do the reader's part after `toolkit sample`: take a row's known label, or else agree with the prediction."""
-    if path.suffix == ".xlsx":
-        book = openpyxl.load_workbook(path)
-        header, *lines = book.active.iter_rows()
-        for line in lines:
-            cells = {name.value: cell for name, cell in zip(header, line, strict=True)}
-            cells[gold].value = cells["label"].value or cells["pred_label"].value
-        book.save(path)
-    else:
-        rows = [row | {gold: row.get("label") or row["pred_label"]} for row in read_output(path)]
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    book = openpyxl.load_workbook(path)
+    header, *lines = book.active.iter_rows()
+    for line in lines:
+        cells = {name.value: cell for name, cell in zip(header, line, strict=True)}
+        answer = cells.get("label", cells[gold]).value or cells["pred_label"].value
+        cells[gold].value = answer if answer in json.loads(cells["pred_scores"].value) else "(none of these)"
+    book.save(path)

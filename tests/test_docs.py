@@ -5,13 +5,14 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
+from bench.__main__ import benchmarks
 from docs import make_references
 from tests.manual import PAGES, ROOT, text_of
 from toolkit import Demonstrations, Task
 from toolkit.cli import app
 from toolkit.task.spec import read_task
 
-DOCS = "\n".join(map(text_of, PAGES))
+GUIDES = "\n".join(text_of(page) for page in PAGES if not page.startswith(("docs/reference-", "examples/")))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")) + sorted(ROOT.glob("bench/tasks/*")), ids=str)
@@ -24,7 +25,7 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = (ROOT / page).parent / name if name else ROOT / page
@@ -51,10 +52,21 @@ def test_help_names_values_plainly_and_ends_with_an_example_that_parses():
         command.make_context(name, arguments)
 
 
-def test_every_key_and_option_is_documented():
-    options = {
-        p.opts[-1] for command in get_command(app).commands.values() for p in command.params if p.opts[0][0] == "-"
-    }
-    keys = {*Task.__struct_fields__, *Demonstrations.__struct_fields__}
-    assert [name for name in options if not re.search(rf"{name}(?![\w-])", DOCS)] == []
-    assert [key for key in keys if not re.search(rf"`\[?{key}\b", DOCS)] == []
+@pytest.mark.parametrize("kind", [Task, Demonstrations])
+def test_every_key_of_a_task_file_is_documented(kind):
+    assert [key for key in kind.__struct_fields__ if f" {key}: " not in kind.__doc__] == []
+
+
+def test_the_guides_name_only_options_that_exist():
+    group = get_command(app)
+    parameters = [parameter for command in (group, *group.commands.values()) for parameter in command.params]
+    options = {name for parameter in parameters for name in (*parameter.opts, *parameter.secondary_opts)}
+    assert set(re.findall(r"`(--[\w-]+)", GUIDES)) - options <= {"--help"}
+
+
+def test_the_benchmarks_that_are_named_exist():
+    assert set(re.findall(r"python -m bench\s(\w[\w-]*)", GUIDES)) <= benchmarks().keys()
+
+
+def test_the_manual_stays_short():
+    assert len(GUIDES.split()) <= 12_000

@@ -10,14 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import typer
 from typer.main import get_command
 from typer.testing import CliRunner
 
 import toolkit
+from bench.__main__ import benchmarks
 from tests import manual
 from tests.manual import PAGES, ROOT, blocks, commands
-from tests.t5 import save_t5
 from toolkit import Labeler
 from toolkit.cli import app
 from toolkit.train.options import Options
@@ -26,7 +25,8 @@ from toolkit_export import source
 CLI = get_command(app)
 PROJECT = tomllib.loads(manual.text_of("pyproject.toml"))
 NEEDS_MORE = re.compile(r"^toolkit -|--device cuda|--ray (?!local)")  # the user's shell, a GPU, or a cluster
-WALKTHROUGHS = ["README.md", "examples/README.md"]  # Other pages list alternatives, which may write to one output.
+# Other pages list alternatives, which may write to one output.
+WALKTHROUGHS = ["README.md", "docs/tutorial.md", "examples/README.md"]
 
 
 def runnable(page):
@@ -36,7 +36,7 @@ def runnable(page):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """The reader's folder. Hub models are tiny, training takes two steps, and a sample is checked once it is drawn."""
-    models = {"t5": save_t5(tmp_path_factory.mktemp("t5"))} | manual.stand_ins(tmp_path_factory.mktemp("hub"))
+    models = manual.stand_ins(tmp_path_factory.mktemp("hub"))
     locate, recipes, sample = source.locate, Options.recipes, toolkit.sample
 
     def stand_in(name, offline=False, encoder=False):
@@ -87,12 +87,10 @@ def test_python_runs(page):
 @pytest.mark.usefixtures("_in_readers_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")])
 def test_tasks_label_a_row(page):
-    row = {"text": "The storm caused a flood.", "head_span": [4, 9], "tail_span": [19, 24]}
     for block in blocks(page, "toml"):
         Path("task.toml").write_text(block, encoding="utf-8")
-        manual.write_examples(Path("few.jsonl"), tomllib.loads(block)["labels"])
         labeler = Labeler.from_task("task.toml")
-        assert next(labeler.label([row])).label in labeler.labels
+        assert next(labeler.label(["The storm caused a flood."])).label in labeler.labels
 
 
 def test_every_example_task_is_run():
@@ -102,15 +100,7 @@ def test_every_example_task_is_run():
 
 def parse(command, arguments):
     """Raises for an unknown option, a missing argument or a value of the wrong type. Runs nothing."""
-    command.make_context(command.name, ["1" if word == "N" else word for word in arguments])
-
-
-def parse_script(module, arguments):
-    path = ROOT / f"{module.replace('.', '/')}.py"
-    if "typer.run(main)" in path.read_text(encoding="utf-8"):
-        script = typer.Typer()
-        script.command()(importlib.import_module(module).main)
-        parse(get_command(script), arguments)
+    command.make_context(command.name, list(arguments))
 
 
 @pytest.mark.parametrize("page", filter(commands, PAGES))
@@ -121,12 +111,8 @@ def test_commands_exist(page):
                 assert any(option in parameter.opts for parameter in CLI.params)
             case ["toolkit", name, *arguments]:
                 parse(CLI.commands[name], arguments)
-            case ["python", "-m", module, *arguments]:
-                parse_script(module, arguments)
-            case ["python", script, *_]:
-                assert (ROOT / script).is_file()
-            case ["pip", "install", *_, "-r", requirements]:
-                assert (ROOT / requirements).is_file()
+            case ["python", "-m", "bench", name]:
+                assert name in benchmarks()
             case ["pip", "install", requirement]:
                 extras = {extra for listed in re.findall(r"\[(.*?)]", requirement) for extra in listed.split(",")}
                 assert extras <= PROJECT["project"]["optional-dependencies"].keys()
@@ -136,8 +122,6 @@ def test_commands_exist(page):
                 assert any(
                     line.startswith(f"{marker}:") for line in PROJECT["tool"]["pytest"]["ini_options"]["markers"]
                 )
-            case ["make", target, *_]:
-                assert f"\n{target}:" in manual.text_of("Makefile")
             case _:
                 pytest.fail(f"Nothing checks `{shlex.join(words)}`. Add a case for it here.")
 
