@@ -176,7 +176,7 @@ def rows_of(file: Input) -> Iterator[Row]:
 
 
 class Source:
-    """A corpus, with how to read it.
+    r"""A corpus, with how to read it.
 
     Every command and function that reads rows follows these rules.
 
@@ -206,6 +206,7 @@ class Source:
     Tables:
         - The delimiter (comma, semicolon, bar or tab) and the quote are those that give the first 64 kB an even width.
           A tie is refused, and so are quotes that join lines which could each be a row, until `quote` settles them.
+        - `delimiter` is one character, `tab`, or `\x01` for Hive's.
         - The header is the first line. Up to five titles of one cell each, above a header with a `text` column, are
           left out with a warning. Other titles need `header_line`.
         - A header without a `text` column is refused if it looks like the rows below it, until `no_header` or

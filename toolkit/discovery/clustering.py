@@ -1,4 +1,4 @@
-"""Group sentence vectors by Ward's hierarchical clustering, and choose the number of groups."""
+"""Group sentence vectors by Ward's hierarchical clustering, and choose the number of groups by silhouette."""
 
 import numpy as np
 from scipy.cluster import hierarchy

@@ -1,6 +1,10 @@
 """Judge how well labels fit each group, and find the labels that are confused with each other.
 
-docs/discover.md explains the method. Its constants were chosen on the training files of the sets named there.
+No label fits a group if the NLI model clearly rejects every label for half of its rows. Where nearly every group has a
+label of its own, labels are also matched with groups, and a large, tight group that is left over fits none. Two labels
+are confused if they are close calls for a tenth of their rows.
+
+The constants were chosen on the training files of public sets, among them clinc150.
 """
 
 from collections import Counter, defaultdict

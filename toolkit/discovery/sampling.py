@@ -1,4 +1,8 @@
-"""Draw the rows that discovery reads, in bounded time and memory."""
+"""Draw the rows that discovery reads, in bounded time and memory.
+
+Of a pipe, the first million rows are sampled, and of a corpus above 2 GB, 64 evenly spaced parts. A compressed file is
+one part. Texts are cut at 2,000 characters.
+"""
 
 import heapq
 import logging

@@ -225,7 +225,7 @@ class Evaluation(Printed):
         skipped: The rows left empty, or deleted, among a check file's checked ones. They widen the intervals.
         corpus_rows: The number of labelled rows that `toolkit sample` drew from, if it drew these.
         figures: The overall metrics by name, such as `accuracy`.
-        classes: Each label's metrics.
+        classes: Each label's checked `rows`, and its `figures` by name, such as `share`.
         confusion: The confusion matrix.
         confidence: The suggested minimum scores, and the curves of precision and reliability.
         group_by: The field that the rows were grouped by.

@@ -11,6 +11,7 @@ A job of under 512 rows (128 with many labels) fits no threshold on a CPU. An ex
 of int8's error on 64 built-in prompts, and that bound is the threshold, scaled for phrases, cosines and the adaptive
 head. It reruns more rows than a fitted one. On a GPU, with batch calibration, and with an export that has no bound, a
 job below about 130 rows runs in fp32.
+So does a command with at most 20 rows and 1,000 tokens for each model, which would not repay loading int8.
 """
 
 from collections.abc import Callable, Sequence
