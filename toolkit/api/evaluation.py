@@ -192,6 +192,7 @@ def evaluate(
         Lost Luggage         The label `lost_luggage`, since letter case, spaces and underscores do not count.
         7, 7.0 or 7,0        The label `7` or `007` if there is one, and else a class number.
         TRUE, WAHR, VRAI     The label `true`, `yes` or `1`, or a task's only label, and else class 1.
+                             `yes` and `no` also stand for the labels `true` and `false`.
         (none of these), []  No label fits. Only a null label or the task's none label is then right.
         a, b or a; b or a|b  Several labels. So is a list, or its text in JSON, Python, numpy, R, Spark or PostgreSQL.
                              For filling, a list gives all the right answers.

@@ -17,8 +17,8 @@ With `chat = true` and a `template`, no list is added and the labels' words are 
 message, except that the line with `{label}` begins the answer if it reads no field.
 
 The chat template runs once, at export, in Jinja's sandbox: for at most 2 seconds, 20,000 characters and, on Linux, 512
-MB. It is told a fixed date, and not to reason aloud. No row can spell the tokens that it writes, if the tokenizer has
-them as tokens of their own.
+MB. It is told a fixed date, and not to reason aloud. No row can spell its control tokens. A marker that the
+tokenizer has no token for, such as Llama 2's `[INST]`, is ordinary text.
 """
 
 import json
