@@ -13,7 +13,7 @@ from toolkit_export.sentence import read_sentence_settings
 log = logging.getLogger("toolkit.export")
 
 # Raise this whenever a change gives different graphs for the same checkpoint.
-EXPORTER_VERSION = 3
+EXPORTER_VERSION = 4
 
 
 def require_libraries(job: str, otherwise: str = "") -> None:
