@@ -6,9 +6,10 @@ python -m bench adaptive multi-label DATA
 python -m bench adaptive languages DATA
 python -m bench adaptive agreement DATA [SET ...]
 python -m bench adaptive encoders DATA [MODEL ...]
+python -m bench adaptive several DATA SET [--rows 1000]
 python -m bench adaptive speed DATA SET [--rows 10000]
 
-All but `encoders` and `speed` keep the models' outputs in bench/out/outputs.sqlite, so a second run takes seconds.
+All but `encoders`, `several` and `speed` keep the models' outputs in bench/out/outputs.sqlite, for a quick second run.
 """
 
 import gc
@@ -31,8 +32,8 @@ from bench.shared.measuring import counted_work, cpu_timed_call, timed
 from bench.shared.metrics import accuracy_of
 from bench.shared.report import print_table
 from bench.shared.results import StoredMemo, stored_outputs
-from toolkit import Labeler, Plan, Prediction
-from toolkit.backends.base import MAIN
+from toolkit import Labeler, MultiTaskLabeler, Plan, Prediction, Task
+from toolkit.backends.base import ENCODER, MAIN
 from toolkit.backends.engine import Engine, OnnxBackend
 from toolkit.scoring.embedding import ENGLISH_ENCODER, Embedder, normalise
 from toolkit.scoring.head_fitting import Clusters, Sample
@@ -239,6 +240,23 @@ def without_teacher(embed: Callable[[list[str]], Any], rows: Rows, names: list[s
     clustered = Clusters(Sample(vectors, label_vectors, 1.0)).grown_from_names()
     by_names, by_clusters = (np.take(names, found.argmax(axis=1)) for found in (vectors @ label_vectors.T, clustered))
     return accuracy_of(rows, by_names.tolist()), accuracy_of(rows, by_clusters.tolist()), seconds / len(rows)
+
+
+@app.command()
+def several(data: Path, name: str, rows: int = 1000) -> None:
+    """The encoder's work for three tasks in one run, beside that for one. Each task has a third of the labels."""
+    every_row, names = corpus(data, name)
+    chance = random.Random(0)
+    tasks = {f"task{number}": Task(labels=chance.sample(names, max(len(names) // 3, 2))) for number in range(3)}
+    work = []
+    with tempfile.TemporaryDirectory() as folder:
+        source = write_rows(Path(folder, "corpus.jsonl"), every_row[:rows])
+        for count in (1, 3):
+            labeler = MultiTaskLabeler.from_tasks(dict(list(tasks.items())[:count]))
+            with counted_work(OnnxBackend, ENCODER) as tokens:
+                labeler.label_file(source, overwrite=True)
+            work.append(sum(tokens))
+    print_table(["Tokens for one task", "For three", "Ratio"], [[*map(round, work), f"{work[1] / work[0]:.2f}"]])
 
 
 @app.command()

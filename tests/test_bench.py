@@ -169,6 +169,11 @@ def test_adaptive_encoders(data):
     assert row["trec"] == row["agnews"]  # The two sets have the same rows.
 
 
+def test_adaptive_several(data):
+    [row] = table("adaptive", "several", data, "trec")
+    assert 1 <= number(row["Ratio"]) < 1.5
+
+
 def test_adaptive_speed(data):
     [row] = table("adaptive", "speed", data, "trec", "--rows", 60, "--baseline-pairs", 0)
     assert row["Rows"] == "60"

@@ -54,15 +54,19 @@ def cpu_timed_call(job: Callable[..., Any], *arguments: object, **options: objec
 
 
 @contextmanager
-def counted_work(backend_class: Any) -> Iterator[list[float]]:
-    """Yield a list of the tokens in each call of such a backend. A token in fp32 counts at its usual cost in int8."""
+def counted_work(backend_class: Any, role: str | None = None) -> Iterator[list[float]]:
+    """Yield a list of the tokens in each call of such a backend. A token in fp32 counts at its usual cost in int8.
+
+    With a role, only the calls to that model are counted.
+    """
     from toolkit.distillation.costs import EXACT_WORK
 
     work: list[float] = []
     run = backend_class.run
 
     def counted(backend, sequences, *arguments, precision, **options):
-        work.append(sequences.input_ids.lengths.sum() * (EXACT_WORK if precision == "fp32" else 1))
+        if role in (None, options.get("model")):
+            work.append(sequences.input_ids.lengths.sum() * (EXACT_WORK if precision == "fp32" else 1))
         return run(backend, sequences, *arguments, precision=precision, **options)
 
     with patch.object(backend_class, "run", counted):

@@ -278,6 +278,8 @@ def train_bundle(
 
     if task is None:
         task = "task.toml" if options.method not in ENCODER_METHODS or Path("task.toml").exists() else Task()
+        if isinstance(task, str):
+            log.info("Reading the task from ./%s.", task)
     given, task_file = given_task(task)
     options = _with_method(options, given, task_file)
     options.check(dev=dev, unlabeled=unlabeled)

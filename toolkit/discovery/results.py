@@ -77,7 +77,11 @@ class Discovery(Printed):
 
     def label_file(self) -> str:
         """Return a file for `--labels @FILE`: the given labels, and one for each group that none of them fits."""
-        new = {group.name: ", ".join(group.keywords) for group in self.groups if not group.fits}
+        new: dict[str, str] = {}
+        for group in self.groups:
+            if not group.fits:
+                description = ", ".join(group.keywords)
+                new[group.name] = "" if description in new.values() else description  # Labels' words must differ.
         return "".join(_label_line(name, description) for name, description in (self.labels | new).items())
 
     def __str__(self) -> str:
