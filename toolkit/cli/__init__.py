@@ -90,7 +90,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, interrupt)
         sys.unraisablehook = _report_unraisable
         threading.excepthook = _report_thread_error
-        atexit.register(gc.freeze)  # The exit frees all memory anyway, and collecting it first is slow.
+        atexit.register(_skip_last_collection)
 
         from toolkit.cli.commands import app
 
@@ -109,6 +109,12 @@ def main() -> None:
             place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
             _fail(f"{place}{error.strerror or error}. Put that right, and run the same command again.")
         raise
+
+
+def _skip_last_collection() -> None:
+    """The exit frees all memory anyway, and collecting it first is slow. But torch's extensions would report leaks."""
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def _fail(message: str, exit_status: int = 1) -> NoReturn:
