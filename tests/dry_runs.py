@@ -114,6 +114,7 @@ def profiles(paths):
 
 def peak_bytes(folder, card, lengths):
     """The most memory that a card holds while rows of these lengths run in fp16."""
+    devices.Cuda.workers_per_unit = 1  # The peak then does not depend on how two threads overlap.
     _run(_engine(folder, card), lengths, "fp16")
     return counter("peak").value
 
