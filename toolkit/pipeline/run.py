@@ -135,14 +135,14 @@ def _identity_key(key: str, name: str, names: Sequence[str]) -> str:
 
 @dataclass
 class RunTask:
-    """What the driver knows of one of a run's tasks. `Run.scan` sets the sample, and the reader in the settings."""
+    """What the driver knows of one of a run's tasks, once the corpus is scanned."""
 
     name: str
     predictor: Predictor
     settings: TaskSettings
     student_folder: Path
-    sample: Sequence[Texts] = ()
-    has_more: bool = False  # whether the run has rows beyond the sample
+    sample: Sequence[Texts]
+    has_more: bool  # whether the run has rows beyond the sample
     certificate: Certificate | None = None
 
 
@@ -159,6 +159,7 @@ class Run:
 
     # The first step, `scan`, sets these.
     scanned: Scan
+    tasks: list[RunTask]
     total_rows: int | None  # None for a pipe
     held_rows: Iterator[Row] | None  # a pipe's or a trial's rows, which have no blocks: the driver hands them out
     sample_rows: list[Row]  # Each task's sample is what it reads of the first of these.
@@ -167,25 +168,17 @@ class Run:
         self, job: LabelJob, names: Sequence[str], executor: Executor, checkpoint: Checkpoint | None, folder: Path
     ) -> None:
         self.job = job
+        self.names = names
         self.executor = executor
         self.checkpoint = checkpoint
         self.folder = folder
-        self.tasks: list[RunTask] = []
-        for number, (name, predictor) in enumerate(zip(names, executor.group.predictors, strict=True)):
-            columns = Columns(predictor, name, job.keep, job.source.name, job.scores)
-            settings = TaskSettings(predictor.assets.task.reader(), columns)
-            self.tasks.append(RunTask(name, predictor, settings, folder / f"student-{number}"))
-        self.shard_settings = ShardSettings(
-            tasks=(),
-            copied_fields=[] if job.output.needs_input else job.keep,
-            parts_folder=folder if checkpoint else None,
-            compress=job.output.is_compressed,
-        )
+        predictors = dict(zip(names, executor.group.predictors, strict=True))
+        self.columns = [Columns(own, name, job.keep, job.source.name, job.scores) for name, own in predictors.items()]
+        self.row_filter = None
         if job.only is not None:
             from toolkit.pipeline.filtering import RowFilter
 
-            row_filter = RowFilter(job.only, {task.name: task.predictor for task in self.tasks})
-            self.shard_settings = replace(self.shard_settings, row_filter=row_filter)
+            self.row_filter = RowFilter(job.only, predictors)
         self.identity = self._identity()
         self.state = RunState(tallies=[Tally() for _ in names])
         self.earlier = checkpoint.earlier if checkpoint else None  # the record of an unfinished run
@@ -199,15 +192,15 @@ class Run:
 
     def _identity(self) -> dict[str, Any]:
         """Return all that decides the output's rows but the input itself, under names that a message can use."""
-        names = [task.name for task in self.tasks]
+        names = self.names
         config = self.executor.group.config
         identity = {
-            _identity_key(key, task.name, names): value
-            for task in self.tasks
-            for key, value in task.predictor.identity.items()
+            _identity_key(key, name, names): value
+            for name, predictor in zip(names, self.executor.group.predictors, strict=True)
+            for key, value in predictor.identity.items()
         }
         identity |= {
-            "list of tasks": names if len(names) > 1 else None,
+            "list of tasks": list(names) if len(names) > 1 else None,
             "--exact setting": config.exact,
             "--agreement setting": config.agreement,
             "--student setting": config.student,
@@ -216,60 +209,71 @@ class Run:
 
     def scan(self) -> None:
         """Make the first pass, and find the number of rows, and each task's sample and text field."""
-        job, source = self.job, self.job.source
-        sample = self._scan_files() if source.is_file else self._start_pipe()
+        predictors = self.executor.group.predictors
+        # One sample serves all tasks, so it is drawn for the one that wants the most rows.
+        sampler = max(predictors, key=lambda predictor: largest_sample(predictor.method))
+        sample = self._scan_files(sampler) if self.job.source.is_file else self._start_pipe(sampler)
         self.identity["input"] = self.scanned.digest
         self.sample_rows = list(map(jsonl.parse, sample))
-        text_fields = own_text_fields([task.predictor.assets.task for task in self.tasks], job.text_field)
-        for task, text_field in zip(self.tasks, text_fields, strict=True):
-            rows, is_full = task.predictor.take_sample(self.sample_rows, _size_of)
-            spec = task.predictor.assets.task
-            reader = spec.reader(find_text_field(source, rows, spec.fields, text_field))
-            task.settings = replace(task.settings, reader=reader)
-            task.sample = list(map(task.settings.texts_of, rows))
-            task.has_more = is_full if self.total_rows is None else self.total_rows > len(rows)
-            check_sample(source, rows, task.sample)
+        text_fields = own_text_fields([predictor.assets.task for predictor in predictors], self.job.text_field)
+        self.tasks = list(map(self._scanned_task, range(len(predictors)), predictors, text_fields))
+
+    def _scanned_task(self, number: int, predictor: Predictor, text_field: str | None) -> RunTask:
+        source, task = self.job.source, predictor.assets.task
+        rows, is_full = predictor.take_sample(self.sample_rows, _size_of)
+        reader = task.reader(find_text_field(source, rows, task.fields, text_field))
+        settings = TaskSettings(reader, self.columns[number])
+        sample = list(map(settings.texts_of, rows))
+        check_sample(source, rows, sample)
+        has_more = is_full if self.total_rows is None else self.total_rows > len(rows)
+        return RunTask(self.names[number], predictor, settings, self.folder / f"student-{number}", sample, has_more)
 
     @property
-    def _most_sampled(self) -> Predictor:
-        """The predictor that wants the largest sample."""
-        return max(self.executor.group.predictors, key=lambda predictor: largest_sample(predictor.method))
+    def shard_settings(self) -> ShardSettings:
+        """What a worker needs to label this run's shards."""
+        return ShardSettings(
+            tasks=[task.settings for task in self.tasks],
+            copied_fields=[] if self.job.output.needs_input else self.job.keep,
+            parts_folder=self.folder if self.checkpoint else None,
+            compress=self.job.output.is_compressed,
+            row_filter=self.row_filter,
+        )
 
-    def _scan_files(self) -> list[Row]:
+    def _scan_files(self, sampler: Predictor) -> list[Row]:
         """Have the workers read every row once, and return a random sample."""
         job, source = self.job, self.job.source
-        every_columns = [task.settings.columns for task in self.tasks]
         settings = ScanSettings(
-            sample_size=job.limit or largest_sample(self._most_sampled.method),
+            sample_size=job.limit or largest_sample(sampler.method),
             block_bytes=BLOCK_BYTES if job.limit else self._block_bytes(),
             temporary_folder=None if job.limit else self.folder / "input",
             # Where the last step reads the input again, the shards read a copy, so that the input is read only twice.
             copy_all=job.output.needs_input,
             # A row that has one of the new fields already is refused now, before any output.
-            inspections=[(columns.prefix.encode(), columns.check) for columns in every_columns],
+            inspections=[(columns.prefix.encode(), columns.check) for columns in self.columns],
         )
         scanned = self.scanned = scan_corpus(source, settings, self.executor.map, self.split_bytes)
         self.total_rows = min(job.limit or scanned.rows, scanned.rows)
         self.held_rows = scanned.rows_in_sample(source) if job.limit else None
-        sample, _ = self._most_sampled.take_sample(scanned.sampled_rows(), _size_of)
+        sample, _ = sampler.take_sample(scanned.sampled_rows(), _size_of)
         every_row = chain.from_iterable(read_blocks(scanned.blocks)) if scanned.blocks else source.records()
-        every_columns[0].check_kept(map(jsonl.parse, chain(sample, every_row)))
+        self.columns[0].check_kept(map(jsonl.parse, chain(sample, every_row)))
         return sample
 
-    def _start_pipe(self) -> list[Row]:
+    def _start_pipe(self, sampler: Predictor) -> list[Row]:
         """A pipe has no first pass. Return its first rows as the sample."""
         self.scanned = Scan(Reservoir(0))
         self.total_rows = None
         rows = islice(self.job.source.records(), self.job.limit)
-        sample, _ = self._most_sampled.take_sample(rows, _size_of)
+        sample, _ = sampler.take_sample(rows, _size_of)
         self.held_rows = chain(sample, rows)
-        self.tasks[0].settings.columns.check_kept(map(jsonl.parse, sample))
+        self.columns[0].check_kept(map(jsonl.parse, sample))
         return sample
 
     def _block_bytes(self) -> int:
         """Return a size at which several blocks fit in a shard, even if the rows are all text and 40 bytes long."""
-        short_row = [("a" * 40,) * len(task.predictor.assets.task.fields) for task in self.tasks]
-        by_work = min(int(10 * self.executor.shard_tokens / self.executor.group.row_tokens(short_row)), BLOCK_BYTES)
+        group = self.executor.group
+        short_row = [("a" * 40,) * len(predictor.assets.task.fields) for predictor in group.predictors]
+        by_work = min(int(10 * self.executor.shard_tokens / group.row_tokens(short_row)), BLOCK_BYTES)
         return max(by_work, _LEAST_BLOCK_BYTES, min(self.job.source.size // _MOST_BLOCKS, MOST_SHARD_BYTES))
 
     def change_executor(self, executor: Executor) -> None:
@@ -396,7 +400,7 @@ class Run:
 
         group = self.executor.group
         shards = self._shards(self.executor.shard_tokens * group.speedup([audit.plan for audit in self.state.audits]))
-        worker_task = partial(label_shard, replace(self.shard_settings, tasks=[task.settings for task in self.tasks]))
+        worker_task = partial(label_shard, self.shard_settings)
         results = audited_in_order(self.executor, worker_task, shards, self.state.audits, progress.advance, on_redo)
         is_plain_run = bool(self.total_rows) and not (stream or self.job.only or group.config.agreement)
         may_suggest_student = is_plain_run and all(predictor.could_use_student for predictor in group.predictors)
