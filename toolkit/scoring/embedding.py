@@ -13,7 +13,7 @@ from toolkit.task.template import Field
 from toolkit.tokens import Array, Ragged, Sequences, concatenated_ranges
 
 ENGLISH_ENCODER = "intfloat/e5-base-v2"
-MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
+MULTILINGUAL_ENCODER = "intfloat/multilingual-e5-base"
 
 _TOKENS_AT_ONCE = 200_000  # An export that does not pool gives a vector for each of them.
 # Unit vectors on this grid have products that are multiples of 2**-50, whose sums float64 holds exactly.
