@@ -83,7 +83,7 @@ def parity(corpus: Path, model: str = MODEL, rows: int = 4) -> None:
 
 @app.command()
 def speed(corpus: Path, model: str = MODEL, rows: int = 64, peer_rows: int = 32, budget: int = 512) -> None:
-    """Time rows under a plan that other rows were fitted on, and then torch bf16 with a cached prefix."""
+    """Time rows under a plan that other rows were fitted on, and then torch with a cached prefix."""
     labels = label_names(corpus)
     sample = sample_of(corpus, FITTING_ROWS + rows)
     timed_rows = sample[FITTING_ROWS:]
@@ -97,7 +97,7 @@ def speed(corpus: Path, model: str = MODEL, rows: int = 64, peer_rows: int = 32,
 
     import transformers
 
-    from bench.shared import method_peers
+    from bench.shared import method_peers, peers
 
     before, after = prompt_around_text(transformers.AutoTokenizer.from_pretrained(locate(model)), labels)
     peer = method_peers.in_context(model, before, " {text}" + after, labels)
@@ -106,5 +106,5 @@ def speed(corpus: Path, model: str = MODEL, rows: int = 64, peer_rows: int = 32,
     fixed_seconds = timed(peer, timed_rows[:1], budget)
     seconds, theirs = timed_call(peer, timed_rows[:peer_rows], budget)
     peer_rate = (peer_rows - 1) / (seconds - fixed_seconds)
-    print(f"torch bf16: {peer_rate:.2f} rows/s, with {agreement(theirs, found):.0%} of the same labels")
-    print(f"toolkit against torch bf16: {rate / peer_rate:.2f}x")
+    print(f"{peers.TORCH}: {peer_rate:.2f} rows/s, with {agreement(theirs, found):.0%} of the same labels")
+    print(f"toolkit against {peers.TORCH}: {rate / peer_rate:.2f}x")

@@ -75,8 +75,8 @@ def main(
             "Optimum int8": (partial(peers.optimum, problem, scratch, int8=True), TOKENS),
             "torch fp32": (partial(peers.torch_sorted, problem, torch.float32), TOKENS),
             "torch bf16": (partial(peers.torch_sorted, problem, torch.bfloat16), TOKENS),
-            "OpenVINO bf16, one stream": (partial(peers.openvino, problem, scratch, "LATENCY"), TOKENS),
-            "OpenVINO bf16, a stream per core": (partial(peers.openvino, problem, scratch, "THROUGHPUT"), TOKENS),
+            "OpenVINO, one stream": (partial(peers.openvino, problem, scratch, "LATENCY"), TOKENS),
+            "OpenVINO, a stream per core": (partial(peers.openvino, problem, scratch, "THROUGHPUT"), TOKENS),
         }
         makers = {name: makers[name] for name in peers.installed(makers)}
         if not any(map(chosen, names := [*makers, EXACT, "toolkit"])):

@@ -1,4 +1,4 @@
-"""Multi-mask decoding, `fill` and in-context learning beside torch bf16, file to file, with agreement.
+"""Multi-mask decoding, `fill` and in-context learning beside torch, file to file, with agreement.
 
 python -m bench methods masks examples/requests.jsonl
 python -m bench methods fill lama_trex/test.jsonl --task lama.toml --rows 6000
@@ -17,7 +17,7 @@ from bench.shared import method_peers
 from bench.shared.data import ROBERTA, labels_in, read_rows, without_gold, write_rows
 from bench.shared.measuring import timed
 from bench.shared.metrics import agreement, mean_precision
-from bench.shared.peers import use_all_cores
+from bench.shared.peers import TORCH, use_all_cores
 from bench.shared.report import EXACT, Speed, print_speeds
 from toolkit import Demonstrations, Filler, Labeler, Task
 from toolkit.task.spec import read_task
@@ -26,7 +26,7 @@ PHRASES = ["weather", "lost luggage", "cooking a recipe", "flight status", "my c
 
 
 def both(make: Callable[[bool], method_peers.Peer]) -> dict[str, method_peers.Peer]:
-    return {"torch bf16": make(False), "torch bf16, head at every position": make(True)}
+    return {TORCH: make(False), f"{TORCH}, head at every position": make(True)}
 
 
 def main(
@@ -45,7 +45,7 @@ def main(
             labels, model = sorted({row["label"] for row in shown}), "HuggingFaceTB/SmolLM2-135M-Instruct"
             settings = Task(model=model, template=template, labels=labels, calibration="none", demonstrations=fixed)
             prefix = "".join(template.format(**row) + "\n\n" for row in shown)
-            peers = {"torch bf16": method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)}
+            peers = {TORCH: method_peers.in_context(model, prefix, template.removesuffix(" {label}"), labels)}
         elif method == "masks":
             template = "{text}. This is about {label}."
             settings = Task(model=ROBERTA, template=template, labels=PHRASES, calibration="none")

@@ -8,8 +8,7 @@ python -m bench small-jobs calls bench/tasks/roberta-sst2.toml mr/test.jsonl
 import os
 import random
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +27,7 @@ from bench.shared.data import (
     task_named,
     write_rows,
 )
-from bench.shared.measuring import run_toolkit, timed
+from bench.shared.measuring import run_toolkit, timed_call
 from bench.shared.report import print_table
 from toolkit import Filler, Labeler, Task, export
 from toolkit.scoring.embedding import ENGLISH_ENCODER
@@ -142,23 +141,32 @@ def start_up(corpus: Path, against: Path, rounds: int = 5) -> None:
 
 @app.command()
 def calls(task: Path, corpus: Path, sizes: Annotated[list[int] | None, typer.Option()] = None, rows: int = 200) -> None:
-    """Time calls of 10, 30 and 100 rows to a loaded labeler, beside torch in bf16 and in fp32 on sorted batches."""
-    import torch
+    """Time calls of 10, 30 and 100 rows to a loaded labeler, beside torch on sorted batches."""
+    from bench.shared import method_peers, peers
 
-    from bench.shared.method_peers import torch_peer
-
+    peers.use_all_cores()
     settings = read_task(task)
     texts = [{"text": row["text"]} for row in read_rows(corpus, rows)]
     labeler = Labeler.from_task(settings, device="cpu")
-    runners: dict[str, Callable[[Rows], object]] = {"toolkit": lambda some: list(labeler.label(some))}
-    for dtype in (torch.bfloat16, torch.float32):
-        runners[str(dtype)] = partial(lambda peer, some: peer(some, PEER_BATCH_TOKENS), torch_peer(settings, dtype))
-    for runner in runners.values():
+    peer = method_peers.torch_peer(settings)
+
+    def ours(some: Rows) -> list[str]:
+        return [prediction.label for prediction in labeler.label(some)]
+
+    def theirs(some: Rows) -> list[str]:
+        return peer(some, PEER_BATCH_TOKENS)
+
+    for engine in labeler.predictor.engines.values():
+        engine.graph("fp32")  # The first close call would load it within a timed call.
+    for runner in (ours, theirs):
         runner(texts[:2])
 
     def line(size: int) -> list[object]:
         groups = [texts[start : start + size] for start in range(0, len(texts) - size + 1, size)]
-        own, *others = np.mean([[timed(runner, group) for runner in runners.values()] for group in groups], axis=0)
-        return [size, *(f"{seconds:.3f}" for seconds in (own, *others)), f"{min(others) / own:.2f}x"]
+        runs = [(timed_call(ours, group), timed_call(theirs, group)) for group in groups]
+        own, other = np.mean([(first.seconds, second.seconds) for first, second in runs], axis=0)
+        equal = np.mean([np.equal(first.result, second.result) for first, second in runs])
+        return [size, f"{own:.3f}", f"{other:.3f}", f"{other / own:.2f}x", f"{equal:.1%}"]
 
-    print_table(["rows", *(f"{name}, s" for name in runners), "against the faster"], map(line, sizes or [10, 30, 100]))
+    header = ["rows", "toolkit, s", f"{peers.TORCH}, s", "faster by", "labels equal"]
+    print_table(header, map(line, sizes or [10, 30, 100]))

@@ -10,7 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from bench import __main__ as entry_point
-from bench.shared import measuring, results
+from bench.shared import measuring, peers, results
 from bench.shared.data import CHECKOUT, NONE, TASKS, read_rows, write_rows
 from bench.shared.report import EXACT, Speed, print_speeds
 from tests import tiny
@@ -151,7 +151,7 @@ def test_adaptive_none(data):
 def test_adaptive_multi_label(data):
     rows = table("adaptive", "multi-label", data, "--rows", 8)
     assert column(rows, "Method") == ["Entailment", "Adaptive"]
-    assert all(number(row["Work a row"]) > 0 for row in rows)
+    assert all(0 <= number(row["Micro-F1"]) <= 100 for row in rows)
 
 
 def test_adaptive_languages(data):
@@ -263,7 +263,7 @@ def test_cpu(data, monkeypatch):
     run = partial(table, "cpu", SST2, data / "sst2/test.jsonl", "--rows", 16, "--sample", 8, "--rounds", 1)
     shares = agreed(first := run())
     assert shares["torch fp32"] == shares["transformers pipeline"] == shares[EXACT] == 100
-    assert ("OpenVINO bf16, one stream" in shares) == bool(find_spec("openvino") and find_spec("optimum"))
+    assert ("OpenVINO, one stream" in shares) == bool(find_spec("openvino") and find_spec("optimum"))
     assert run("--only", "torch fp32")[0]["rows/s"] == first[0]["rows/s"]  # The pipeline keeps its figure.
 
 
@@ -299,7 +299,7 @@ def test_methods(data, tmp_path, monkeypatch, method):
         "fill": [data / "lama_trex/test.jsonl", "--task", task],
         "causal": [data / "trec/test.jsonl", "--examples", data / "trec/train.jsonl"],
     }
-    assert agreed(table("methods", method, *arguments[method], "--rows", 8, "--rounds", 1))["torch bf16"] >= 75
+    assert agreed(table("methods", method, *arguments[method], "--rows", 8, "--rounds", 1))[peers.TORCH] >= 75
 
 
 def test_small_jobs_agreement(data, tmp_path, monkeypatch):
@@ -318,6 +318,7 @@ def test_small_jobs_start_up(data):
 def test_small_jobs_calls(data):
     rows = table("small-jobs", "calls", SST2, data / "mr/test.jsonl", "--sizes", 2, "--sizes", 4, "--rows", 4)
     assert column(rows, "rows") == ["2", "4"]
+    assert all(float(share.rstrip("%")) >= 75 for share in column(rows, "labels equal"))
 
 
 def test_students_agreement(data, bundle):

@@ -171,8 +171,8 @@ def bench_command(bench: Workbench, case: Case, passes: float | None) -> Result:
     given = bench.input(case, passes)
     command = bench.command("bench", given.path, "--bundle", bench.bundle(case), "--limit", len(given.rows))
     python, _ = bench.time(_loaded(bench, case).bench, given.path, rows=len(given.rows))
-    half, full = (references.labelling(bench, given, dtype=dtype) for dtype in (torch.bfloat16, torch.float32))
-    return Result(given.title, command, python, Reference(f"{half.name}, then fp32", half.seconds + full.seconds))
+    fast, exact = references.labelling(bench, given), references.labelling(bench, given, dtype=torch.float32)
+    return Result(given.title, command, python, Reference(f"{fast.name}, then fp32", fast.seconds + exact.seconds))
 
 
 def distill(bench: Workbench, case: Case, by_command: bool) -> Result:

@@ -42,7 +42,7 @@ def start_up(bench: Workbench, task: Task) -> Reference:
     return Reference("import onnxruntime and tokenizers, read the weights", seconds, floor=True)
 
 
-def labelling(bench: Workbench, given: Input, most: int = 10**9, dtype: torch.dtype = torch.bfloat16) -> Reference:
+def labelling(bench: Workbench, given: Input, most: int = 10**9, dtype: torch.dtype = peers.CPU_DTYPE) -> Reference:
     """Torch on length-sorted batches. It gets half of a large input, and its time is scaled by the texts' length."""
 
     def size(rows: Rows) -> int:
@@ -53,7 +53,7 @@ def labelling(bench: Workbench, given: Input, most: int = 10**9, dtype: torch.dt
     part = rows[: min(max(len(rows) // 2, 10), most)]
     peer(part[:1], BUDGET)
     seconds, labels = bench.time(peer, part, BUDGET)
-    name = "torch bf16" + f", scaled from {len(part):,} rows" * (len(part) < len(rows))
+    name = peers.TORCH + f", scaled from {len(part):,} rows" * (len(part) < len(rows))
     return Reference(name, seconds * size(rows) / size(part), labels=tuple(labels))
 
 
@@ -62,7 +62,7 @@ def one_pass(bench: Workbench, given: Input) -> Reference:
     peer = method_peers.fill(given.task.model, {"": str(given.task.template)}, "kind", stock=False)
     rows = [{"text": row["text"], "kind": ""} for row in given.rows]
     peer(rows[:1], BUDGET)
-    return Reference("one pass of torch bf16 over the examples", bench.time(peer, rows, BUDGET)[0], floor=True)
+    return Reference(f"one pass of {peers.TORCH} over the examples", bench.time(peer, rows, BUDGET)[0], floor=True)
 
 
 def plain_seconds(task: Task, rows: Rows, steps: int) -> float:

@@ -1,4 +1,4 @@
-"""Multi-mask decoding, filling and in-context learning in torch bf16, written with care.
+"""Multi-mask decoding, filling and in-context learning in torch, written with care.
 
 Each batches all its rows by length, runs the head only where it is needed, and shares whatever passes it can. With
 `stock`, a masked LM is called as it comes, which runs its head at every position.
@@ -22,7 +22,8 @@ Peer = Callable[[Rows, int], list[str]]  # rows and a token budget to labels
 
 def _load(name: str, kind: Any) -> tuple[Any, Any]:
     folder = locate(name)
-    return transformers.AutoTokenizer.from_pretrained(folder), kind.from_pretrained(folder, dtype=torch.bfloat16).eval()
+    model = kind.from_pretrained(folder, dtype=peers.CPU_DTYPE).eval()
+    return transformers.AutoTokenizer.from_pretrained(folder), model
 
 
 def _batches(ids: list[list[int]], budget: int) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
@@ -104,7 +105,7 @@ def in_context(name: str, prefix: str, query: str, labels: list[str]) -> Peer:
     return label
 
 
-def torch_peer(task: Task, dtype: torch.dtype) -> Peer:
+def torch_peer(task: Task, dtype: torch.dtype = peers.CPU_DTYPE) -> Peer:
     """The peer that suits a task. Only one that scores single tokens or entailment takes `dtype`."""
     if not task.labels:
         return fill(task.model, task.template, task.template_by, stock=False)

@@ -15,6 +15,7 @@ import transformers
 from bench.shared.data import read_rows, texts_of, write_scores
 from toolkit import Task
 from toolkit.backends.devices import allowed_cores
+from toolkit.train.hardware import has_bf16
 from toolkit_export import versions  # noqa: F401  # It lets transformers 4 import DeBERTa under torch 2.16.
 from toolkit_export.families.decoder import MODEL_TYPES
 from toolkit_export.source import locate
@@ -22,6 +23,8 @@ from toolkit_export.source import locate
 # What a peer needs beside torch, by the first word of its name.
 LIBRARIES = {"Optimum": ["optimum"], "ONNX": ["optimum"], "OpenVINO": ["openvino", "optimum"]}
 
+# torch emulates bf16 on a processor that lacks it, many times more slowly than it runs fp32.
+CPU_DTYPE, TORCH = (torch.bfloat16, "torch bf16") if has_bf16(torch.device("cpu")) else (torch.float32, "torch fp32")
 Batch = dict[str, np.ndarray]
 Run = Callable[[list[Batch]], list[np.ndarray]]  # batches to each one's outputs
 # Texts and a batch setting to each text's scores.
@@ -237,12 +240,14 @@ def torch_shortlisted(
 
 
 def installed(names: Iterable[str], *also: str) -> list[str]:
-    """Return the peers that have their libraries, and those in `also`. Say which are left out."""
+    """Return the peers that suit this CPU and have their libraries, and those in `also`. Say which are left out."""
     found = []
     for name in names:
         needed = [*also, *LIBRARIES.get(name.split()[0], [])]
         if lacking := [library for library in needed if not find_spec(library)]:
             print(f"{name} is left out: it needs {lacking[0]}. See bench/requirements-peers.txt.", file=sys.stderr)
+        elif name == "torch bf16" and name != TORCH:
+            print(f"{name} is left out: this processor has no such instructions.", file=sys.stderr)
         else:
             found.append(name)
     return found
@@ -283,7 +288,10 @@ def optimum(problem: Problem, scratch: Path, int8: bool) -> Peer:
 
 
 def openvino(problem: Problem, scratch: Path, hint: str) -> Peer:
-    """The model is converted from ONNX. OpenVINO's reader of torch needs `torch.jit.trace`, which torch has dropped."""
+    """OpenVINO in bf16, or in fp32 on a processor without that.
+
+    The model is converted from ONNX. OpenVINO's reader of torch needs `torch.jit.trace`, which torch has dropped.
+    """
     import openvino as ov
 
     converted = ov.convert_model(_stock_export(problem, scratch) / "model.onnx")
