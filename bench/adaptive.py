@@ -31,7 +31,7 @@ from bench.shared.data import NONE, Names, Rows, corpus, in_scope, read_rows, te
 from bench.shared.measuring import counted_work, cpu_timed_call, timed
 from bench.shared.metrics import accuracy_of
 from bench.shared.report import print_table
-from bench.shared.results import StoredMemo, stored_outputs
+from bench.shared.results import stored_outputs
 from toolkit import Labeler, MultiTaskLabeler, Plan, Prediction, Task
 from toolkit.backends.base import ENCODER, MAIN
 from toolkit.backends.engine import Engine, OnnxBackend
@@ -153,30 +153,21 @@ def none(data: Path) -> None:
 
 @app.command()
 def multi_label(data: Path, split: str = "test", rows: int = 300) -> None:
-    """goemotions with `multi_label`. The head is fitted on the corpus, and both methods label its first rows.
-
-    Speed is by counted work on a corpus of 10,000 rows. Entailment alone has no fitting and no reruns, and the fitting
-    sample's outputs count as if they were not used again.
-    """
+    """goemotions with `multi_label`. The head is fitted on the corpus, and both methods label its first rows."""
     every_row, names = corpus(data, "goemotions", split)
-    texts = [row["text"] for row in every_row]
+    texts = texts_of(every_row)
     labeler = labeler_for(tuple(names), multi_label=True)
     with stored_outputs():
-        with counted_work(StoredMemo) as fitting_work:
-            plan = labeler.fit(texts)
-        with counted_work(StoredMemo) as labelling_work:
-            labels = [prediction.label for prediction in labeler.label(texts[:rows], plan=plan)]
-    with counted_work(StoredMemo) as entailment_work:
-        alone = entailment(every_row[:rows], names, multi_label=True)
+        plan = labeler.fit(texts)
+        labels = [prediction.label for prediction in labeler.label(texts[:rows], plan=plan)]
+    alone = entailment(every_row[:rows], names, multi_label=True)
     binarise = MultiLabelBinarizer(classes=names).fit_transform
     gold = binarise([row["label"] for row in every_row[:rows]])
 
-    def line(method: str, found: list[Any], work: float) -> list[object]:
-        return [method, rows, f"{100 * f1_score(gold, binarise(found), average='micro'):.1f}", f"{work:.0f}"]
+    def line(method: str, found: list[Any]) -> list[object]:
+        return [method, rows, f"{100 * f1_score(gold, binarise(found), average='micro'):.1f}"]
 
-    adaptive_work = sum(labelling_work) / rows + sum(fitting_work) / LARGE_CORPUS
-    lines = [line("Entailment", alone, sum(entailment_work) / rows), line("Adaptive", labels, adaptive_work)]
-    print_table(["Method", "Rows", "Micro-F1", "Work a row"], lines)
+    print_table(["Method", "Rows", "Micro-F1"], [line("Entailment", alone), line("Adaptive", labels)])
     print(plan.precision, plan.head and plan.head.description)
 
 
@@ -261,11 +252,17 @@ def several(data: Path, name: str, rows: int = 1000) -> None:
 
 @app.command()
 def speed(
-    data: Path, name: str, rows: int = LARGE_CORPUS, baseline_pairs: int = 3000, threads: int | None = None
+    data: Path,
+    name: str,
+    rows: int = LARGE_CORPUS,
+    baseline_pairs: int = 3000,
+    reruns: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Rows a second from file to file, with fitting and without loading. Training rows fill up the test file.
 
-    Entailment alone is timed on fewer rows, in int8 with no fitting and no reruns, which flatters it.
+    Entailment alone is timed on fewer rows, in int8 with no fitting and no reruns, which flatters it. With `--reruns`
+    it has its default plan, whose fitting is still not timed.
     """
     names = corpus(data, name)[1]
     pool = [row for split in ("test", "train") for row in in_scope(data, name, split)][:rows]
@@ -278,6 +275,8 @@ def speed(
     print(summary)
     alone = Labeler.from_labels(names, model=DEFAULT_MODEL, **options)
     plan = Plan([0.0] * len(names), alone.predictor.engines["main"].fastest, audit_share=0.0)
+    if reruns:
+        plan = alone.fit(texts_of(pool))
     texts = [row["text"] for row in random.Random(0).sample(pool, min(baseline_pairs // len(names) + 40, len(pool)))]
     rate = len(texts) / timed(lambda: list(alone.label(texts, plan=plan)))
     line = [name, summary.tally.rows, f"{summary.rate:.1f}", f"{rate:.2f}", f"{summary.rate / rate:.1f}x"]

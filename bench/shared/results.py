@@ -39,16 +39,12 @@ def remembered(name: str, job: Callable[..., Any], *arguments: object) -> Any:
     return recalled(name)
 
 
-class StoredMemo(OutputMemo):
-    """The memo of `stored_outputs`. It has its own class so that its calls are counted apart from other memos'."""
-
-
 @contextmanager
-def _memo_for(predictor: Predictor) -> Iterator[StoredMemo]:
+def _memo_for(predictor: Predictor) -> Iterator[OutputMemo]:
     """Yield a memo around a running predictor's backend, and then keep its outputs."""
     digests = {role: export.digest for role, export in predictor.assets.exports.items()}
     store = SampleCache(predictor.backend, digests, kept_path("outputs.sqlite"))
-    memo = StoredMemo(predictor.backend, load=store.load)
+    memo = OutputMemo(predictor.backend, load=store.load)
     try:
         yield memo
     finally:

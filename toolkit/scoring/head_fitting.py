@@ -77,6 +77,8 @@ _LEAST_SEEN_LABELS = 0.9  # Where the start of a stream shows a smaller share of
 
 _FEWEST_REGRESSION_ROWS = 60
 _RIDGE = 1.0  # times the mean squared length of a centred vector
+_SHORTLISTED_SHARE = 1 / 8  # of the independent labels, for an average row
+_SHORTLISTED_LABELS = 3.5, 8  # the fewest and the most, for an average row
 _UNTAUGHT_SHORTLIST, _LONGEST_UNTAUGHT_SHORTLIST = 10, 64
 
 
@@ -449,7 +451,7 @@ def fit_multi_label(sample: Sample, teacher: Teacher) -> MultiLabelHead:
     weights = slope * names + coefficients.T @ centred
     linear = LinearMap.of(weights, log_odds.mean(axis=0) - weights @ mean)
 
-    passes = float(np.clip(labels / 7, 4, 8))
+    passes = float(np.clip(labels * _SHORTLISTED_SHARE, *_SHORTLISTED_LABELS))
     cutoff = float(np.quantile(linear(sample.vectors[taught_rows:]), max(1 - passes / labels, 0)))
     head = MultiLabelHead(linear=linear, passes=passes, description="", cutoff=cutoff, shortest=2, longest=12)
     left_out_logits = log_odds - coefficients / inverse.diagonal()[:, None]
