@@ -47,7 +47,7 @@ class Saved(Scorer):
     def __init__(self, real: Scorer, numbers: dict[Values, int], table: Array) -> None:
         self.names, self.prompts, self.separable = real.names, real.prompts, real.separable
         self._numbers, self._table, self.work = numbers, table, 0.0
-        self.known_bias = np.zeros((1, len(self.names)))  # The saved scores are calibrated already.
+        self._known_bias = np.zeros((1, len(self.names)))  # The saved scores are calibrated already.
 
     def render(self, rows: Sequence[Values], like: Values | None = None) -> Rendered:
         nothing: Any = None

@@ -1,5 +1,6 @@
 """Small jobs, which take their threshold from the export's error bounds, and what a loaded labeler works out once."""
 
+import shutil
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests import tiny
 from tests.conftest import SENTIMENT, TOPICS, texts, write_corpus
 from tests.oracle import scores
 from tests.sessions import watch
-from toolkit import Labeler, Task, ToolkitError, export
+from toolkit import Labeler, Plan, Task, ToolkitError, export
 from toolkit.backends import devices, engine
 from toolkit.config import ModelAssets
 from toolkit_export import probe
@@ -140,7 +141,33 @@ def test_a_bundle_holds_the_calibration_of_its_own_task(mlm, tmp_path, monkeypat
     assert not batches
 
 
+def test_a_bundle_holds_the_vectors_of_its_own_labels(nli, checkpoint, tmp_path, monkeypatch):
+    task = Task(model=nli, encoder=checkpoint("bert"), labels=["good", "bad", "sports"])
+    other = structs.replace(task, labels=["sports", "good", "bad"])
+    stored = ModelAssets.from_bundle(export(task, tmp_path / "bundle"))
+    assert Labeler(stored._replace(task=other)).fit([]) == Labeler.from_task(other).fit([])
+    expected = Labeler.from_task(task).fit([])
+    batches = watch(monkeypatch)
+    labeler = Labeler(stored)
+    batches.clear()
+    assert labeler.fit([]) == expected
+    assert not batches
+
+
 def test_a_commands_few_short_rows_do_not_load_int8(assets):
     labeler = Labeler(assets("mlm", **SENTIMENT)._replace(is_for_one_job=True))
     assert labeler.fit(ROWS[:10]).reason == "too few rows to repay loading int8"
     assert labeler.fit(ROWS[:30]).precision == labeler.fit([row * 40 for row in ROWS[:10]]).precision == "int8"
+
+
+def test_a_loaded_labeler_never_reads_the_model_that_replaced_its_own(assets, checkpoint, tmp_path):
+    own = assets("mlm", **SENTIMENT, calibration="none")
+    folder = shutil.copytree(own.export.folder, tmp_path / "model")
+    labeler = Labeler(own._replace(export=replace(own.export, folder=folder)))
+    plan = Plan([0.0, 0.0], "int8", audit_share=0.0)
+    first = list(labeler.label(ROWS[:1], plan=plan))
+    shutil.rmtree(folder)
+    shutil.copytree(cached_export(checkpoint("bert")).folder, folder)
+    assert list(labeler.label(ROWS[:1], plan=plan)) == first
+    with pytest.raises(ToolkitError, match="replaced while it was in use"):
+        list(labeler.label(ROWS[:1], plan=plan.exact("")))

@@ -9,7 +9,7 @@ import msgspec
 from toolkit.backends.base import ENCODER, MAIN
 from toolkit.backends.devices import check_device_name
 from toolkit.backends.engine import Engine
-from toolkit.backends.export import REMEDY, Bundle, Export, OutputHead, StoredCalibration, local_bundle
+from toolkit.backends.export import REMEDY, Bundle, Export, OutputHead, Precomputed, local_bundle
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.scoring.fill import FillOptions
 from toolkit.scoring.head import AdaptiveHead
@@ -43,7 +43,7 @@ class ModelAssets(NamedTuple):
     open_models: OpenModels | None = None
     examples: CheckedRows | None = None  # that the adaptive method learns from
     is_yes_or_no: bool = False  # The task's labels are "true" and "false", and are given as booleans.
-    calibration: StoredCalibration | None = None  # that a bundle holds
+    precomputed: Precomputed | None = None  # that a bundle holds
     is_for_one_job: bool = False  # as in a command. That job alone must then repay the loading of a graph.
 
     @classmethod
@@ -62,7 +62,7 @@ class ModelAssets(NamedTuple):
         learned = read_record(bundle.learned, Learned, LEARNED_FORMAT, REMEDY) if bundle.learned else None
         head = msgspec.json.decode(bundle.head, type=AdaptiveHead) if bundle.head else None
         assets = cls(task, bundle.export, pool, learned, bundled=True, encoder=bundle.encoder, head=head)
-        assets = assets._replace(calibration=bundle.calibration)
+        assets = assets._replace(precomputed=bundle.precomputed)
         return assets._replace(bundle_url=folder) if remote(folder) else assets._replace(task_file=bundle.task_file)
 
     @property
@@ -73,8 +73,9 @@ class ModelAssets(NamedTuple):
 
     @property
     def prompts_digest(self) -> str:
-        """A digest of the model, the task and any demonstrations."""
-        return digest([self.export.digest, self.task, self.pool and self.pool.identity])
+        """A digest of the models, the task and any demonstrations."""
+        models = [export.digest for export in self.exports.values()]
+        return digest([models, self.task, self.pool and self.pool.identity])
 
     @property
     def training_rows(self) -> frozenset[str]:

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from msgspec import structs
 
 from toolkit.api import examples as reading
 from toolkit.api.rebuild import rebuild_bundle
-from toolkit.backends.export import StoredCalibration, check_replaceable, write_bundle
+from toolkit.backends.export import Precomputed, check_replaceable, write_bundle
 from toolkit.config import ModelAssets, OpenModels, RunConfig
 from toolkit.corpus.source import Source
 from toolkit.corpus.source import StrPath as StrPath
@@ -216,10 +215,14 @@ def _fitted_to(corpus: Source | Iterable[Any] | None, text_field: str | None, as
     return assets
 
 
-def _measured_calibration(assets: ModelAssets) -> StoredCalibration:
-    with Predictor(RunConfig.of(assets, device="cpu"), assets).running() as predictor:
-        bias = predictor.method.scorer.content_free(partial(predictor.backend.run, precision="fp32"))
-    return StoredCalibration(assets.prompts_digest, bias.tolist())
+def _precomputed(assets: ModelAssets) -> Precomputed | None:
+    """Return what a scorer works out before its first row, if that needs a model."""
+    method = Method.of(assets.task, assets.export, pool=assets.pool, encoder=assets.encoder)
+    if method.calibration != "content-free" and not method.scorer.sample_rows:
+        return None
+    with Predictor(RunConfig.of(assets, device="cpu", exact=True), assets).running() as predictor:
+        predictor.fit([], has_more=False)
+    return predictor.method.scorer.precomputed(assets.prompts_digest)
 
 
 def export(
@@ -279,8 +282,8 @@ def export(
         assets = _fitted_to(rows, text_field, assets)
     elif assets.fills:
         Method.filling(assets.task, assets.export, FillOptions())
-    elif Method.of(assets.task, assets.export, pool=assets.pool, encoder=assets.encoder).calibration == "content-free":
-        assets = assets._replace(calibration=_measured_calibration(assets))
+    else:
+        assets = assets._replace(precomputed=_precomputed(assets))
     pool_index = assets.pool.folder / INDEX if assets.pool else None
     write_bundle(
         folder,
@@ -291,6 +294,6 @@ def export(
         overwrite=overwrite,
         encoder=assets.encoder,
         head=assets.head,
-        calibration=assets.calibration,
+        precomputed=assets.precomputed,
     )
     return folder

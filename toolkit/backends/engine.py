@@ -356,6 +356,7 @@ class Engine:
     def _load(self, precision: Precision) -> LoadedGraph:
         if not self.export.has(self.device.kind, precision):
             raise DeviceError(f"The export has no {precision} graph: this model's values do not fit in {precision}.")
+        self.export.check_unchanged()
         parity_cases = self.export.manifest.parity_cases
         graph = LoadedGraph(self.export.folder, self.export.manifest, self.device, precision, self._output_head)
         note = self._note_of_check(precision)

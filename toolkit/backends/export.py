@@ -10,7 +10,8 @@ bundle's folder holds:
     encoder/                  For the adaptive method, the export of its sentence encoder.
     head.json                 A frozen head, with its weights as base64 of little-endian float16, and each example's
                               answer under a fingerprint of its text.
-    calibration.json          The labels' content-free bias.
+    precomputed.json          The labels' content-free bias, or their sentence vectors as base64 of little-endian
+                              float32.
     demonstrations/           The examples in pool.json, their unit vectors times 2048 as little-endian int16 in
                               vectors.bin, an index N.hnsw for each label number N with enough examples, and encoder/.
     training/training.json    The method and settings, the logits' offsets or the labels' vectors, the examples'
@@ -91,7 +92,7 @@ LEARNED = "training.json"
 CHECKPOINT = "checkpoint"  # the folder of the tuned weights, beside LEARNED
 _INDEX, _TASK, _MODEL, _POOL = "bundle.json", "task.json", "model", "demonstrations"
 _ENCODER, _HEAD = "encoder", "head.json"
-_CALIBRATION = "calibration.json"
+_PRECOMPUTED = "precomputed.json"
 _TRAINING = "training"
 _LEARNED_PATH = f"{_TRAINING}/{LEARNED}"
 
@@ -195,6 +196,11 @@ class Export:
         verify(folder, manifest.checksums, remedy)
         return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
 
+    def check_unchanged(self) -> None:
+        """Raise ToolkitError if the folder no longer holds this export, from which graphs are loaded when needed."""
+        if not (self.folder / MANIFEST).is_file() or checksums(self.folder, [MANIFEST])[MANIFEST] != self.digest:
+            raise ToolkitError(f"{self.folder} was removed or replaced while it was in use. Load the model again.")
+
     @property
     def weights(self) -> int:
         """How many weights each token meets. The int8 file holds just those, a byte each. A linear student has none."""
@@ -241,11 +247,13 @@ def long_row(manifest: Manifest) -> ParityRow:
     return ParityRow(ids, first.segment_start + len(added), pick, [])
 
 
-class StoredCalibration(msgspec.Struct, frozen=True):
-    """A task's content-free bias, which `toolkit export` measures so that no run has to."""
+class Precomputed(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What `toolkit export` works out from a task, so that no run has to."""
 
-    made_for: str  # a digest of the model, the task and any demonstrations
-    bias: list[list[float]]  # log-probabilities: [choices, labels]
+    made_for: str  # a digest of the models, the task and any demonstrations
+    bias: list[list[float]] = []  # content-free log-probabilities: [choices, labels]
+    label_vectors: bytes = b""  # of the adaptive method, in little-endian float32: [labels, dimensions]
+    cosine_scale: float = 0.0  # from that encoder's cosines to logits
 
 
 class _Index(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -298,7 +306,7 @@ class Bundle:
     learned: Path | None  # the record of training, if there was any
     encoder: Export | None  # of the adaptive method
     head: bytes | None  # what that method learned from a corpus, as JSON
-    calibration: StoredCalibration | None = None
+    precomputed: Precomputed | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -318,10 +326,10 @@ class Bundle:
         encoder = Export.open(folder / _ENCODER, remedy) if f"{_ENCODER}/{MANIFEST}" in index.checksums else None
         head = (folder / _HEAD).read_bytes() if _HEAD in index.checksums else None
         task = (folder / _TASK).read_bytes()
-        calibration = None
-        if _CALIBRATION in index.checksums:
-            calibration = msgspec.json.decode((folder / _CALIBRATION).read_bytes(), type=StoredCalibration)
-        return cls(export, task, index.task_path(folder), folder / _POOL, learned, encoder, head, calibration)
+        precomputed = None
+        if _PRECOMPUTED in index.checksums:
+            precomputed = msgspec.json.decode((folder / _PRECOMPUTED).read_bytes(), type=Precomputed)
+        return cls(export, task, index.task_path(folder), folder / _POOL, learned, encoder, head, precomputed)
 
 
 def _verify_records(folder: Path, index: _Index) -> None:
@@ -406,7 +414,7 @@ def check_replaceable(folder: Path, overwrite: bool) -> None:
         return
     if not any((folder / name).is_file() for name in (_INDEX, _LEARNED_PATH, INCOMPLETE)):
         raise ToolkitError(f"{folder} exists and is not a bundle, so it is left alone. Choose another folder with -o.")
-    known = {_INDEX, _TASK, _MODEL, _POOL, _ENCODER, _HEAD, _CALIBRATION, _TRAINING, INCOMPLETE, ".DS_Store"}
+    known = {_INDEX, _TASK, _MODEL, _POOL, _ENCODER, _HEAD, _PRECOMPUTED, _TRAINING, INCOMPLETE, ".DS_Store"}
     if foreign := sorted({path.name for path in folder.iterdir()} - known):
         raise ToolkitError(f"{folder / foreign[0]} is not part of the bundle. Move it, or choose another folder.")
     if overwrite:
@@ -432,7 +440,7 @@ def write_bundle(
     overwrite: bool,
     encoder: Export | None = None,
     head: object = None,
-    calibration: StoredCalibration | None = None,
+    precomputed: Precomputed | None = None,
 ) -> None:
     """Copy the parts into a bundle, which takes the folder's name only when it is whole.
 
@@ -448,7 +456,7 @@ def write_bundle(
         overwrite: As for `check_replaceable`.
         encoder: The adaptive method's sentence encoder.
         head: What that method learned from a corpus, which is stored as JSON.
-        calibration: The task's content-free bias.
+        precomputed: What every run of the task would work out first.
     """
     parts = {_MODEL: export.folder / MANIFEST, _POOL: pool_index, _TRAINING: learned}
     parts[_ENCODER] = encoder.folder / MANIFEST if encoder else None
@@ -464,7 +472,7 @@ def write_bundle(
         for name, index in indexes.items():
             shutil.copytree(index.parent, scratch / name)
         indexed = [f"{name}/{index.name}" for name, index in indexes.items()]
-        for name, record in {_TASK: task, _HEAD: head, _CALIBRATION: calibration}.items():
+        for name, record in {_TASK: task, _HEAD: head, _PRECOMPUTED: precomputed}.items():
             if record is not None:
                 write_record(scratch / name, record)
                 indexed.append(name)

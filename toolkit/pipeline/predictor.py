@@ -79,8 +79,8 @@ class Predictor:
             method = Method.of(assets.task, assets.export, config.min_score, assets.pool, offsets, assets.encoder)
             if assets.learned and assets.learned.label_vectors:
                 method.scorer.use_label_vectors(assets.learned.label_vectors)
-            if assets.calibration and assets.calibration.made_for == assets.prompts_digest:
-                method.scorer.known_bias = np.array(assets.calibration.bias)
+            if assets.precomputed and assets.precomputed.made_for == assets.prompts_digest:
+                method.scorer.use_precomputed(assets.precomputed)
             self.method = replace(method, shows_demonstrations=config.show_demonstrations)
         pasts = prefix_cache(assets.export.folder, assets.export.manifest, self.method.scorer.prompts.prefixes)
         self.engines = {MAIN: self._load(MAIN, self.method.scorer.output_head, device).with_prefix_cache(pasts)}

@@ -13,8 +13,8 @@ With `none_label`, "none" competes with the labels. It wins where a row is far f
 words, and is not entailed, so each row costs at least one NLI pass.
 
 With `multi_label`, ridge regression predicts the teacher's log-odds, and the NLI model judges each row's likeliest
-labels: about a seventh of them, and from 4 to 8. A label off the shortlist scores under 0.02, and the summary estimates
-how many entailed labels the shortlists hold. The encoder then runs in fp32.
+labels: on average an eighth of them, and from 3.5 to 8. A label off the shortlist scores under 0.02, and the summary
+estimates how many entailed labels the shortlists hold. The encoder then runs in fp32.
 
 A task with no model gets entailment alone if it has a `template`, `calibration`, `template_by`, `spans`, `range`, label
 words from the row, only one label, or `multi_label` with up to eight labels and no examples.
@@ -36,7 +36,7 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.backends.base import ENCODER, MAIN, Backend
-from toolkit.backends.export import Export, ModelDescription, Precision
+from toolkit.backends.export import Export, ModelDescription, Precision, Precomputed
 from toolkit.errors import ToolkitError
 from toolkit.reporting import ShowStep, no_progress
 from toolkit.scoring import neighbours, similarity
@@ -366,6 +366,15 @@ class Adaptive(Scorer):
             vectors = similarity.embed_labels(self._embedder, texts, encode_and_report)
             self._label_vectors = vectors, similarity.logit_scale(self._embedder, encode)
         return self._label_vectors
+
+    def precomputed(self, made_for: str) -> Precomputed:
+        assert self._label_vectors is not None
+        vectors, scale = self._label_vectors
+        return Precomputed(made_for, label_vectors=vectors.astype("<f4").tobytes(), cosine_scale=scale)
+
+    def use_precomputed(self, precomputed: Precomputed) -> None:
+        vectors = np.frombuffer(precomputed.label_vectors, "<f4").reshape(len(self.names), -1)
+        self._label_vectors = vectors, precomputed.cosine_scale
 
     @property
     def int8_error(self) -> float:

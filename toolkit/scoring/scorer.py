@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import structs
 
 from toolkit.backends.base import MAIN, Backend
-from toolkit.backends.export import ModelDescription, OutputHead, Problem
+from toolkit.backends.export import ModelDescription, OutputHead, Precomputed, Problem
 from toolkit.errors import ToolkitError
 from toolkit.reporting import ShowStep, no_progress
 from toolkit.scoring.demonstrations import Demonstrator
@@ -337,7 +337,6 @@ class Scorer:
         sample_rows: How many rows of a corpus it wants for `fit_head`, if it has a head.
         steps: About how many times `logits` calls `run`.
         runs_per_pass: About how many sequences it runs for each prompt.
-        known_bias: The result of `content_free`, once a run has measured it or a bundle has given it.
     """
 
     names: list[str]
@@ -355,7 +354,7 @@ class Scorer:
     sample_rows = 0
     steps = 1
     runs_per_pass = 1.0
-    known_bias: Array | None = None
+    _known_bias: Array | None = None  # of `content_free`, once a run has measured it or a bundle has given it
     _demonstration_bias: Array | None = None
 
     @property
@@ -452,9 +451,18 @@ class Scorer:
 
     def content_free_bias(self, run: RunModel) -> Array:
         """Return `content_free`, which is measured once, for a model whose weights do not change."""
-        if self.known_bias is None:
-            self.known_bias = self.content_free(run)
-        return self.known_bias
+        if self._known_bias is None:
+            self._known_bias = self.content_free(run)
+        return self._known_bias
+
+    def precomputed(self, made_for: str) -> Precomputed:
+        """Return what fitting has worked out from the task alone, for a bundle to keep under this digest."""
+        return Precomputed(made_for, [] if self._known_bias is None else self._known_bias.tolist())
+
+    def use_precomputed(self, precomputed: Precomputed) -> None:
+        """Take over what `precomputed` gave for the same task and models."""
+        if precomputed.bias:
+            self._known_bias = np.array(precomputed.bias)
 
     def demonstration_bias(self, run: RunModel) -> Array:
         """Return the part of the content-free bias that demonstrations bring, as [labels]. It is measured once."""
