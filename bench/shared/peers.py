@@ -243,7 +243,7 @@ def installed(names: Iterable[str], *also: str) -> list[str]:
     """Return the peers that suit this CPU and have their libraries, and those in `also`. Say which are left out."""
     found = []
     for name in names:
-        needed = [*also, *LIBRARIES.get(name.split()[0], [])]
+        needed = [*also, *LIBRARIES.get(name.split()[0].rstrip(","), [])]
         if lacking := [library for library in needed if not find_spec(library)]:
             print(f"{name} is left out: it needs {lacking[0]}. See bench/requirements-peers.txt.", file=sys.stderr)
         elif name == "torch bf16" and name != TORCH:
