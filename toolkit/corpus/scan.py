@@ -162,6 +162,11 @@ class Scan:
             return filter(None, map(by_position.get, sorted(by_position)))
         return (row for position, row in enumerate(source.records()) if position in by_position)
 
+    def parsed_sample(self, source: Source) -> list[Row]:
+        """Return all the sample's rows, parsed and in random order."""
+        rows = dict(zip(self.sampled_positions(), self.rows_in_sample(source), strict=True))
+        return [jsonl.parse(rows[position]) for _, position, _ in self.sample.entries()]
+
     def rows_at(self, positions: Sequence[int]) -> Iterator[Row]:
         """Yield the rows at ascending positions, reading only the blocks that hold them."""
         owners = np.searchsorted([block.first_row for block in self.blocks], positions, side="right") - 1
@@ -354,6 +359,4 @@ def sample_rows(source: Source, size: int) -> list[Row]:
     """Return a seeded uniform sample of parsed rows, in random order. Of a stream, return its first rows."""
     if not source.is_file:
         return list(islice(source.rows(), size))
-    scan = scan_corpus(source, ScanSettings(size))
-    rows = dict(zip(scan.sampled_positions(), scan.rows_in_sample(source), strict=True))
-    return [jsonl.parse(rows[position]) for _, position, _ in scan.sample.entries()]
+    return scan_corpus(source, ScanSettings(size)).parsed_sample(source)

@@ -10,21 +10,21 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from toolkit.corpus.scan import sample_rows
+from toolkit.corpus.scan import ScanSettings, scan_corpus
 from toolkit.corpus.source import Source, find_text_field
 from toolkit.distillation.costs import Costs
 from toolkit.distillation.forecast import fast_tier_sample
 from toolkit.errors import ToolkitError, UsageError
 from toolkit.pipeline.job import LabelJob
 from toolkit.pipeline.predictor import Predictor
-from toolkit.pipeline.run import label_corpus
+from toolkit.pipeline.run import check_sample, label_corpus
 from toolkit.pipeline.summary import Summary
 from toolkit.reporting import Printed, format_duration, format_summary
 from toolkit.scoring.adaptive import why_not_default
 from toolkit.scoring.entailment import Entailment
 from toolkit.scoring.tier_fitting import sample_size
 from toolkit.scoring.tiers import Plan
-from toolkit.task.template import Values
+from toolkit.task.template import Unusable, Values
 
 _USUAL_ROW_TOKENS = 32
 _ADAPTIVE_PASSES = 2  # for a row, over both models
@@ -70,14 +70,20 @@ def benchmark(
 ) -> Benchmark:
     """Label a random sample from file to file, at the default settings and in fp32. See `Labeler.bench`."""
     if not source.is_file:
-        raise UsageError("A benchmark reads its input more than once, so it needs a file.")
+        raise UsageError("A benchmark samples and counts the whole corpus, so it needs a file.")
     if rows is None:  # With fewer, a GPU would be timed mostly idle.
         filling_rows = predictor.device.window_tokens / _USUAL_ROW_TOKENS / predictor.method.scorer.cost
         rows = max(sample_size(predictor.method), int(filling_rows))
-    sampled = sample_rows(source, rows)
+    started = time.perf_counter()
+    scan = scan_corpus(source, ScanSettings(rows))
+    scan_seconds = time.perf_counter() - started
+    sampled = scan.parsed_sample(source)
     task = predictor.assets.task
-    read = task.reader(find_text_field(source, sampled, task.fields, text_field))
-    sample = [texts for row in sampled if isinstance(texts := read(row.fields), tuple)]
+    text_field = find_text_field(source, sampled, task.fields, text_field)
+    read = task.reader(text_field)
+    every_texts = [Unusable(row.problem) if row.fields is None else read(row.fields) for row in sampled]
+    check_sample(source, sampled, every_texts)
+    sample = [texts for texts in every_texts if not isinstance(texts, Unusable)]
     predictor = predictor.for_sample(sample)
     for engine in predictor.engines.values():
         engine.graph(engine.device.fast if engine.export.has(engine.device.kind, engine.device.fast) else "fp32")
@@ -88,25 +94,27 @@ def benchmark(
     summaries: list[Summary] = []
     answers = []
     with tempfile.TemporaryDirectory() as folder:
-        for exact in (False, True):
+        sample_file = Path(folder, "sample.jsonl")  # The runs read this, so that the corpus is scanned only once.
+        sample_file.write_bytes(b"".join(row.raw.rstrip() + b"\n" for row in sampled if row.fields is not None))
+        for exact in (False, True) if sample else ():
             timed = copy(predictor)
             timed.assets = predictor.assets._replace(head=head, open_models=None)
             timed.config = msgspec.structs.replace(
                 predictor.config, exact=exact, agreement=None, student=None, ray=None
             )
-            job = LabelJob(source, Path(folder) / f"{exact}.jsonl", text_field=text_field, limit=rows, keep=[])
+            job = LabelJob(sample_file, Path(folder, f"{exact}.jsonl"), text_field=text_field, keep=[])
             summaries += label_corpus({job.prefix: timed}, job, show_progress).values()
             labelled = map(msgspec.json.decode, job.output.path.read_bytes().splitlines())
             answers.append([row for row in labelled if "pred_error" not in row])
-    if not answers[0]:
+    if not any(answers):
         raise ToolkitError(f"{source.name} has no rows that can be scored. Benchmark on a corpus with text in it.")
     default = summaries[0]
     is_regression = default.tally.total is not None
     pairs = list(zip(*answers, strict=True))
     measure = "pred_label" if is_regression else "pred_score"
     rate, exact_rate = (run.tally.rows / (run.seconds - run.scan_seconds) for run in summaries)
-    fixed_seconds = default.scan_seconds + adapting_seconds
-    quicker = _quicker_ways(running, default.plan, sample, default.corpus_rows)
+    fixed_seconds = scan_seconds + adapting_seconds
+    quicker = _quicker_ways(running, default.plan, sample, scan.rows)
     return Benchmark(
         device=str(predictor.device),
         rows=default.tally.rows,
@@ -115,8 +123,8 @@ def benchmark(
         agreement=None if is_regression else float(np.mean([a["pred_label"] == b["pred_label"] for a, b in pairs])),
         mean_difference=float(np.mean([abs(a[measure] - b[measure]) for a, b in pairs])),
         tiers={tier: count / len(pairs) for tier, count in default.tally.tiers.items()},
-        corpus_rows=default.corpus_rows,
-        corpus_seconds=fixed_seconds + default.corpus_rows / rate,
+        corpus_rows=scan.rows,
+        corpus_seconds=fixed_seconds + scan.rows / rate,
         adapting_seconds=adapting_seconds,
         quicker_seconds={way: fixed_seconds + work / rate for way, work in quicker.items()},
     )
