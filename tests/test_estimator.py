@@ -2,10 +2,11 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
@@ -34,9 +35,10 @@ def test_without_y_it_gives_the_labelers_scores():
 
 
 def test_class_numbers_are_examples_of_the_named_labels():
-    fitted = TextClassifier(TOPICS, threads=1).fit(np.array(X), [0, 1, 2, 0, -1, -1, -1, -1])
-    examples = [{"text": text, "label": label} for text, label in zip(X, [*TOPICS, TOPICS[0]], strict=False)]
-    expected = scores_of(Labeler.from_labels(TOPICS, examples=examples, threads=1), TOPICS)
+    names = sorted(TOPICS)
+    fitted = TextClassifier(names, threads=1).fit(np.array(X), [0, 1, 2, 0, -1, -1, -1, -1])
+    examples = [{"text": text, "label": label} for text, label in zip(X, [*names, names[0]], strict=False)]
+    expected = scores_of(Labeler.from_labels(names, examples=examples, threads=1), names)
     assert fitted.classes_.tolist() == [0, 1, 2]
     np.testing.assert_allclose(fitted.predict_proba(NEW), expected, atol=1e-4)
 
@@ -48,6 +50,7 @@ def test_class_numbers_are_examples_of_the_named_labels():
         (None, [2.0, 1.0], np.nan),
         (None, ["NA", "none of these"], -1),
         (["bad", "good"], [True, False], pd.NA),
+        (["bad", "good"], ["Good", "BAD"], None),
         ({2: "bad", 1: ["good", "great"]}, [2, 1], -1),
     ],
 )
@@ -67,6 +70,15 @@ def test_cross_validation_in_a_pipeline_loads_the_models_once(monkeypatch):
     assert losses.shape == (2,) and (losses < 0).all()
 
 
+def test_classes_that_scikit_learn_has_numbered_keep_their_names(nli):
+    y = ["sports", "business"] * 4
+    with pytest.raises(ValueError, match="not in sorted order"):
+        cross_val_predict(TextClassifier(["sports", "business"], model=nli), X, y, cv=2, method="predict_proba")
+    classifier = TextClassifier(["business", "sports"], model=nli, exact=True)
+    found = cross_val_predict(classifier, X, y, cv=2, method="predict_proba")
+    np.testing.assert_allclose(found, classifier.fit(pa.array(X)).predict_proba(X), atol=1e-4)
+
+
 def test_a_model_that_cannot_learn_says_so_and_an_empty_text_gets_the_prior(nli, caplog):
     fitted = TextClassifier(model=nli, threads=1).fit(["", *X[:3]], ["rain", "rain", "rain", "goal"])
     assert "Only the adaptive method learns from y" in caplog.text
@@ -82,6 +94,7 @@ def test_a_model_that_cannot_learn_says_so_and_an_empty_text_gets_the_prior(nli,
         (None, X, None, "fewer than two classes"),
         (["bad", "good"], X[:2], [-1, 1], "as a mapping"),
         (["bad", "good"], X[:2], [1, 2], "y holds 2"),
+        (["bad", "good"], X[:2], ["0", "1"], "none of `labels`"),
         (None, X, ["a", "b"], "inconsistent numbers of samples"),
         (None, X[:2], [[0, 1], [1, 0]], "1d array"),
         (TOPICS, "one text", None, "X is a str"),

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -173,3 +174,49 @@ def test_discovering_and_examples_take_tables(tmp_path):
     assert toolkit.discover(pl.from_arrow(table), groups=2, threads=1) == toolkit.discover(file, groups=2, threads=1)
     taught = (Labeler.from_labels(TOPICS, examples=rows, threads=1) for rows in (file, table.to_pandas()))
     assert next(taught).predictor.assets.examples == next(taught).predictor.assets.examples
+
+
+def test_arrow_views_and_columns_are_read(labeler):
+    rows = texts(30, longest=6)
+    expected = [prediction.label for prediction in labeler.label(rows)]
+    table = pa.table({"text": pa.array(rows, pa.string_view())})
+    assert labeler.label_table(table)["pred_label"].to_pylist() == expected
+    assert [prediction.label for prediction in labeler.label(table["text"])] == expected
+
+
+def test_numbered_and_nested_headings(labeler):
+    rows = texts(3, longest=6)
+    expected = [prediction.label for prediction in labeler.label(rows)]
+    assert labeler.label_table(pd.DataFrame(rows), text_field=0)["pred_label"].tolist() == expected
+    labelled = labeler.label_table(pd.DataFrame({("text", ""): rows, ("n", "sum"): [1, 2, 3]}))
+    assert labelled["n"]["sum"].tolist() == [1, 2, 3]
+    assert labelled["pred_label"].tolist() == expected
+
+
+def test_a_sample_keeps_a_named_index(labeler, tmp_path):
+    frame = pd.DataFrame({"ticket": range(100, 130), "text": texts(30, longest=6)}).set_index("ticket")
+    toolkit.sample(labeler.label_table(frame), 5, tmp_path / "check.jsonl")
+    drawn = read_output(tmp_path / "check.jsonl")
+    assert [row["text"] for row in drawn] == [frame["text"][row["ticket"]] for row in drawn] != []
+
+
+def test_class_names_may_be_an_array(labeler):
+    frame = pd.DataFrame({"text": texts(6, longest=6), "label": [0, 1] * 3})
+    by_array = toolkit.evaluate(frame, labeler, class_names=np.array(labeler.labels))
+    assert by_array.accuracy == toolkit.evaluate(frame, labeler, class_names=labeler.labels).accuracy
+
+
+def test_rows_of_the_wrong_kind_are_refused(labeler):
+    with pytest.raises(ToolkitError, match="No row has a text"):
+        labeler.fit([{"review": "fine"}])
+    with pytest.raises(ToolkitError, match="label_table"):
+        labeler.label_file(pd.DataFrame({"text": ["fine"]}))
+    with pytest.raises(ToolkitError, match="not a dict"):
+        labeler.label_file([{"text": "fine"}])
+
+
+def test_an_error_while_rows_are_shown_is_raised_again(labeler):
+    predictions = labeler.label(["fine"], plan=toolkit.Plan([]))
+    for use in (predictions._repr_html_, lambda: list(predictions)):
+        with pytest.raises(ToolkitError, match="another model"):
+            use()

@@ -70,3 +70,13 @@ def test_help_names_and_describes_every_keyword():
         names = inspect.signature(method).parameters.keys() - {"self"}
         assert [name for name in names if f"{name}: " not in method.__doc__] == []
     assert "**options" not in pydoc.render_doc(Labeler) + pydoc.render_doc(Filler)
+
+
+def test_a_labeler_follows_its_own_folder(bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = (Labeler.from_bundle(shutil.copytree(bundle, name)) for name in ("first", "second"))
+    pickle.loads(pickle.dumps(first))
+    shutil.rmtree("first")
+    monkeypatch.chdir("second")
+    rows = texts(600, longest=6)
+    assert list(pickle.loads(pickle.dumps(second)).label(rows)) == list(second.label(rows))

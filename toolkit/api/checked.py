@@ -29,7 +29,7 @@ from toolkit.examples.gold import LABEL_FIELD, GoldColumn, stored_class_names
 from toolkit.examples.labelled import read_examples
 from toolkit.scoring.adaptive import why_not_default, why_unsuited
 from toolkit.scoring.learned import Answer, CheckedRows, fingerprint
-from toolkit.task.answers import Answers, ClassNames, class_codes, plain
+from toolkit.task.answers import Answers, ClassNames, class_codes, has_names, plain
 from toolkit.task.spec import Task
 from toolkit.task.template import FieldReader, MissingField, Unusable, Values
 
@@ -158,9 +158,9 @@ def with_labels_in(
     space = LabelSpace(
         Answers("multi-label" if task.multi_label else "single-label", list(task.labels), task.none_label)
     )
-    if class_names:
+    if has_names(class_names):
         space = space.with_names(class_codes(class_names).values())
-    for source, rows in () if class_names else files:
+    for source, rows in () if has_names(class_names) else files:
         stored = [name for file in (source.files if source else ()) for name in stored_class_names(file, gold)]
         space = space.with_names(stored).with_gold(value_in(row.fields or {}, gold) for row in rows)
     return task.with_labels(sorted(space.answers.names[len(task.labels) :]))

@@ -12,9 +12,10 @@ from toolkit.api import bundles
 from toolkit.api.examples import is_table
 from toolkit.api.labeler import Labeler, label_task
 from toolkit.api.pickling import with_loaded_models
-from toolkit.corpus.frames import TableSource
+from toolkit.corpus.frames import TableSource, column_name
 from toolkit.corpus.source import StrPath, find_text_field
 from toolkit.errors import UsageError
+from toolkit.task.answers import plain
 from toolkit.task.spec import Task
 from toolkit.task.template import Unusable
 from toolkit.tokens import Array
@@ -35,8 +36,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     Its copies share their loaded models, so cross-validation loads those once.
 
     Args:
-        labels: The labels' names. Where `y` holds class numbers, these name the classes 0, 1 and so on. Or a mapping
-            from each class, of any type, to the words that stand for it. By default, the classes are those in `y`.
+        labels: The labels' names, or a mapping from each class, of any type, to the words that stand for it. By
+            default, the classes are those in `y`. A list in sorted order also names the class numbers 0, 1 and so on.
         model: A Hugging Face model or a folder. By default the adaptive method is used, which alone learns from `y`.
         encoder: A sentence encoder for the adaptive method. `model` must then be an NLI model.
         template: The prompt, or several whose scores are averaged.
@@ -161,6 +162,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         text_field = fitted_field or self.text_field
         if is_table(X):
             source = TableSource(X)
+            text_field = column_name(text_field)
             rows = list(source.rows())
             if text_field is None and len(source.frame.names) == len(task.fields) == 1:
                 text_field = source.frame.names[0]
@@ -170,7 +172,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
             raise InvalidInput(f"X is a {type(X).__name__}. Give a list of texts, an array of them, or a table.")
         if getattr(X, "ndim", 1) > 1:
             return column_or_1d(X).tolist(), text_field
-        return list(X), text_field
+        return X.to_pylist() if hasattr(X, "to_pylist") else list(X), text_field
 
 
 def _targets(y: Any, labels: Any) -> list[Any]:
@@ -193,6 +195,36 @@ def _is_missing(value: Any) -> bool:
     return value is None or (value == value) is not True
 
 
+def _matched_by_name(labels: Sequence[Any], seen: list[Any]) -> dict[Any, str]:
+    """Return the label's name for each class. A class keeps the spelling that `y` has, and a new one is added."""
+    spellings = {plain(str(value)): value for value in seen}
+    names = {label if label in seen else spellings.get(plain(str(label)), label): str(label) for label in labels}
+    if added := sorted(set(seen) - set(names)):
+        if len(added) == len(seen):
+            raise InvalidInput(
+                f"y holds {added[0]!r}, and none of `labels`. Give `labels` as a mapping from each class to its name."
+            )
+        log.warning("Adding the classes that only y has: %s.", ", ".join(map(repr, added)))
+    return names | {value: str(value) for value in added}
+
+
+def _matched_by_number(labels: Sequence[Any], seen: list[Any]) -> dict[Any, str]:
+    """Return the label's name for each class number or truth value.
+
+    `cross_val_predict` and `VotingClassifier` replace the names in `y` by their ranks in sorted order. Numbers are
+    therefore ambiguous beside a list in any other order.
+    """
+    names = list(map(str, labels))
+    if isinstance(seen[0], bool) and len(names) == 2:
+        return {False: names[0], True: names[1]}
+    if names != sorted(names):
+        raise InvalidInput(
+            "y holds class numbers, and `labels` is not in sorted order. If the numbers follow the list, give "
+            "`dict(enumerate(labels))`. If scikit-learn made them from names, give `sorted(labels)`."
+        )
+    return dict(enumerate(names))
+
+
 def _classes(labels: Any, seen: list[Any]) -> tuple[dict[Any, str], Any]:
     """Return each class's label name, and the labels as a task takes them. `seen` has the classes in `y`."""
     if isinstance(labels, str):
@@ -204,10 +236,9 @@ def _classes(labels: Any, seen: list[Any]) -> tuple[dict[Any, str], Any]:
     elif isinstance(labels, Mapping):
         names = {value: str(value) for value in labels}
     elif all(isinstance(value, str) for value in seen) or set(seen) <= set(labels):
-        names = {value: str(value) for value in [*labels, *sorted(set(seen) - set(labels))]}
+        names = _matched_by_name(labels, seen)
     else:
-        as_class = bool if isinstance(seen[0], bool) and len(labels) == 2 else int
-        names = {as_class(number): str(name) for number, name in enumerate(labels)}
+        names = _matched_by_number(labels, seen)
     if unknown := [value for value in seen if value not in names]:
         raise InvalidInput(
             f"y holds {unknown[0]!r}, which `labels` does not name. Give `labels` as a mapping from each class to its "

@@ -43,7 +43,7 @@ from toolkit.examples.gold import LABEL_FIELD
 from toolkit.reporting import Progress, shows_progress
 from toolkit.scoring.decisions import Prediction
 from toolkit.storage import as_path
-from toolkit.task.answers import ClassNames, is_same_name
+from toolkit.task.answers import ClassNames, has_names, is_same_name
 from toolkit.task.cell_values import as_boolean
 
 if TYPE_CHECKING:
@@ -210,7 +210,7 @@ class EvaluationJob(_Job):
         return self._recall_evaluator(None, selection, self._stored_text).earlier_sheets(predicted, left_out)
 
     def _select(self, model: EvaluatedModel | None) -> tuple[GoldReader, Selection]:
-        names_a_class = bool(self.for_label is not None or self.ignore or self.class_names)
+        names_a_class = bool(self.for_label is not None or self.ignore or has_names(self.class_names))
         label_space = model.label_space if model else self._rows.predictions.label_space(has_classes=names_a_class)
         reader = GoldReader(self._rows, label_space, self.gold, self._files, self.class_names, self.ignore)
         return reader, Selection(self._rows, reader, self._training_tests(model))
@@ -298,7 +298,7 @@ class DiagnosisJob(_Job):
                 raise UsageError(f"--try-{factor} needs {factor!r} among the factors. Add it to --vary.")
         super().__post_init__()
         self._gold_field = self.gold or "label"
-        self._needs_gold = bool(self.gold or self.class_names)
+        self._needs_gold = bool(self.gold or has_names(self.class_names))
         sample = sorted(self._sample(), key=lambda row: row.line)
         self._rows = GoldRows(lambda: sample, self.source, self._gold_field, "pred", keep_unlabelled=True)
         self._refuse_chosen(self._rows)

@@ -35,6 +35,7 @@ from toolkit.scoring.tiers import AuditedRow, AuditState, Plan
 from toolkit.storage import as_path
 from toolkit.task.answers import ClassNames
 from toolkit.task.spec import Task, task_from
+from toolkit.task.template import Unusable
 
 if TYPE_CHECKING:
     from toolkit.api.checked import GivenExamples
@@ -256,6 +257,8 @@ class Runner:
             >>> predictions = list(labeler.label(texts[:2], plan=plan))
         """
         held, _ = self._sample(_checked(rows), text_field)
+        if held.sample and all(isinstance(texts, Unusable) for texts in held.sample):
+            raise UsageError(f"No row has a text to fit to: {held.sample[0]}. Check the rows and `text_field`.")
         with (
             Progress(None, 0, shows_progress(progress), "Fitting") as bar,
             self.predictor.for_sample(held.sample).running() as predictor,

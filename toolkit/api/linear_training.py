@@ -63,7 +63,7 @@ from toolkit.scoring.certificate import Share
 from toolkit.scoring.decisions import Decision, MultiLabel, SingleLabel
 from toolkit.scoring.learned import Learned
 from toolkit.storage import digest, local_stand_in, write_record
-from toolkit.task.answers import Answers, ClassNames, class_codes, is_label_name, plain
+from toolkit.task.answers import Answers, ClassNames, class_codes, has_names, is_label_name, plain
 from toolkit.task.spec import Task
 from toolkit.task.template import Slot
 from toolkit.tokens import Array, Ragged
@@ -184,7 +184,8 @@ def _known_names(task: Task, source: Source | None, gold: str, class_names: Clas
     if task.labels:
         return list(task.labels)
     stored = (name for file in (source.files if source else ()) for name in stored_class_names(file, gold))
-    return list(dict.fromkeys(filter(is_label_name, class_codes(class_names).values() if class_names else stored)))
+    names = class_codes(class_names).values() if has_names(class_names) else stored
+    return list(dict.fromkeys(filter(is_label_name, names)))
 
 
 def _answers(task: Task, names: list[str], multi_label: bool, source: str) -> Answers:

@@ -8,7 +8,7 @@ import msgspec
 
 from toolkit.api.labeler import Filler, FillerOptions, LabelOptions, Runner
 from toolkit.backends.engine import Engine
-from toolkit.backends.export import OutputHead
+from toolkit.backends.export import OutputHead, Precomputed
 from toolkit.config import ModelAssets, OpenModels, RunConfig
 from toolkit.errors import ToolkitError
 from toolkit.pipeline.predictor import Predictor
@@ -26,6 +26,7 @@ class Description(NamedTuple):
     examples: bytes  # likewise
     open_keys: tuple[str, ...]  # the models that the task leaves open
     bundled: bool
+    precomputed: Precomputed | None
 
 
 def describe(predictor: Predictor) -> Description:
@@ -39,6 +40,7 @@ def describe(predictor: Predictor) -> Description:
         examples=msgspec.json.encode(assets.examples),
         open_keys=assets.open_models.keys if assets.open_models else (),
         bundled=assets.bundled,
+        precomputed=assets.precomputed,
     )
 
 
@@ -67,6 +69,7 @@ def restore(kind: type[Runner], description: Description) -> Runner:
         examples=msgspec.json.decode(description.examples, type=CheckedRows | None),
         open_models=_open_models(description.open_keys),
         bundled=description.bundled,
+        precomputed=description.precomputed,
         bundle_url=config.bundle_url,
     )
     names = (FillerOptions if issubclass(kind, Filler) else LabelOptions).__annotations__
@@ -76,7 +79,8 @@ def restore(kind: type[Runner], description: Description) -> Runner:
 
 def with_loaded_models(assets: ModelAssets, device: str, threads: int | None) -> ModelAssets:
     """Return assets whose graphs stay loaded for the next runner with the same models, until others replace them."""
-    return assets._replace(engines=_engines(os.getpid(), device, threads, *_digests(assets).values()))
+    models = [(export.folder, export.digest) for export in assets.exports.values()]
+    return assets._replace(engines=_engines(os.getpid(), device, threads, *models))
 
 
 @lru_cache(maxsize=2)

@@ -18,8 +18,11 @@ class Predictions(Iterator[Prediction]):
     def __init__(self, answered: Generator[tuple[Texts, Prediction]]) -> None:
         self._answered = answered
         self._shown: deque[tuple[Texts, Prediction]] = deque()
+        self._error: BaseException | None = None  # that ended the work while rows were being shown
 
     def __next__(self) -> Prediction:
+        if self._error and not self._shown:
+            raise self._error
         return (self._shown.popleft() if self._shown else next(self._answered))[1]
 
     def close(self) -> None:
@@ -30,7 +33,11 @@ class Predictions(Iterator[Prediction]):
     def _repr_html_(self) -> str:
         from toolkit.display import result_html
 
-        self._shown.extend(islice(self._answered, _ROWS_SHOWN + 1 - len(self._shown)))
+        try:
+            self._shown.extend(islice(self._answered, _ROWS_SHOWN + 1 - len(self._shown)))
+        except BaseException as error:  # A generator that has failed would otherwise seem to have no more rows.
+            self._error = error
+            raise
         rows = [
             [_excerpt(texts), *prediction.cells().values()] for texts, prediction in islice(self._shown, _ROWS_SHOWN)
         ]

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from toolkit.api.labeler import HeldRows, Runner, characters_in
-from toolkit.corpus.frames import TableSource
+from toolkit.corpus.frames import TableSource, column_name
 from toolkit.corpus.inputs import Row
 from toolkit.corpus.parquet import with_answers
 from toolkit.corpus.scan import random_positions
@@ -53,7 +53,7 @@ class TableTexts:
         whole_rows = [
             Row(at + 1, b"", fields) for at, fields in zip(first, frame.fields(first, frame.names), strict=True)
         ]
-        text_field = find_text_field(source, whole_rows, runner.task.fields, text_field)
+        text_field = find_text_field(source, whole_rows, runner.task.fields, column_name(text_field))
         self.reader: FieldReader = runner.task.reader(text_field)
         check_sample(source, whole_rows, [self.reader(row.fields) for row in whole_rows])
         # A field may be spelled in another letter case, or be a path that begins with its column's name.

@@ -194,7 +194,8 @@ class Export:
         """Read an export and verify every file in it. `remedy` ends the message of the ToolkitError for damage."""
         manifest = read_record(folder / MANIFEST, Manifest, POOLING_FORMAT, remedy)
         verify(folder, manifest.checksums, remedy)
-        return cls(folder, manifest, checksums(folder, [MANIFEST])[MANIFEST])
+        # Graphs are loaded when they are needed, and the working folder may have changed by then.
+        return cls(folder.absolute(), manifest, checksums(folder, [MANIFEST])[MANIFEST])
 
     def check_unchanged(self) -> None:
         """Raise ToolkitError if the folder no longer holds this export, from which graphs are loaded when needed."""

@@ -18,6 +18,7 @@ from toolkit.corpus.source import Source
 from toolkit.errors import ToolkitError, UsageError
 
 _ROWS_AT_ONCE = 4096
+_USUAL_ROW_BYTES = 300
 _PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -53,7 +54,18 @@ class Frame:
 
     def _part(self, positions: Sequence[int]) -> Any:
         """Return some rows as a narwhals frame."""
-        return self._frame[_as_index(positions)]
+        index = _as_index(positions)
+        if isinstance(index, list) and self._frame.implementation.is_pyarrow():  # Arrow cannot `take` view types.
+            return nw.concat([self._frame[position : position + 1] for position in index])
+        return self._frame[index]
+
+    def with_named_index(self) -> "Frame":
+        """Return the table with the named levels of a pandas index as further columns."""
+        if not self._frame.implementation.is_pandas():
+            return self
+        table = self._frame.to_native()
+        levels = [name for name in table.index.names if name is not None and name not in table.columns]
+        return Frame(table.reset_index(levels)) if levels else self
 
     def fields(self, positions: Sequence[int], names: Sequence[str]) -> Iterator[Fields]:
         """Yield some columns of the rows at these positions. An empty cell is None, and a time is text."""
@@ -71,7 +83,11 @@ class Frame:
         columns = nw.from_arrow(added, backend=self._frame.implementation).iter_columns()
         table = self._frame.with_columns(*columns).to_native()
         if self._frame.implementation.is_pandas():
-            table.attrs = self._frame.to_native().attrs  # narwhals drops these.
+            given = self._frame.to_native()
+            table.attrs = given.attrs  # narwhals drops these, and flattens headings of several levels.
+            if blanks := ("",) * (given.columns.nlevels - 1):
+                headings = [*given.columns, *((name, *blanks) for name in added.column_names)]
+                table.columns = given.columns.from_tuples(headings, names=given.columns.names)
         return table
 
 
@@ -101,6 +117,11 @@ def frame_of(table: Any) -> Frame:
     """Wrap a table of any kind. The errors are those of `Frame`."""
     datasets = sys.modules.get("datasets")
     return DatasetFrame(table) if isinstance(table, getattr(datasets, "Dataset", ())) else Frame(table)
+
+
+def column_name(name: object) -> str | None:
+    """Return a column's name as `Frame.names` has it. The names that pandas gives by default are numbers."""
+    return None if name is None else str(name)
 
 
 def _duplicate_names() -> ToolkitError:
@@ -138,7 +159,11 @@ class TableInput(Input):
         self.reading = Reading()
         self.is_file = True  # It can be read more than once.
         self.doubtful_headings = set()
-        self._state = (0,)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the table would take as a file."""
+        return len(self.frame) * _USUAL_ROW_BYTES
 
     @contextmanager
     def open(self) -> Iterator[Frame]:
@@ -159,5 +184,6 @@ class TableSource(Source):
 
 def read(file: Input, frame: Frame) -> Iterator[Row]:
     """Yield a table's rows. `Row.line` is the row's number, from 1."""
+    frame = frame.with_named_index()
     for line, fields in zip(count(1), frame.fields(range(len(frame)), frame.names)):
         yield Row(line, as_text(fields).encode(), fields)

@@ -242,6 +242,8 @@ class Source:
     def __init__(
         self, path: StrPath | Sequence[StrPath], *, shares_options: bool = False, **reading: Unpack[ReadOptions]
     ) -> None:
+        if len(getattr(path, "shape", ())) > 1:  # A table would pass for a list of its headings.
+            raise UsageError("Give the path of a corpus, not a table. `label_table` labels a table in memory.")
         named = [*map(as_path, path)] if isinstance(path, Iterable) and not isinstance(path, str) else [as_path(path)]
         paths, self.folders, self.root = list_files(named)
         self.files = [Input(file, Reading(**reading)) for file in paths]

@@ -14,7 +14,7 @@ from toolkit.evaluation.check_file import row_number_of
 from toolkit.evaluation.label_space import LabelSpace
 from toolkit.evaluation.results import LeftOut
 from toolkit.examples.gold import GoldColumn, stored_class_names
-from toolkit.task.answers import NONE_OF_THESE, ClassNames, UnknownLabel, class_codes
+from toolkit.task.answers import NONE_OF_THESE, ClassNames, UnknownLabel, class_codes, has_names
 from toolkit.task.cell_values import as_list
 
 WasTrainedOn = Callable[[Fields], bool]
@@ -52,7 +52,7 @@ class GoldReader:
         if ignore and not label_space.has_classes:
             kind = label_space.answers.task_kind
             raise UsageError(f"--ignore names a class, and a {kind} task has none. Leave it out.")
-        if label_space.is_open and class_names:
+        if label_space.is_open and has_names(class_names):
             label_space = label_space.with_names(class_codes(class_names).values())
         elif label_space.is_open:
             stored = (name for file in (source.files if source else ()) for name in stored_class_names(file, gold))

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from toolkit.corpus.inputs import Input
 from toolkit.corpus.source import Source
-from toolkit.task.answers import Answers, ClassNames
+from toolkit.task.answers import Answers, ClassNames, has_names
 from toolkit.task.template import find_field
 
 # Only rows that `toolkit sample --for-label` drew have this field. Their checker may answer "none" for any other label.
@@ -54,10 +54,10 @@ class GoldColumn:
         self, field: str, answers: Answers, source: Source | None = None, class_names: ClassNames | None = None
     ) -> None:
         self.field = field
-        self._answers = answers.with_class_names(class_names) if class_names else answers
+        self._answers = answers.with_class_names(class_names) if has_names(class_names) else answers
         self._by_file: dict[str, Answers] = {}
         by_names: dict[tuple[str, ...], Answers] = {}
-        for file in source.files if source and not class_names else ():
+        for file in source.files if source and not has_names(class_names) else ():
             if names := tuple(stored_class_names(file, field)):
                 if names not in by_names:
                     by_names[names] = answers.with_stored_names(names)

@@ -71,6 +71,8 @@ def benchmark(
     """Label a random sample from file to file, at the default settings and in fp32. See `Labeler.bench`."""
     if not source.is_file:
         raise UsageError("A benchmark samples and counts the whole corpus, so it needs a file.")
+    if rows is not None and rows < 1:
+        raise UsageError(f"The sample has {rows} rows; it must have at least 1.")
     if rows is None:  # With fewer, a GPU would be timed mostly idle.
         filling_rows = predictor.device.window_tokens / _USUAL_ROW_TOKENS / predictor.method.scorer.cost
         rows = max(sample_size(predictor.method), int(filling_rows))

@@ -142,7 +142,7 @@ class Columns:
         if predictor.config.show_demonstrations:
             self._typed["demonstrations"] = ""
         if predictor.assets.training_rows:
-            self._typed["trained_on"] = ""
+            self._typed["trained_on"] = True
         names = {self.prefix + name for name in (*self._typed, "raw", "demonstrations")}
         self._reserved = names if keep is None else names.intersection(keep)
         if scores == 0:

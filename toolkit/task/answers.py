@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeGuard
 
 from toolkit.errors import UsageError, suggest
 from toolkit.task.cell_values import as_boolean, as_fraction, as_list, as_number
@@ -346,6 +346,11 @@ class Answers:
 def _gives_values(class_names: ClassNames) -> bool:
     """Whether each name comes with its gold value, and not just in order."""
     return isinstance(class_names, Mapping) or all(re.match(r"[^=<>]+=", str(entry)) for entry in class_names)
+
+
+def has_names(class_names: ClassNames | None) -> TypeGuard[ClassNames]:
+    """Return whether any class names were given. They may be a numpy array, which has no truth value."""
+    return class_names is not None and len(class_names) > 0
 
 
 def class_codes(class_names: ClassNames) -> dict[Code, str]:

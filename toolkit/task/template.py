@@ -276,6 +276,8 @@ class FieldReader:
         if type(row) is not dict and not isinstance(row, Mapping):
             if isinstance(row, str) and len(self._keys) == 1:
                 row = {self._keys[0]: row}
+            elif hasattr(row, "as_py"):  # An Arrow column gives such scalars.
+                return self(row.as_py())
             else:
                 kind = "text or a mapping" if len(self._keys) == 1 else f"a mapping with {', '.join(self._keys)}"
                 return Unusable(f"the row is of type {type(row).__name__}, and must be {kind}")
