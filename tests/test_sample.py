@@ -123,3 +123,17 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < corpus.stat().st_size / 3
+
+
+def test_a_small_sample_of_many_classes_says_what_it_cannot_show(tmp_path):
+    names = [f"c{number}" for number in range(40)]
+    predicted = [*names[1:] * 10, names[0]]
+    corpus = [{"text": f"row {at}", "pred_label": name, "pred_score": 0.9} for at, name in enumerate(predicted)]
+    drawn = sample(write_corpus(tmp_path / "out.jsonl", corpus), 45, tmp_path / "check.jsonl")
+    assert len(str(drawn).splitlines()) == 12
+    rows = [row | {"label": "c0"} for row in read_output(drawn.output) if row["pred_label"] != "c0"]
+    result = evaluate(rows)
+    assert "largely chance" in str(result)
+    assert f"A checked row stands for about {391 / len(rows):.0f} of the corpus." in str(result)
+    classes = result.tables()[1]
+    assert next(line for line in classes.rows if line[0] == "c0")[classes.header.index("predicted share")] == "-"

@@ -23,6 +23,7 @@ def test_from_a_csv_through_a_checked_workbook_to_a_trained_bundle(mlm, bundle, 
     assert [cell.value for cell in header[:4]] == ["Review", "label", "pred_likely", "Id"]
     (choices,) = book.active.data_validations.dataValidation
     assert lines[0][label].coordinate in choices.sqref
+    assert "every row" in choices.prompt
     for line in lines[:20]:
         line[label].value = rows[int(line[3].value)]["label"].title()
     book.save(tmp_path / "check.xlsx")

@@ -246,6 +246,7 @@ def write(
         for index, label in enumerate(labels):
             put(hidden, index, 0, label)
         rule = {"validate": "list", "source": f"=choices{number}!$A$1:$A${len(labels)}", "error_type": "warning"}
+        rule["input_message"] = columns[name].hint
         sheet.data_validation(1, header.index(name), max(row, 1), header.index(name), rule)
     try:
         book.close()

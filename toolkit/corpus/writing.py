@@ -19,11 +19,13 @@ class Column(NamedTuple):
         width: The width in characters.
         choices: The drop-down list, if it has one.
         is_input: Whether its cells are shaded, as cells to fill in, and keep what is typed as text.
+        hint: What a spreadsheet shows beside a selected cell that has the drop-down list.
     """
 
     width: int
     choices: Sequence[str] = ()
     is_input: bool = False
+    hint: str = ""
 
 
 def check_output(path: Path, source: Source | None, overwrite: bool, option: str) -> None:

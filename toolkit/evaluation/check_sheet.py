@@ -11,6 +11,7 @@ from toolkit.evaluation.cells import key_of, one_line, prediction_prefixes, stor
 from toolkit.evaluation.check_file import added_fields
 from toolkit.task.answers import plain
 
+_HINT = "Choose the right label in every row, from the top down, also where the first guess is right."
 _LIKELY_LABELS = 3
 _SENTENCE_WORDS = 4  # A field with this many words on average is taken for a text.
 # Widths are in characters.
@@ -38,7 +39,7 @@ def write_check_file(output: Path, rows: Sequence[Fields], gold: str, prefix: st
     narrowest, widest = _LABEL_WIDTHS
     label_width = min(max([narrowest, *map(len, choices)]), widest)
     columns = dict.fromkeys(texts, Column(_TEXT_WIDTH if len(texts) == 1 else _PAIR_WIDTH))
-    columns[answer] = Column(label_width, choices, is_input=True)
+    columns[answer] = Column(label_width, choices, is_input=True, hint=_HINT)
 
     likely_field = f"{prefix}_likely"
     likely = [_likely_labels(row, prefix) for row in rows]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 from typing import Any
 
 from toolkit.errors import printable
@@ -15,6 +16,7 @@ NO_LABEL = "(no label)"
 _PLAIN_NUMBERS = ("pearson", "spearman", "mean_absolute_error", "root_mean_squared_error")
 _CONFUSIONS_SHOWN = 15
 _CLASSES_SHOWN = 15  # where there are over twice as many
+_FEWEST_TO_RANK = 5  # checked rows of a typical class
 _WIDEST_MATRIX = 8  # on a terminal
 _OTHER_LABELS = "(other labels)"
 _NAMES_SHOWN = 5
@@ -288,9 +290,9 @@ class Evaluation(Printed):
         overall = [[title_of(name), shown(figure, name)] for name, figure in self.figures.items()]
         tables = [TextTable("Overall", ["figure", "estimate"], overall, text_columns=2)]
         if self.classes:
-            tables.append(_classes_table(self.classes))
+            tables.append(_classes_table(self.classes, is_weighted=bool(self.corpus_rows)))
         if self.confusion:
-            tables.append(_confusions_table(self.confusion))
+            tables.append(_confusions_table(self.confusion, self.corpus_rows and self.corpus_rows / self.rows))
         if self.confidence:
             tables.append(_cuts_table(self.confidence))
         if self.groups:
@@ -323,16 +325,24 @@ class Evaluation(Printed):
         return "\n".join([*self.scope, "", as_text(tables)])
 
 
-def _classes_table(classes: Mapping[str, Breakdown]) -> TextTable:
+def _classes_table(classes: Mapping[str, Breakdown], is_weighted: bool) -> TextTable:
     """Order the classes by F1, and equal ones by their rows. A class that is in no checked row has no F1."""
 
     def rank(name: str) -> tuple[float, int]:
         f1 = classes[name].figures.get("f1")
         return f1.value if f1 else math.inf, -classes[name].rows
 
-    table = _breakdown_table(
-        "Classes, worst first", "label", {name: classes[name] for name in sorted(classes, key=rank)}
-    )
+    def as_shown(part: Breakdown) -> Breakdown:
+        """A sample that has no row predicted as a class does not show that the corpus has none."""
+        if not is_weighted or "precision" in part.figures:
+            return part
+        return replace(part, figures={name: part.figures[name] for name in part.figures if name != "predicted_share"})
+
+    ranked = {name: as_shown(classes[name]) for name in sorted(classes, key=rank)}
+    table = _breakdown_table("Classes, worst first", "label", ranked)
+    if is_weighted and median(part.rows for part in classes.values()) < _FEWEST_TO_RANK:
+        note = f"Most classes have under {_FEWEST_TO_RANK} checked rows, so this order is largely chance."
+        table = replace(table, note=note)
     return replace(table, first_rows=_CLASSES_SHOWN) if len(classes) > 2 * _CLASSES_SHOWN else table
 
 
@@ -376,7 +386,8 @@ def _matrix_table(confusion: Confusion) -> TextTable:
     return TextTable("Confusion", ["gold \\ predicted", *map(one_line, confusion.predicted)], rows)
 
 
-def _confusions_table(confusion: Confusion) -> TextTable:
+def _confusions_table(confusion: Confusion, mean_weight: float | None) -> TextTable:
+    """`mean_weight` is how many rows of the corpus a checked row stands for, where the rows are a sample."""
     cells = confusion.commonest()
     rows = []
     for row, column in cells[:_CONFUSIONS_SHOWN]:
@@ -390,4 +401,7 @@ def _confusions_table(confusion: Confusion) -> TextTable:
         counts = [confusion.counts[row][column] for row, column in cells]
         covered = sum(counts[: len(rows)]) / sum(counts)
         note = f"These are {len(rows)} of {len(cells):,} pairs, with {covered:.0%} of the mistakes."
-    return TextTable("Commonest confusions", ["gold", "predicted", "rows", "of the gold label"], rows, note, 2)
+    if mean_weight and rows:
+        note = f"{note} A checked row stands for about {mean_weight:,.0f} of the corpus.".lstrip()
+    header = ["gold", "predicted", "estimated rows" if mean_weight else "rows", "of the gold label"]
+    return TextTable("Commonest confusions", header, rows, note, 2)

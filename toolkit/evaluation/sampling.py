@@ -58,6 +58,7 @@ from toolkit.task.cell_values import as_number
 
 Purpose = Literal["measuring", "learning"]
 
+_LINES_SHOWN = 10  # of the classes, where there are over twice as many
 _MOST_CHOSEN = 2000
 _ROWS_TO_FIND_TEXT = 200
 _MOST_CLASSES = 20_000  # Open-vocabulary answers have no bound, so later ones are counted together.
@@ -190,11 +191,14 @@ class Sample(Printed):
             rows.append([name, f"{drawn.stratum.rows:,}", f"{len(drawn.ranks):,}"])
         left_out = {"have errors": self.errors, "the model was trained on": self.trained_on}
         note = " ".join(f"Left out {count:,} rows that {which}." for which, count in left_out.items() if count)
+        header = [f"score of {one_line(self.for_label)}" if self.for_label else "predicted", "rows", "drawn"]
         if self.chosen:
+            header = ["predicted", "chosen"]
             rows = [[one_line(name), f"{count:,}"] for name, count in self.chosen.most_common()]
-            return as_text([TextTable("", ["predicted", "chosen"], rows, note)])
-        strata = f"score of {one_line(self.for_label)}" if self.for_label else "predicted"
-        return as_text([TextTable("", [strata, "rows", "drawn"], rows, note)])
+        if len(rows) > 2 * _LINES_SHOWN and not self.for_label:
+            note = f"These are the largest {_LINES_SHOWN} of {len(rows):,}. {note}".rstrip()
+            rows = rows[:_LINES_SHOWN]
+        return as_text([TextTable("", header, rows, note)])
 
 
 def _class_of(prediction: Prediction) -> str:
