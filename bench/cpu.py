@@ -8,7 +8,7 @@ The folder of the peers in bench/requirements-peers.txt goes on PYTHONPATH. Thos
 Loading is not timed. Each peer first gets its best batch setting. Peers run once on a sample; those that come within
 reach of the fastest then run on all rows, in turn with toolkit, and the median of those rounds is reported.
 
-Results are kept in bench/out, for `bench chart`. `--only` times toolkit and the runners whose names hold those words.
+Results are kept in bench/out. `--only` times toolkit and the runners whose names hold those words.
 The others keep their figures from an earlier run on the same rows; any that has none runs on the sample alone.
 """
 

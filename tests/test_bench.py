@@ -267,17 +267,6 @@ def test_cpu(data, monkeypatch):
     assert run("--only", "torch fp32")[0]["rows/s"] == first[0]["rows/s"]  # The pipeline keeps its figure.
 
 
-def test_chart(tmp_path):
-    refused = CliRunner().invoke(entry_point.app_of("chart"), [str(tmp_path / "speed.svg")])
-    assert "roberta-sst2" in refused.stderr
-    pytest.importorskip("matplotlib")
-    for task in ("roberta-sst2", "default-agnews"):
-        speeds = {"a peer": Speed(rows=9, rate=10, agreed=0.9), "toolkit": Speed(rows=9, rate=30, agreed=1)}
-        results.remember(f"cpu-{task}", {"results": speeds})
-    printed("chart", tmp_path / "speed.svg")
-    assert (tmp_path / "speed.svg").read_text().count(">a peer<") == 2
-
-
 def test_modernbert(data):
     rows = table("modernbert", data, "--tokens", 200, "--long-tokens", 50)
     assert agreed(rows)["torch fp32"] == 100
