@@ -37,9 +37,9 @@ def as_path(place: str | os.PathLike[str]) -> Path:
     Raises:
         ToolkitError: The URL cannot be used, or its driver is not installed.
     """
-    if not isinstance(place, str | os.PathLike):
-        raise UsageError(f"Give a path or a URL, not a {type(place).__name__}.")
     if not _URL.match(str(place)):
+        if not isinstance(place, str | os.PathLike):
+            raise UsageError(f"Give a path or a URL, not a {type(place).__name__}.")
         return Path(place)
     from toolkit.remote import RemotePath, path_of
 
