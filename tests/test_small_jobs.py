@@ -129,21 +129,9 @@ def test_fp32_is_loaded_and_checked_only_if_a_row_needs_it(assets, monkeypatch):
         list(labeler.label(ROWS[:3], plan=structs.replace(plan, threshold=100.0)))
 
 
-def test_a_bundle_holds_the_calibration_of_its_own_task(mlm, tmp_path, monkeypatch):
-    task, other = Task(model=mlm, **SENTIMENT), Task(model=mlm, labels=["good", "bad"])
-    stored = ModelAssets.from_bundle(export(task, tmp_path / "bundle"))
-    assert Labeler(stored._replace(task=other)).fit([]) == Labeler.from_task(other).fit([])
-    expected = Labeler.from_task(task).fit([])
-    batches = watch(monkeypatch)
-    labeler = Labeler(stored)
-    batches.clear()
-    assert labeler.fit([]) == expected
-    assert not batches
-
-
-def test_a_bundle_holds_the_vectors_of_its_own_labels(nli, checkpoint, tmp_path, monkeypatch):
-    task = Task(model=nli, encoder=checkpoint("bert"), labels=["good", "bad", "sports"])
-    other = structs.replace(task, labels=["sports", "good", "bad"])
+@pytest.mark.parametrize("kind", ["mlm", "adaptive"])
+def test_a_bundle_holds_the_calibration_or_vectors_of_its_own_labels(kind, assets, tmp_path, monkeypatch):
+    task, other = (assets(kind, labels=labels).task for labels in (["good", "bad"], ["bad", "good"]))
     stored = ModelAssets.from_bundle(export(task, tmp_path / "bundle"))
     assert Labeler(stored._replace(task=other)).fit([]) == Labeler.from_task(other).fit([])
     expected = Labeler.from_task(task).fit([])
