@@ -198,7 +198,11 @@ def _is_missing(value: Any) -> bool:
 def _matched_by_name(labels: Sequence[Any], seen: list[Any]) -> dict[Any, str]:
     """Return the label's name for each class. A class keeps the spelling that `y` has, and a new one is added."""
     spellings = {plain(str(value)): value for value in seen}
-    names = {label if label in seen else spellings.get(plain(str(label)), label): str(label) for label in labels}
+
+    def class_of(label: Any) -> Any:
+        return label if label in seen else spellings.get(plain(str(label)), label)
+
+    names = {class_of(label): str(label) for label in labels}
     if added := sorted(set(seen) - set(names)):
         if len(added) == len(seen):
             raise InvalidInput(

@@ -292,7 +292,8 @@ class Evaluation(Printed):
         if self.classes:
             tables.append(_classes_table(self.classes, is_weighted=bool(self.corpus_rows)))
         if self.confusion:
-            tables.append(_confusions_table(self.confusion, self.corpus_rows and self.corpus_rows / self.rows))
+            mean_weight = self.corpus_rows / self.rows if self.corpus_rows else None
+            tables.append(_confusions_table(self.confusion, mean_weight))
         if self.confidence:
             tables.append(_cuts_table(self.confidence))
         if self.groups:
@@ -332,13 +333,13 @@ def _classes_table(classes: Mapping[str, Breakdown], is_weighted: bool) -> TextT
         f1 = classes[name].figures.get("f1")
         return f1.value if f1 else math.inf, -classes[name].rows
 
-    def as_shown(part: Breakdown) -> Breakdown:
-        """A sample that has no row predicted as a class does not show that the corpus has none."""
+    def without_unknown_share(part: Breakdown) -> Breakdown:
+        """Drop the predicted share of a class that no sampled row was given. Its 0% need not hold for the corpus."""
         if not is_weighted or "precision" in part.figures:
             return part
         return replace(part, figures={name: part.figures[name] for name in part.figures if name != "predicted_share"})
 
-    ranked = {name: as_shown(classes[name]) for name in sorted(classes, key=rank)}
+    ranked = {name: without_unknown_share(classes[name]) for name in sorted(classes, key=rank)}
     table = _breakdown_table("Classes, worst first", "label", ranked)
     if is_weighted and median(part.rows for part in classes.values()) < _FEWEST_TO_RANK:
         note = f"Most classes have under {_FEWEST_TO_RANK} checked rows, so this order is largely chance."
